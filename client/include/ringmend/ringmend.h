@@ -1,0 +1,159 @@
+// Ringmend's C++ interface.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "ringmend/outcome.h"
+#include "ringmend/tensor.h"
+
+namespace ringmend {
+
+// Settings by name, written as on the command line: {{"rank", "0"}, {"failure-timeout", "5s"}}.
+// One that is left out comes from its RINGMEND_ variable, or else has its default.
+using Options = std::map<std::string, std::string>;
+
+struct CallOptions {
+  // The longest wait for a live but late rank. Without it, the `timeout` setting applies.
+  std::optional<absl::Duration> timeout;
+};
+
+// As the source of Recv: whichever member sends first.
+inline constexpr int kAnyRank = -1;
+
+// A call in progress. Its tensors belong to the library until it is done.
+class [[nodiscard]] Work {
+ public:
+  struct State;
+  explicit Work(std::shared_ptr<State> state);
+  Work(Work&&) noexcept;
+  Work& operator=(Work&&) noexcept;  // Waits for the call that it held.
+  ~Work();                           // Waits.
+
+  // May be called any number of times, from any thread.
+  absl::StatusOr<Outcome> Wait() const;
+  // Whether the call is done, after waiting up to `patience` for that. The call is unaffected.
+  bool Done(absl::Duration patience = absl::ZeroDuration()) const;
+  // Runs `callback` once the call is done: at once if it already is, and otherwise on the
+  // thread that ran it, where it may start calls but must not wait for one.
+  void OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+// Zeroed memory that workers on this host read in place. Copies share it, and the last one frees
+// it. It may outlive its group.
+class Buffer {
+ public:
+  Buffer(std::shared_ptr<void> owner, Tensor tensor)
+      : owner_(std::move(owner)), tensor_(std::move(tensor)) {}
+
+  void* data() const { return tensor_.data; }
+  const Tensor& tensor() const { return tensor_; }
+
+ private:
+  std::shared_ptr<void> owner_;
+  Tensor tensor_;
+};
+
+// The ranks of a job, or some of them. Any thread may call it; calls start in the order they were
+// issued, and every member must issue the same collectives in the same order.
+//
+// Roots and peers are ranks, not positions. `parts` is either one tensor that holds an equal part
+// for each member, or a list with one tensor for each member, whose sizes may differ.
+//
+// Once a call has returned, whatever its result, the library neither reads nor writes its host
+// tensors. After a failure, outputs hold unspecified values.
+class Group {
+ public:
+  class Impl;
+  explicit Group(std::shared_ptr<Impl> impl);
+  Group(Group&&) noexcept;
+  Group& operator=(Group&&) noexcept;  // Closes the group that it held.
+  ~Group();                            // Closes.
+
+  int rank() const;  // Never changes.
+  Members members() const;
+  int index() const;  // This rank's position in members().
+  int size() const;
+
+  // These three work in place, on one tensor or on a list of any mix of types.
+  absl::StatusOr<Outcome> AllReduce(TensorList tensors, ReduceOp op = ReduceOp::kSum,
+                                    CallOptions options = {});
+  absl::StatusOr<Outcome> Broadcast(TensorList tensors, int root, CallOptions options = {});
+  // Writes the root's tensors only.
+  absl::StatusOr<Outcome> Reduce(TensorList tensors, int root, ReduceOp op = ReduceOp::kSum,
+                                 CallOptions options = {});
+
+  // In these four, the single tensor may be this rank's own part of `parts`. No other overlap of
+  // an output with anything is allowed. Gather and Scatter ignore `parts` off the root.
+  absl::StatusOr<Outcome> AllGather(TensorList parts, TensorList input, CallOptions options = {});
+  absl::StatusOr<Outcome> ReduceScatter(TensorList output, TensorList parts,
+                                        ReduceOp op = ReduceOp::kSum, CallOptions options = {});
+  absl::StatusOr<Outcome> Gather(TensorList parts, TensorList input, int root,
+                                 CallOptions options = {});
+  absl::StatusOr<Outcome> Scatter(TensorList output, TensorList parts, int root,
+                                  CallOptions options = {});
+
+  absl::StatusOr<Outcome> AllToAll(TensorList output_parts, TensorList input_parts,
+                                   CallOptions options = {});
+  absl::StatusOr<Outcome> Barrier(CallOptions options = {});
+
+  // A send is done once its receiver has taken it. Messages with one peer and tag keep their
+  // order. A pending send or receive holds up no other call.
+  absl::StatusOr<Outcome> Send(TensorList tensors, int to, int tag = 0, CallOptions options = {});
+  absl::StatusOr<Outcome> Recv(TensorList tensors, int from, int tag = 0, CallOptions options = {});
+
+  // The same calls without waiting. Every error comes from Work::Wait, and a call with a bad
+  // argument is done at once.
+  Work AllReduceAsync(TensorList tensors, ReduceOp op = ReduceOp::kSum, CallOptions options = {});
+  Work BroadcastAsync(TensorList tensors, int root, CallOptions options = {});
+  Work ReduceAsync(TensorList tensors, int root, ReduceOp op = ReduceOp::kSum,
+                   CallOptions options = {});
+  Work AllGatherAsync(TensorList parts, TensorList input, CallOptions options = {});
+  Work ReduceScatterAsync(TensorList output, TensorList parts, ReduceOp op = ReduceOp::kSum,
+                          CallOptions options = {});
+  Work GatherAsync(TensorList parts, TensorList input, int root, CallOptions options = {});
+  Work ScatterAsync(TensorList output, TensorList parts, int root, CallOptions options = {});
+  Work AllToAllAsync(TensorList output_parts, TensorList input_parts, CallOptions options = {});
+  Work BarrierAsync(CallOptions options = {});
+  Work SendAsync(TensorList tensors, int to, int tag = 0, CallOptions options = {});
+  Work RecvAsync(TensorList tensors, int from, int tag = 0, CallOptions options = {});
+
+  // A group of some members, with its own order of calls. Each of `ranks` calls this, and no one
+  // else. It waits for no one: the n-th subgroup of the same ranks is the same group on each.
+  absl::StatusOr<Group> Subgroup(std::vector<int> ranks);
+
+  // A tensor in shared memory, which saves copies between workers on one host.
+  absl::StatusOr<Buffer> Empty(Shape shape, DType dtype = DType::kFloat32);
+
+  // Waits for pending calls, and tells the other members that this rank has finished. Closing the
+  // group that Init or Connect returned also closes its subgroups. Later calls fail.
+  void Close();
+  // Takes this rank out of the job at once. Its pending calls, in every group, fail with CANCELLED,
+  // and the other ranks are told `reason`.
+  void Abort(std::string_view reason);
+
+ private:
+  std::shared_ptr<Impl> impl_;
+};
+
+// Joins the job: through the daemon that RINGMEND_WORKER names, or else with a worker embedded in
+// this process. Returns once every rank has joined and an all-reduce has proved the data path.
+absl::StatusOr<Group> Init(const Options& options = {});
+
+// Joins through the daemon at `address`, which is "unix:PATH" or "unix:@NAME". An option that
+// contradicts the daemon's setting is an error.
+absl::StatusOr<Group> Connect(std::string_view address, const Options& options = {});
+
+}  // namespace ringmend

@@ -1,0 +1,43 @@
+// Names and sizes of element types and reductions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "ringmend/tensor.h"
+
+namespace ringmend {
+
+inline constexpr int kDTypeCount = static_cast<int>(DType::kComplex128) + 1;
+inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kBXor) + 1;
+inline constexpr size_t kMaxElementSize = 16;
+
+size_t SizeOf(DType dtype);
+
+// The type in which partial results are kept: float32 for the 16-bit floats, else `dtype` itself.
+DType AccumulatorOf(DType dtype);
+
+// "float32", "bfloat16", ... and "sum", "bxor", ...
+absl::string_view NameOf(DType dtype);
+absl::string_view NameOf(ReduceOp op);
+absl::StatusOr<DType> ParseDType(absl::string_view name);
+absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name);
+
+// Refuses, by name, a pair that has no meaning, such as `min` of complex numbers.
+absl::Status CheckDefined(ReduceOp op, DType dtype);
+
+// Refuses an unknown type, a negative extent, and a size beyond the limits.
+absl::Status CheckShape(const Shape& shape, DType dtype);
+
+// These need a shape that CheckShape accepts.
+size_t CountOf(const Shape& shape);
+inline size_t BytesOf(const Tensor& tensor) { return CountOf(tensor.shape) * SizeOf(tensor.dtype); }
+
+// "float32[2,3]"
+std::string Describe(const Tensor& tensor);
+
+}  // namespace ringmend

@@ -1,0 +1,21 @@
+// Numbers that must not be mistaken for one another.
+#pragma once
+
+#include <cstdint>
+
+namespace ringmend {
+
+// A worker's place in the job. It never changes.
+enum class Rank : int32_t {};
+// Drawn at random when a worker starts, to tell it from an earlier one of the same rank.
+enum class Incarnation : uint64_t {};
+// Counts changes of membership.
+enum class Epoch : uint64_t {};
+// Counts a group's calls from 1. Zero is "none yet".
+enum class Sequence : uint64_t {};
+
+constexpr int ToInt(Rank rank) { return static_cast<int>(rank); }
+constexpr Epoch Next(Epoch epoch) { return Epoch{static_cast<uint64_t>(epoch) + 1}; }
+constexpr Sequence Next(Sequence sequence) { return Sequence{static_cast<uint64_t>(sequence) + 1}; }
+
+}  // namespace ringmend

@@ -1,0 +1,64 @@
+// The one table of settings, and their validated form.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+
+namespace ringmend {
+
+enum class OnFailure : uint8_t { kAbort, kContinue };
+enum class Transport : uint8_t { kAuto, kShm, kTcp, kGrpc };
+
+inline constexpr size_t kMaxPeers = 4096;
+
+struct Settings {
+  int rank = -1;
+  std::vector<std::string> peers;  // HOST:PORT by rank.
+  std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
+  OnFailure on_failure = OnFailure::kAbort;
+  Transport transport = Transport::kAuto;
+  absl::Duration probe_interval;
+  absl::Duration failure_timeout;
+  absl::Duration timeout;
+  absl::Duration join_timeout;
+  int min_workers = 1;
+  std::string token;
+  bool insecure = false;
+};
+
+struct SettingSpec {
+  absl::string_view name;        // "failure-timeout", which is also the flag.
+  absl::string_view value_name;  // "DURATION"; empty for a switch, whose text is "true" or "false".
+  absl::string_view fallback;    // The default, or empty.
+  absl::string_view help;
+  bool per_rank;  // It differs between ranks, so a launcher decides it.
+};
+
+absl::Span<const SettingSpec> SettingSpecs();
+
+// "RINGMEND_FAILURE_TIMEOUT" for "failure-timeout".
+std::string VariableOf(absl::string_view name);
+
+// Setting names and their values as text.
+using SettingTexts = std::map<std::string, std::string>;
+
+// `given`, plus what the environment says about the settings that it leaves out.
+SettingTexts WithEnvironment(SettingTexts given);
+
+// Fills in defaults and validates. An error names the setting. The environment is not read.
+absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts);
+
+// The settings that every worker of a job must share, in a canonical spelling.
+SettingTexts SharedSettings(const Settings& settings);
+
+// Fails, showing both values, if any of a client's `texts` contradicts its daemon's `settings`.
+absl::Status CheckAgrees(const Settings& settings, const SettingTexts& texts);
+
+}  // namespace ringmend
