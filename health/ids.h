@@ -13,6 +13,8 @@ enum class Incarnation : uint64_t {};
 enum class Epoch : uint64_t {};
 // Counts a group's calls from 1. Zero is "none yet".
 enum class Sequence : uint64_t {};
+// The same on all members of a group. The whole job is zero.
+enum class GroupId : uint64_t {};
 
 constexpr int ToInt(Rank rank) { return static_cast<int>(rank); }
 constexpr Epoch Next(Epoch epoch) { return Epoch{static_cast<uint64_t>(epoch) + 1}; }
