@@ -1,0 +1,23 @@
+if(NOT TARGET ringmend_embedded)
+  return()
+endif()
+
+find_package(CLI11 CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS launch/*.cc)
+ringmend_library(ringmend_launch
+  SOURCES ${sources}
+  PUBLIC absl::cleanup absl::statusor absl::strings absl::synchronization absl::time
+  PRIVATE ringmend_server)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(ringmend_cli ${sources})
+set_target_properties(ringmend_cli PROPERTIES OUTPUT_NAME ringmend)
+target_compile_definitions(ringmend_cli PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
+target_link_libraries(ringmend_cli
+  PRIVATE CLI11::CLI11 ringmend_embedded ringmend_launch ringmend_server)
+# Parsing flags needs no speed, and this halves the time that CLI11 takes to compile.
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+
+include(GNUInstallDirs)
+install(TARGETS ringmend_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -1,0 +1,111 @@
+#include "cli/launch/job.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+
+namespace ringmend {
+namespace {
+
+constexpr char kHost[] = "127.0.0.1";
+constexpr char kTokenVariable[] = "RINGMEND_TOKEN";
+constexpr char kWorkerVariable[] = "RINGMEND_WORKER";
+
+absl::StatusOr<std::string> RandomHex(size_t bytes) {
+  std::string random(bytes, '\0');
+  if (getentropy(random.data(), bytes) != 0) return absl::ErrnoToStatus(errno, "getentropy");
+  return absl::BytesToHexString(random);
+}
+
+// The user's settings, less those that describe a place in some other job.
+SettingTexts JobWideSettings(const SettingTexts& given) {
+  SettingTexts texts = WithEnvironment(given);
+  for (const SettingSpec& spec : SettingSpecs()) {
+    if (spec.per_rank) texts.erase(std::string(spec.name));
+  }
+  texts.erase("peers");
+  return texts;
+}
+
+Environment SharedEnvironment(const SettingTexts& texts) {
+  Environment environment = OwnEnvironment();
+  environment.erase(kWorkerVariable);
+  for (const SettingSpec& spec : SettingSpecs()) environment.erase(VariableOf(spec.name));
+  for (const auto& [name, text] : texts) environment[VariableOf(name)] = text;
+  return environment;
+}
+
+}  // namespace
+
+absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
+  Job job;
+  job.options_ = options;
+  for (int rank = 0; rank <= options.ranks; ++rank) {
+    absl::StatusOr<ReservedPort> port = ReservedPort::Take();
+    if (!port.ok()) return absl::ResourceExhaustedError(port.status().message());
+    if (rank < options.ranks) {
+      absl::StrAppend(&job.peers_, rank > 0 ? "," : "", kHost, ":", port->number());
+    }
+    job.ports_.push_back(*std::move(port));
+  }
+
+  SettingTexts texts = JobWideSettings(options.settings);
+  job.environment_ = SharedEnvironment(texts);
+  texts["rank"] = "0";
+  texts["peers"] = job.peers_;
+  absl::StatusOr<Settings> settings = ParseSettings(texts);
+  if (!settings.ok()) return absl::InvalidArgumentError(settings.status().message());
+  job.settings_ = *std::move(settings);
+
+  // The id shows in socket names, which every user can list, so the token is drawn apart from it.
+  const absl::StatusOr<std::string> id = RandomHex(8);
+  const absl::StatusOr<std::string> token = RandomHex(32);
+  if (!id.ok()) return id.status();
+  if (!token.ok()) return token.status();
+  job.id_ = *id;
+  if (job.settings_.token.empty()) job.environment_[kTokenVariable] = *token;
+  return job;
+}
+
+std::string Job::SocketOf(int rank) const { return absl::StrCat("@ringmend-", id_, "-", rank); }
+
+SpawnOptions Job::Daemon(int rank) const {
+  return {.command = {OwnExecutable(), "worker", "--rank", absl::StrCat(rank), "--peers", peers_,
+                      "--socket", SocketOf(rank)},
+          .environment = environment_};
+}
+
+SpawnOptions Job::Trainer(int rank) const {
+  Environment environment = environment_;
+  if (options_.embedded) {
+    environment[VariableOf("peers")] = peers_;
+  } else {
+    environment[kWorkerVariable] = "unix:" + SocketOf(rank);
+  }
+  for (const char* name : {"RINGMEND_RANK", "RANK", "LOCAL_RANK", "ROLE_RANK"}) {
+    environment[name] = absl::StrCat(rank);
+  }
+  for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"}) {
+    environment[name] = absl::StrCat(options_.ranks);
+  }
+  environment["GROUP_RANK"] = "0";
+  environment["GROUP_WORLD_SIZE"] = "1";
+  environment["ROLE_NAME"] = "default";
+  environment["MASTER_ADDR"] = kHost;
+  environment["MASTER_PORT"] = absl::StrCat(ports_.back().number());
+  environment["TORCHELASTIC_RUN_ID"] = id_;
+  environment["TORCHELASTIC_RESTART_COUNT"] = "0";
+  environment["TORCHELASTIC_MAX_RESTARTS"] = "0";
+  // There is no agent here to host PyTorch's store, so rank 0 must.
+  environment["TORCHELASTIC_USE_AGENT_STORE"] = "False";
+  // These two are only defaults. Without the first, every rank starts a thread for each core.
+  if (options_.ranks > 1) environment.emplace("OMP_NUM_THREADS", "1");
+  environment.emplace("PYTHONUNBUFFERED", "1");
+  return {.command = options_.command, .environment = std::move(environment)};
+}
+
+}  // namespace ringmend

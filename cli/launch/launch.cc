@@ -1,0 +1,94 @@
+// Two processes guard each other, so that a SIGKILL to either leaves nothing behind:
+//
+//   the launcher     the process that the user started; it only passes signals on
+//   └ the supervisor in a session of its own, out of reach of signals to the launcher's group
+//     └ trainers and daemons, each the leader of a process group
+//
+// Both are subreapers, and whichever outlives the other kills all its descendants.
+#include "cli/launch/launch.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <iostream>
+
+#include "cli/launch/job.h"
+#include "cli/launch/process.h"
+#include "cli/launch/supervisor.h"
+
+namespace ringmend {
+namespace {
+
+int Refuse(const absl::Status& status) {
+  std::cerr << "ringmend run: " << status.message() << '\n';
+  return absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE;
+}
+
+// Otherwise a socket or a pipe would take the number of a closed one, and receive its text.
+void OpenStandardStreams() {
+  int stream = 0;
+  while (stream >= 0 && stream <= STDERR_FILENO) stream = open("/dev/null", O_RDWR);
+  close(stream);
+}
+
+[[noreturn]] void BecomeSupervisor(const Job& job, pid_t launcher) {
+  setsid();
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  prctl(PR_SET_PDEATHSIG, SIGCHLD);  // It only has to wake up and look.
+  // Under another name it outlives `killall -9 ringmend`, and then ends the trainers' children.
+  prctl(PR_SET_NAME, "job-supervisor");
+  std::signal(SIGPIPE, SIG_IGN);
+  Supervise(job, launcher);
+}
+
+// Returns the supervisor's wait status.
+int ForwardSignalsTo(pid_t supervisor) {
+  const sigset_t signals = SupervisedSignals();
+  int status = 0;
+  while (waitpid(supervisor, &status, WNOHANG) == 0) {
+    const int signal = sigwaitinfo(&signals, nullptr);
+    if (signal <= 0 || signal == SIGCHLD) continue;
+    kill(supervisor, signal);
+    if (signal == SIGTSTP) raise(SIGSTOP);
+  }
+  return status;
+}
+
+}  // namespace
+
+int Launch(const LaunchOptions& options) {
+  OpenStandardStreams();
+  const absl::StatusOr<Job> job = Job::Plan(options);
+  if (!job.ok()) return Refuse(job.status());
+
+  std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be lost.
+  const sigset_t signals = SupervisedSignals();
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const pid_t launcher = getpid();
+  const pid_t supervisor = fork();
+  if (supervisor < 0) return Refuse(absl::ErrnoToStatus(errno, "cannot fork"));
+  if (supervisor == 0) BecomeSupervisor(*job, launcher);
+
+  const int status = ForwardSignalsTo(supervisor);
+  if (WIFSIGNALED(status)) {
+    KillChildren();
+    std::cerr << "ringmend run: the supervisor " << DescribeExit(status) << '\n';
+  }
+  return ExitCodeOf(status);
+}
+
+std::string OwnExecutable() {
+  // The real path gives processes a name that `ps` users know. It fails if the file was replaced.
+  std::error_code error;
+  const std::filesystem::path path = std::filesystem::canonical("/proc/self/exe", error);
+  return error ? "/proc/self/exe" : path.string();
+}
+
+}  // namespace ringmend

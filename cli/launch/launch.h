@@ -1,0 +1,31 @@
+// Runs a whole job on this host.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/settings.h"
+
+namespace ringmend {
+
+// The exit code for a bad flag or setting.
+inline constexpr int kUsageExitCode = 2;
+
+struct LaunchOptions {
+  int ranks = 1;
+  bool embedded = false;
+  SettingTexts settings;  // Those left out come from the environment.
+  std::vector<std::string> command;
+  bool prefix_stdout = true;  // Standard error is always prefixed.
+};
+
+// Runs `command` once for each rank, and returns the job's exit code when none of its processes is
+// left. It says on standard error what went wrong.
+//
+// It forks and it adopts orphans, so call it while the process has no other thread and no child.
+int Launch(const LaunchOptions& options);
+
+// A path that runs this very program, even if its file has been replaced since it started.
+std::string OwnExecutable();
+
+}  // namespace ringmend

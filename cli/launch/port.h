@@ -1,0 +1,30 @@
+// Free ports that stay free.
+#pragma once
+
+#include <utility>
+
+#include "absl/status/statusor.h"
+
+namespace ringmend {
+
+// A TCP port that is bound but not listened on. While this object lives, the kernel gives the port
+// to no one who asks for a free one, yet a server that names it and sets SO_REUSEADDR, as gRPC and
+// PyTorch do, can listen on it, and do so again after a restart.
+class ReservedPort {
+ public:
+  static absl::StatusOr<ReservedPort> Take();
+
+  ReservedPort(ReservedPort&& other) noexcept
+      : socket_(std::exchange(other.socket_, -1)), number_(other.number_) {}
+  ~ReservedPort();
+
+  int number() const { return number_; }
+
+ private:
+  explicit ReservedPort(int socket) : socket_(socket) {}
+
+  int socket_;
+  int number_ = 0;
+};
+
+}  // namespace ringmend

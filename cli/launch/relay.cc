@@ -1,0 +1,211 @@
+#include "cli/launch/relay.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+
+namespace ringmend {
+namespace {
+
+// An unfinished line waits for its end, so that ranks do not cut into each other's lines, but only
+// this long, so that prompts and progress bars show.
+constexpr absl::Duration kHoldTime = absl::Milliseconds(250);
+constexpr size_t kHoldBytes = size_t{1} << 20;
+
+// The default capacity of a pipe, so that one read empties it.
+constexpr size_t kReadBytes = size_t{64} << 10;
+// The last reads empty even a pipe that was enlarged, but do not follow a writer that never stops.
+constexpr int kLastReads = 32;
+
+bool SameFile(int first, int second) {
+  struct stat a {};
+  struct stat b {};
+  return fstat(first, &a) == 0 && fstat(second, &b) == 0 && a.st_dev == b.st_dev &&
+         a.st_ino == b.st_ino;
+}
+
+// False if the reader has gone. On other errors, a full disk say, the text is dropped: that is
+// better than ending a job for the sake of its log.
+bool Write(int target, absl::string_view text) {
+  while (!text.empty()) {
+    const ssize_t written = write(target, text.data(), text.size());
+    if (written >= 0) {
+      text.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      pollfd writable{.fd = target, .events = POLLOUT};
+      poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return errno != EPIPE;
+    }
+  }
+  return true;
+}
+
+// Puts `prefix` at the start of each line, and after a carriage return that text follows. `last`
+// is the byte before `text`.
+std::string Prefixed(absl::string_view text, absl::string_view prefix, char last) {
+  std::string result;
+  result.reserve(text.size() + prefix.size());
+  for (const char byte : text) {
+    if (byte != '\r' && (last == '\n' || (last == '\r' && byte != '\n'))) {
+      absl::StrAppend(&result, prefix);
+    }
+    result.push_back(byte);
+    last = byte;
+  }
+  return result;
+}
+
+}  // namespace
+
+Relay::Relay(std::function<void(absl::string_view)> watcher)
+    : watcher_(std::move(watcher)),
+      one_screen_(SameFile(STDOUT_FILENO, STDERR_FILENO)),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      thread_(&Relay::Run, this) {}
+
+Relay::~Relay() {
+  {
+    absl::MutexLock lock(&mutex_);
+    draining_ = ending_ = true;
+    eventfd_write(wake_, 1);
+  }
+  thread_.join();
+  close(wake_);
+}
+
+absl::StatusOr<int> Relay::Open(int target, std::string prefix) {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
+  absl::MutexLock lock(&mutex_);
+  opened_.push_back({.pipe = ends[0], .target = target, .prefix = std::move(prefix)});
+  eventfd_write(wake_, 1);
+  return ends[1];
+}
+
+void Relay::Say(absl::string_view message) {
+  absl::MutexLock lock(&mutex_);
+  absl::StrAppend(&messages_, "ringmend run: ", message, "\n");
+  ++unserved_;
+  eventfd_write(wake_, 1);
+}
+
+void Relay::Drain() {
+  absl::MutexLock lock(&mutex_);
+  draining_ = true;
+  ++unserved_;
+  eventfd_write(wake_, 1);
+}
+
+void Relay::Run() {
+  for (bool ending = false; !ending;) {
+    Pump(absl::InfiniteDuration());
+    absl::ReleasableMutexLock lock(&mutex_);
+    eventfd_t ignored = 0;
+    eventfd_read(wake_, &ignored);
+    sources_.splice(sources_.end(), opened_);
+    const std::string messages = std::exchange(messages_, "");
+    const bool draining = std::exchange(draining_, false);
+    const int requests = unserved_;
+    ending = ending_;
+    lock.Release();
+
+    if (draining) {
+      for (int reads = 0; reads < kLastReads && Pump(absl::ZeroDuration());) ++reads;
+      for (Source& source : sources_) Close(source);
+    }
+    if (!messages.empty()) {
+      Pump(absl::ZeroDuration());
+      EndLine(STDERR_FILENO);
+      Write(STDERR_FILENO, messages);
+    }
+    unserved_ -= requests;
+  }
+}
+
+// Reads once from each pipe that has something. Returns whether any had.
+bool Relay::Pump(absl::Duration patience) {
+  sources_.remove_if([](const Source& source) { return source.pipe < 0; });
+  std::vector<pollfd> waits;
+  for (const Source& source : sources_) {
+    waits.push_back({.fd = source.pipe, .events = POLLIN});
+    patience = std::min(patience, source.held_until - absl::Now());
+  }
+  waits.push_back({.fd = wake_, .events = POLLIN});
+  const timespec limit =
+      absl::ToTimespec(std::clamp(patience, absl::ZeroDuration(), absl::Hours(1)));
+  ppoll(waits.data(), waits.size(), &limit, nullptr);
+
+  const absl::Time now = absl::Now();
+  bool any = false;
+  auto wait = waits.begin();
+  for (Source& source : sources_) {
+    if ((wait++)->revents != 0) {
+      any = true;
+      Read(source);
+    } else if (now >= source.held_until) {
+      Pass(source, source.held.size());
+    }
+  }
+  return any;
+}
+
+void Relay::Read(Source& source) {
+  std::array<char, kReadBytes> bytes;
+  const ssize_t size = TEMP_FAILURE_RETRY(read(source.pipe, bytes.data(), bytes.size()));
+  if (size <= 0) return Close(source);
+  const absl::string_view text(bytes.data(), size);
+  absl::StrAppend(&source.held, text);
+  if (const size_t end = text.rfind('\n'); end != absl::string_view::npos) {
+    Pass(source, source.held.size() - text.size() + end + 1);
+  }
+  if (source.held.size() >= kHoldBytes) Pass(source, source.held.size());
+  if (!source.held.empty()) {
+    source.held_until = std::min(source.held_until, absl::Now() + kHoldTime);
+  }
+}
+
+// Passes on the first `size` bytes that are held.
+void Relay::Pass(Source& source, size_t size) {
+  absl::string_view text(source.held.data(), size);
+  if (source.target == STDERR_FILENO) watcher_(text);
+  if (size > 0 && LineOwner(source.target) != &source) {
+    EndLine(source.target);
+    // If another process cut into this one's line, that line has had its newline.
+    if (source.last != '\n' && text.front() == '\n') text.remove_prefix(1);
+    source.last = '\n';
+  }
+  if (!text.empty()) {
+    if (!Write(source.target, Prefixed(text, source.prefix, source.last))) {
+      // The process then meets a broken pipe, as it would without a launcher in between.
+      close(std::exchange(source.pipe, -1));
+      text = "\n";
+    }
+    source.last = text.back();
+    LineOwner(source.target) = source.last == '\n' ? nullptr : &source;
+  }
+  source.held.erase(0, source.pipe < 0 ? std::string::npos : size);
+  source.held_until = absl::InfiniteFuture();
+}
+
+void Relay::EndLine(int target) {
+  if (const Source* owner = std::exchange(LineOwner(target), nullptr)) Write(owner->target, "\n");
+}
+
+void Relay::Close(Source& source) {
+  Pass(source, source.held.size());
+  if (LineOwner(source.target) == &source) EndLine(source.target);
+  if (source.pipe >= 0) close(std::exchange(source.pipe, -1));
+}
+
+}  // namespace ringmend
