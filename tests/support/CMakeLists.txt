@@ -1,0 +1,13 @@
+if(NOT TARGET ringmend_cli)
+  return()
+endif()
+
+add_executable(test_trainer trainer.cc)
+target_link_libraries(test_trainer PRIVATE ringmend_embedded ringmend_collectives)
+
+ringmend_library(ringmend_test_support
+  SOURCES cluster.cc network.cc process.cc
+  PUBLIC ringmend_launch GTest::gtest
+  PRIVATE ringmend_server)
+target_compile_definitions(ringmend_test_support
+  PRIVATE RINGMEND_BIN="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
