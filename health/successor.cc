@@ -1,0 +1,98 @@
+#include "health/successor.h"
+
+#include <algorithm>
+#include <set>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+
+namespace ringmend {
+namespace {
+
+using Reports = std::map<Rank, Report>;
+
+// Whoever returned a call knew that all were prepared for it, so no report is below that call.
+Sequence CutOf(const Reports& reports) {
+  Sequence cut = reports.begin()->second.prepared;
+  for (const auto& [rank, report] : reports) cut = std::min(cut, report.prepared);
+  return cut;
+}
+
+void CarryFailure(const Reports& reports, View& next) {
+  // A failure in a call that stands came too late.
+  for (const auto& [rank, report] : reports) {
+    if (report.settled == next.cut) next.failure.Update(report.failure);
+  }
+  if (next.failure.ok()) return;
+  for (const auto& [rank, report] : reports) {
+    if (report.settled < next.cut || !report.arrived) next.late.push_back(rank);
+  }
+}
+
+std::map<Rank, Departure> Absences(const View& view, const Reports& reports,
+                                   const std::vector<Loss>& lost) {
+  std::map<Rank, std::string> seen;
+  for (const Loss& loss : lost) seen.try_emplace(loss.rank, loss.reason);
+  for (const auto& [rank, report] : reports) {
+    for (const Loss& loss : report.lost) seen.try_emplace(loss.rank, loss.reason);
+  }
+  std::map<Rank, Departure> gone;
+  for (const Member& member : view.members) {
+    auto report = reports.find(member.rank);
+    if (report == reports.end()) {
+      gone[member.rank] = {
+          member, seen.try_emplace(member.rank, "it did not answer in a regroup").first->second};
+    } else if (const auto& leaving = report->second.leaving) {
+      gone[member.rank] = {member, *leaving, true};
+    }
+  }
+  return gone;
+}
+
+// Two live members that cannot reach each other would otherwise regroup for ever.
+void ApplyPairRule(const View& view, const Reports& reports, std::map<Rank, Departure>& gone,
+                   View& next) {
+  std::set<std::pair<Rank, Rank>> pairs;
+  for (const auto& [rank, report] : reports) {
+    for (Rank peer : report.unreachable) pairs.insert(std::minmax(rank, peer));
+    for (const Loss& loss : report.lost) pairs.insert(std::minmax(rank, loss.rank));
+  }
+  auto stays = [&](Rank rank) { return view.Find(rank) != nullptr && !gone.contains(rank); };
+  for (const auto& [low, high] : view.strained) {
+    if (!pairs.contains({low, high}) || !stays(low) || !stays(high)) continue;
+    gone[high] = {*view.Find(high),
+                  absl::StrCat("its link with rank ", ToInt(low), " failed twice running")};
+  }
+  for (const auto& [low, high] : pairs) {
+    if (low != high && stays(low) && stays(high)) next.strained.emplace_back(low, high);
+  }
+}
+
+void Admit(const View& view, const Reports& reports, View& next) {
+  for (const auto& [rank, report] : reports) {
+    if (report.prepared != next.cut) continue;  // That sync does not stand.
+    for (Member newcomer : report.newcomers) {
+      if (view.Find(newcomer.rank) != nullptr || next.Find(newcomer.rank) != nullptr) continue;
+      newcomer.since = next.epoch;
+      auto place = std::ranges::lower_bound(next.members, newcomer.rank, {}, &Member::rank);
+      next.members.insert(place, std::move(newcomer));
+    }
+  }
+}
+
+}  // namespace
+
+View Successor(const View& view, const Reports& reports, const std::vector<Loss>& lost) {
+  View next{.epoch = Next(view.epoch), .cut = CutOf(reports)};
+  CarryFailure(reports, next);
+  std::map<Rank, Departure> gone = Absences(view, reports, lost);
+  ApplyPairRule(view, reports, gone, next);
+  for (const Member& member : view.members) {
+    if (!gone.contains(member.rank)) next.members.push_back(member);
+  }
+  for (auto& [rank, departure] : gone) next.departures.push_back(std::move(departure));
+  Admit(view, reports, next);
+  return next;
+}
+
+}  // namespace ringmend
