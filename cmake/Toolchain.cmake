@@ -14,7 +14,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 find_program(RINGMEND_CCACHE ccache)
 if(RINGMEND_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let checkouts in different places share results.
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${RINGMEND_CCACHE} base_dir=${PROJECT_SOURCE_DIR} hash_dir=false)
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+    env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${RINGMEND_CCACHE})
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
