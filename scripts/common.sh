@@ -1,0 +1,19 @@
+# Sourced by the other scripts. Leaves them in the root of the checkout.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+# One environment serves every checkout, because torch is large.
+venv=${RINGMEND_VENV:-$HOME/.cache/ringmend/venv}
+
+say() { printf '\n== %s\n' "$*"; }
+
+# configure FOLDER [CMAKE OPTIONS...]
+configure() { cmake -S . -B "$1" -G Ninja --log-level=WARNING "${@:2}"; }
+
+# The build that scripts/test runs and scripts/lint reads.
+configure_everything() {
+  configure build -DRINGMEND_TESTS=ON -DRINGMEND_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python"
+}
+
+# build FOLDER [TARGETS...]. Ninja's own default starts more compilers than there are cores.
+build() { ninja -C "$1" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}"; }
