@@ -49,23 +49,47 @@ std::map<Rank, Departure> Absences(const View& view, const Reports& reports,
   return gone;
 }
 
+using Pairs = std::set<std::pair<Rank, Rank>>;
+
+// The rank in most of the pairs, or the higher of two: one bad member must not cost all its peers.
+Rank Commonest(const Pairs& pairs) {
+  std::map<Rank, int> counts;
+  for (const auto& [low, high] : pairs) {
+    ++counts[low];
+    ++counts[high];
+  }
+  return std::ranges::max_element(
+             counts, {}, [](const auto& entry) { return std::pair(entry.second, entry.first); })
+      ->first;
+}
+
 // Two live members that cannot reach each other would otherwise regroup for ever.
 void ApplyPairRule(const View& view, const Reports& reports, std::map<Rank, Departure>& gone,
                    View& next) {
-  std::set<std::pair<Rank, Rank>> pairs;
+  Pairs pairs;
   for (const auto& [rank, report] : reports) {
     for (Rank peer : report.unreachable) pairs.insert(std::minmax(rank, peer));
     for (const Loss& loss : report.lost) pairs.insert(std::minmax(rank, loss.rank));
   }
   auto stays = [&](Rank rank) { return view.Find(rank) != nullptr && !gone.contains(rank); };
-  for (const auto& [low, high] : view.strained) {
-    if (!pairs.contains({low, high}) || !stays(low) || !stays(high)) continue;
-    gone[high] = {*view.Find(high),
-                  absl::StrCat("its link with rank ", ToInt(low), " failed twice running")};
+  auto moot = [&](const auto& pair) {
+    return pair.first == pair.second || !stays(pair.first) || !stays(pair.second);
+  };
+  Pairs repeated;
+  for (const auto& pair : view.strained) {
+    if (pairs.contains(pair) && !moot(pair)) repeated.insert(pair);
   }
-  for (const auto& [low, high] : pairs) {
-    if (low != high && stays(low) && stays(high)) next.strained.emplace_back(low, high);
+  while (!repeated.empty()) {
+    const Rank rank = Commonest(repeated);
+    const auto [low, high] = *std::ranges::find_if(
+        repeated, [&](const auto& pair) { return pair.first == rank || pair.second == rank; });
+    gone[rank] = {*view.Find(rank),
+                  absl::StrCat("its link with rank ", ToInt(rank == low ? high : low),
+                               " failed twice running")};
+    std::erase_if(repeated, moot);
   }
+  std::erase_if(pairs, moot);
+  next.strained.assign(pairs.begin(), pairs.end());
 }
 
 void Admit(const View& view, const Reports& reports, View& next) {

@@ -1,0 +1,183 @@
+#include "tests/simulation/job.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+
+namespace ringmend::simulation {
+namespace {
+
+constexpr int kTimeoutSteps = kPatience * kStepsPerTick;
+constexpr int kLongestRecovery = 20 * kPatience;
+
+ViewPtr Founding(int ranks) {
+  View view{.epoch = Epoch{1}};
+  for (int rank = 0; rank < ranks; ++rank) {
+    view.members.push_back({Rank{rank}, Incarnation{static_cast<uint64_t>(rank)}, view.epoch});
+  }
+  return std::make_shared<const View>(std::move(view));
+}
+
+}  // namespace
+
+Job::Job(uint64_t seed, int ranks, Mutation mutation)
+    : world_(seed, ranks, mutation), founding_(Founding(ranks)), judge_(founding_) {
+  for (const Member& member : founding_->members) Start(member.rank, founding_);
+}
+
+void Job::Start(Rank rank, ViewPtr view) {
+  nodes_.push_back(std::make_unique<Node>(world_, judge_, Member{rank, Incarnation{nodes_.size()}},
+                                          std::move(view), world_.random().OneIn(2)));
+  world_.At(rank) = nodes_.back().get();
+}
+
+void Job::Play() {
+  Storm();
+  world_.Calm();
+  for (const auto& node : nodes_) node->Thaw();
+  // Messages from the storm are still on their way, and can start one more regroup.
+  RunUntil(2 * kPatience, [] { return false; });
+  if (!RunUntil(kLongestRecovery, [&] { return Recovered(); })) {
+    judge_.Object(founding_->members[0], "saw no recovery once the faults had stopped");
+  }
+  if (fair_) CheckEvictions();
+  Finish();
+}
+
+bool Job::RunUntil(int ticks, const std::function<bool()>& done) {
+  for (int step = 0; step < ticks * kStepsPerTick && judge_.objection().empty(); ++step) {
+    if (step % kStepsPerTick == 0 && done()) return true;
+    Advance();
+  }
+  return false;
+}
+
+void Job::Advance() {
+  world_.Advance();
+  for (int rank = 0; rank < world_.ranks(); ++rank) world_.At(Rank{rank})->Act();
+}
+
+void Job::Storm() {
+  Random& random = world_.random();
+  fair_ = random.OneIn(3);
+  Weather weather{.longest_delay = 1 + random.Below(kStepsPerTick / 3), .repeat = 10};
+  if (!fair_) {
+    weather.longest_delay = 1 + random.Below(kStepsPerTick);
+    weather.loss = 4 * random.Below(5);
+    weather.straggle = 8 * random.Below(4);
+  }
+  world_.SetWeather(weather);
+  for (int faults = 2 + random.Below(12); faults > 0; --faults) {
+    // Half of the faults come on the heels of another, and so during a regroup.
+    const int pause = random.Below(random.OneIn(2) ? kStepsPerTick : 2 * kTimeoutSteps);
+    for (int step = 0; step < pause; ++step) Advance();
+    for (int rank = 0; rank < world_.ranks(); ++rank) {
+      if (!world_.At(Rank{rank})->alive() && random.OneIn(2)) Restart(Rank{rank});
+    }
+    // The lowest rank coordinates and breaks ties, so it gets more than its share.
+    Node& victim = *world_.At(Rank{random.OneIn(4) ? 0 : random.Below(world_.ranks())});
+    if (!victim.awake()) continue;
+    if (!fair_ && random.OneIn(2)) {
+      Sever(victim);
+    } else {
+      Strike(victim);
+    }
+  }
+}
+
+void Job::Strike(Node& node) {
+  Random& random = world_.random();
+  switch (random.Below(7)) {
+    case 0:
+    case 1:
+      return node.Crash();
+    case 2:
+      return node.Freeze(random.Below(kStepsPerTick));
+    case 3:
+      froze_ = true;
+      return node.Freeze(random.Below(3 * kTimeoutSteps));
+    case 4:
+      return node.Leave();
+    case 5:
+      return node.Dawdle(random.Below(2 * kTimeoutSteps));
+    default:
+      return node.TimeOut();
+  }
+}
+
+void Job::Sever(Node& node) {
+  Random& random = world_.random();
+  const Rank self = node.self().rank;
+  const Rank other{random.Below(world_.ranks())};
+  const int steps = random.Below(4 * kTimeoutSteps);
+  const int kind = random.Below(4);
+  if (kind == 0) return node.Accuse(other);
+  if (kind == 1 && other != self) return world_.Block(self, other, steps);
+  // A random side is cut off from the rest, one way or both.
+  const int side = random.Below(1 << world_.ranks());
+  for (int in = 0; in < world_.ranks(); ++in) {
+    for (int out = 0; out < world_.ranks(); ++out) {
+      if ((side >> in & 1) == 0 || (side >> out & 1) != 0) continue;
+      world_.Block(Rank{in}, Rank{out}, steps);
+      if (kind == 3) world_.Block(Rank{out}, Rank{in}, steps);
+    }
+  }
+}
+
+// A replacement starts from the view of any peer that answers.
+void Job::Restart(Rank rank) {
+  const Node& peer = *world_.At(Rank{world_.random().Below(world_.ranks())});
+  if (peer.awake() && !peer.machine().out()) Start(rank, peer.machine().view());
+}
+
+bool Job::AllLiving(const std::function<bool(const Node&)>& holds) {
+  return std::ranges::all_of(nodes_,
+                             [&](const auto& node) { return !node->alive() || holds(*node); });
+}
+
+// Either all have stopped, or all who live, replacements included, work in one epoch.
+bool Job::Recovered() {
+  const View& view = *judge_.latest();
+  return AllLiving([&](const Node& node) {
+    return node.machine().Working() == view.epoch &&
+           std::ranges::all_of(view.members,
+                               [&](const Member& member) { return world_.Find(member); });
+  });
+}
+
+void Job::CheckEvictions() {
+  for (const auto& node : nodes_) {
+    const View& view = *node->machine().view();
+    auto sound = [&](const Member& member) {
+      const Node& other = *nodes_[static_cast<size_t>(member.incarnation)];
+      const bool out_before = other.machine().out() && other.machine().view()->epoch < view.epoch;
+      return !other.faulty() && !other.leaving() && !out_before;
+    };
+    if (!node->machine().out() || !sound(node->self()) || node->returned() == Sequence{}) continue;
+    const bool quorum = view.IsQuorum([&](Rank rank) { return sound(*view.Find(rank)); });
+    if (view.Has(node->self()) && !quorum) continue;
+    // A frozen rank that reports in two epochs all the same makes a failing pair with its accuser.
+    if (absl::StrContains(*node->machine().out(), "twice running") && froze_) continue;
+    judge_.Object(node->self(),
+                  absl::StrCat("is out for no good reason: ", *node->machine().out()));
+  }
+}
+
+void Job::Finish() {
+  const Sequence last{static_cast<uint64_t>(judge_.last_call()) + 3};
+  std::vector<Node*> members;
+  for (const auto& node : nodes_) {
+    if (node->alive()) members.push_back(node.get());
+    node->FinishAfter(last);
+  }
+  RunUntil(kLongestRecovery, [&] { return AllLiving([](const Node&) { return false; }); });
+  for (const Node* node : members) {
+    if (node->alive() || node->returned() != last) {
+      judge_.Object(node->self(), "did not finish once the faults had stopped");
+    }
+  }
+}
+
+}  // namespace ringmend::simulation

@@ -1,0 +1,87 @@
+// RINGMEND_SEEDS=FIRST-LAST picks the seeds, such as the one that a failure printed.
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <cstdlib>
+#include <iostream>
+#include <string>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "tests/simulation/job.h"
+
+namespace ringmend::simulation {
+namespace {
+
+constexpr uint64_t kSeeds = 2000;
+
+int RanksFor(uint64_t seed) { return 2 + static_cast<int>(seed % 6); }
+
+// Whether some seed makes the judge object to the mutation in these words.
+bool Shows(Mutation mutation, const std::string& words) {
+  for (uint64_t seed = 1; seed <= 25 * kSeeds; ++seed) {
+    Job job(seed, RanksFor(seed), mutation);
+    job.Play();
+    if (!absl::StrContains(job.judge().objection(), words)) continue;
+    std::cout << "seed " << seed << ": " << job.judge().objection() << '\n';
+    return true;
+  }
+  return false;
+}
+
+TEST(Simulation, KeepsThePromises) {
+  uint64_t first = 1;
+  uint64_t last = kSeeds;
+  if (const char* text = std::getenv("RINGMEND_SEEDS")) {
+    const std::pair<std::string, std::string> range = absl::StrSplit(text, '-');
+    ASSERT_TRUE(absl::SimpleAtoi(range.first, &first) && absl::SimpleAtoi(range.second, &last))
+        << "RINGMEND_SEEDS must be FIRST-LAST";
+  }
+  uint64_t calls = 0;
+  uint64_t regroups = 0;
+  uint64_t finished = 0;
+  for (uint64_t seed = first; seed <= last; ++seed) {
+    Job job(seed, RanksFor(seed), Mutation::kNone);
+    job.Play();
+    ASSERT_EQ(job.judge().objection(), "") << "seed " << seed << ", step " << job.world().now();
+    calls += static_cast<uint64_t>(job.judge().last_call());
+    regroups += static_cast<uint64_t>(job.judge().latest()->epoch) - 1;
+    finished += job.judge().latest()->members.empty() ? 1 : 0;
+  }
+  std::cout << "seeds " << first << " to " << last << ": " << calls << " calls, " << regroups
+            << " regroups, " << finished << " jobs ended in order\n";
+}
+
+TEST(Simulation, NeedsWaitingForAllToBePrepared) {
+  EXPECT_TRUE(Shows(Mutation::kReturnWhenPrepared, "an outcome of its own"));
+}
+
+TEST(Simulation, NeedsTheCutToBeTheMinimum) {
+  EXPECT_TRUE(Shows(Mutation::kCutAtMaximum, "lacks the result"));
+}
+
+TEST(Simulation, NeedsStoppingBeforeReporting) {
+  EXPECT_TRUE(Shows(Mutation::kWorkAfterReporting, "an outcome of its own"));
+}
+
+TEST(Simulation, NeedsTheRevocationCheck) {
+  EXPECT_TRUE(Shows(Mutation::kSkipRevocationCheck, "a wrong sum"));
+}
+
+TEST(Simulation, RegroupsAThousandWorkersWithAFewMessagesEach) {
+  constexpr int kRanks = 1024;
+  Job job(1, kRanks, Mutation::kNone);
+  ASSERT_TRUE(job.RunUntil(20, [&] { return job.judge().last_call() == Sequence{1}; }));
+  job.world().At(Rank{0})->Crash();
+  ASSERT_TRUE(job.RunUntil(40, [&] { return job.judge().last_call() >= Sequence{3}; }))
+      << job.judge().objection();
+  EXPECT_EQ(job.judge().latest()->epoch, Epoch{2});
+  EXPECT_EQ(job.judge().latest()->members.size(), kRanks - 1);
+  std::cout << job.world().sent() << " messages in one regroup of " << kRanks << " workers\n";
+  EXPECT_LT(job.world().sent(), 12 * kRanks);
+}
+
+}  // namespace
+}  // namespace ringmend::simulation

@@ -1,0 +1,58 @@
+#include "tests/simulation/world.h"
+
+#include <algorithm>
+
+#include "tests/simulation/node.h"
+
+namespace ringmend::simulation {
+namespace {
+
+constexpr int kWheelSize = 2 * kPatience * kStepsPerTick;
+
+}  // namespace
+
+World::World(uint64_t seed, int ranks, Mutation mutation)
+    : random_(seed),
+      ranks_(ranks),
+      mutation_(mutation),
+      nodes_(ranks),
+      blocked_until_(static_cast<size_t>(ranks) * ranks),
+      wheel_(kWheelSize) {}
+
+Node* World::Find(const Member& member) {
+  Node* node = At(member.rank);
+  return node->alive() && node->self().Is(member) ? node : nullptr;
+}
+
+void World::Calm() {
+  std::ranges::fill(blocked_until_, 0);
+  weather_ = {.longest_delay = 2};
+}
+
+void World::Send(Message message) {
+  ++sent_;
+  if (!Passes(message.from.rank, message.to.rank) || random_.OneIn(weather_.loss)) return;
+  if (random_.OneIn(weather_.repeat)) Schedule(message);
+  Schedule(std::move(message));
+}
+
+void World::Schedule(Message message) {
+  const int longest = random_.OneIn(weather_.straggle) ? kWheelSize - 1 : weather_.longest_delay;
+  wheel_[(now_ + 1 + random_.Below(longest)) % kWheelSize].push_back(std::move(message));
+}
+
+void World::Advance() {
+  std::vector<Message>& due = wheel_[++now_ % kWheelSize];
+  // By address, so that a restarted worker gets its predecessor's messages.
+  for (Message& message : due) At(message.to.rank)->Deliver(std::move(message));
+  due.clear();
+}
+
+Round& World::RoundOf(Epoch epoch, Sequence call) {
+  Round& round = rounds_[{epoch, call}];
+  round.inputs.resize(ranks_);
+  round.prepared.resize(ranks_);
+  return round;
+}
+
+}  // namespace ringmend::simulation

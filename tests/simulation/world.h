@@ -1,0 +1,111 @@
+// What simulated workers share: a seed, a clock, a network and the data of their calls.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "health/view.h"
+
+namespace ringmend::simulation {
+
+inline constexpr int kStepsPerTick = 12;
+inline constexpr int kPatience = 4;  // The failure timeout, in ticks.
+
+// The finaliser of SplitMix64.
+constexpr uint64_t Mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+// The standard distributions differ between libraries, and a seed must replay everywhere.
+class Random {
+ public:
+  explicit Random(uint64_t seed) : state_(Mix(seed)) {}
+
+  int Below(int bound) {
+    state_ += 0x9e3779b97f4a7c15;
+    return static_cast<int>(((Mix(state_) >> 32) * static_cast<uint64_t>(bound)) >> 32);
+  }
+  bool OneIn(int odds) { return odds > 0 && Below(odds) == 0; }
+
+ private:
+  uint64_t state_;
+};
+
+// A rule of the protocol that the simulated workers break, to show that the judge notices.
+enum class Mutation : uint8_t {
+  kNone,
+  kReturnWhenPrepared,
+  kCutAtMaximum,
+  kWorkAfterReporting,
+  kSkipRevocationCheck,
+};
+
+class Node;
+
+// One attempt at one call. Its vectors are indexed by rank.
+struct Round {
+  std::vector<std::optional<uint64_t>> inputs;
+  std::vector<bool> prepared;
+  std::optional<bool> admitting;  // For a sync: what the donor has said.
+};
+
+struct Weather {
+  int longest_delay = 1;  // In steps.
+  // Odds of one in so many, or zero for never.
+  int loss = 0;
+  int repeat = 0;
+  int straggle = 0;  // A delay beyond the failure timeout.
+};
+
+class World {
+ public:
+  World(uint64_t seed, int ranks, Mutation mutation);
+
+  Random& random() { return random_; }
+  int ranks() const { return ranks_; }
+  int now() const { return now_; }
+  bool Breaks(Mutation rule) const { return mutation_ == rule; }
+
+  // The process that is now at a rank's address, which may be dead.
+  Node*& At(Rank rank) { return nodes_[ToInt(rank)]; }
+  // Null if that incarnation has exited.
+  Node* Find(const Member& member);
+
+  bool Passes(Rank from, Rank to) const { return blocked_until_[Path(from, to)] <= now_; }
+  bool Connects(Rank a, Rank b) const { return Passes(a, b) && Passes(b, a); }
+  void Block(Rank from, Rank to, int steps) { blocked_until_[Path(from, to)] = now_ + steps; }
+  void SetWeather(Weather weather) { weather_ = weather; }
+  // Mends every path, and stops losing messages.
+  void Calm();
+
+  void Send(Message message);
+  // Moves the clock on by a step, and delivers what is due.
+  void Advance();
+  int64_t sent() const { return sent_; }
+
+  Round& RoundOf(Epoch epoch, Sequence call);
+
+ private:
+  size_t Path(Rank from, Rank to) const {
+    return static_cast<size_t>(ToInt(from)) * ranks_ + ToInt(to);
+  }
+  void Schedule(Message message);
+
+  Random random_;
+  const int ranks_;
+  const Mutation mutation_;
+  int now_ = 0;
+  std::vector<Node*> nodes_;
+  std::vector<int> blocked_until_;
+  Weather weather_;
+  std::vector<std::vector<Message>> wheel_;  // By step of arrival, modulo its size.
+  int64_t sent_ = 0;
+  std::map<std::pair<Epoch, Sequence>, Round> rounds_;
+};
+
+}  // namespace ringmend::simulation
