@@ -1,0 +1,92 @@
+#include "collectives/call.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+constexpr std::array<absl::string_view, kVerbCount> kVerbNames = {
+    "all_reduce", "broadcast",      "reduce", "send",    "recv",      "barrier",
+    "all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"};
+constexpr size_t kLongestList = 1024;
+
+Extent PartOf(const TensorList::Storage& list, size_t first, size_t index, size_t size) {
+  if (list.size() != 1) return {first + index, 0, BytesOf(list[index])};
+  const size_t bytes = BytesOf(list[0]) / size;
+  return {first, index * bytes, bytes};
+}
+
+std::string DescribeList(const TensorList::Storage& list) {
+  std::string text;
+  for (const Tensor& tensor : list) {
+    if (text.size() > kLongestList) {
+      absl::StrAppend(&text, ", ... ", list.size(), " in all");
+      break;
+    }
+    absl::StrAppend(&text, text.empty() ? "" : ", ", Describe(tensor));
+  }
+  return list.size() == 1 ? text : absl::StrCat("{", text, "}");
+}
+
+}  // namespace
+
+absl::string_view NameOf(Verb verb) { return kVerbNames[static_cast<size_t>(verb)]; }
+
+bool Reads(const Call& call, int rank, size_t number) {
+  if (!IsInPlace(call.verb)) return number >= call.outputs.size();
+  return call.verb == Verb::kBroadcast ? rank == call.root : call.verb != Verb::kRecv;
+}
+
+bool Writes(const Call& call, int rank, size_t number) {
+  if (call.verb == Verb::kAllReduce) return true;
+  return call.verb == Verb::kReduce ? rank == call.root : !Reads(call, rank, number);
+}
+
+int IndexOf(const Members& members, int rank) {
+  const auto found = std::lower_bound(members.begin(), members.end(), rank);
+  return found != members.end() && *found == rank ? static_cast<int>(found - members.begin()) : -1;
+}
+
+size_t SourceOf(const Call& call, const Members& members, size_t index) {
+  if (IsTransfer(call.verb)) return call.verb == Verb::kSend ? index : 1 - index;
+  return static_cast<size_t>(IndexOf(members, call.root));
+}
+
+Extent Extent::Slice(size_t start, size_t most) const {
+  start = std::min(start, size);
+  return {tensor, offset + start, std::min(most, size - start)};
+}
+
+Extent OutputPart(const Call& call, size_t index, size_t size) {
+  return PartOf(call.outputs, 0, index, size);
+}
+
+Extent InputPart(const Call& call, size_t index, size_t size) {
+  return PartOf(call.inputs, call.outputs.size(), index, size);
+}
+
+Extent Whole(const Call& call, size_t number) { return {number, 0, BytesOf(call.tensor(number))}; }
+
+std::string Describe(const Call& call) {
+  std::vector<std::string> words;
+  if (!call.outputs.empty()) {
+    words.push_back((IsInPlace(call.verb) ? "" : "out=") + DescribeList(call.outputs));
+  }
+  if (!call.inputs.empty()) words.push_back("in=" + DescribeList(call.inputs));
+  if (Reduces(call.verb)) words.push_back(absl::StrCat("op=", NameOf(call.op)));
+  if (HasRoot(call.verb)) words.push_back(absl::StrCat("root=", call.root));
+  if (IsTransfer(call.verb)) {
+    words.push_back(absl::StrCat(call.verb == Verb::kSend ? "to=" : "from=",
+                                 call.root == kAnySource ? "any" : absl::StrCat(call.root),
+                                 ", tag=", call.tag));
+  }
+  return absl::StrCat(NameOf(call.verb), "(", absl::StrJoin(words, ", "), ")");
+}
+
+}  // namespace ringmend

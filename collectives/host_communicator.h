@@ -1,0 +1,57 @@
+// Collectives on host tensors, over links of any kind.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "collectives/communicator.h"
+#include "collectives/neighbours.h"
+#include "collectives/pump.h"
+#include "collectives/riding.h"
+#include "collectives/roll_call.h"
+#include "collectives/router.h"
+#include "collectives/stage.h"
+#include "collectives/waiter.h"
+
+namespace ringmend {
+
+// A call begins with a roll call, and then runs in blocks whose bounds are the same on every
+// member. An error is the waiter's or the pager's, a mismatch, or a LinkFailure. A transfer needs a
+// communicator of two.
+class HostCommunicator final : public Communicator {
+ public:
+  HostCommunicator(const Placement& placement, LinkOpener open, Waiter& waiter);
+
+  absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
+
+  // Only the roll call, for a call whose data moves by other means. Each member may add up to
+  // RollCall::kMaxPayload bytes, which NoteOf returns until the next call.
+  absl::Status Agree(const Call& call, uint64_t sequence, Bytes note = {});
+  Bytes NoteOf(size_t index) const { return roll_call_.PayloadOf(index); }
+
+ private:
+  absl::Status RunLarge(const Call& call, uint64_t sequence);
+  absl::Status RunInPlace(const Call& call);
+  absl::Status RunInPlaceBlock(const Call& call, DType dtype, MutableBytes block);
+  absl::Status RunAllGather(const Call& call);
+  absl::Status RunReduceScatter(const Call& call);
+  absl::Status RunPairwise(const Call& call);
+  absl::Status EndBlock();
+
+  const Members members_;
+  const size_t index_;
+  const size_t block_bytes_;
+  const size_t piece_bytes_;  // A block's share of each part.
+  Waiter& waiter_;
+  Pump pump_;
+  Neighbours neighbours_;
+  RollCall roll_call_;
+  Stage stage_;
+  Rider rider_;
+  Router router_;
+  std::vector<Part> parts_;
+  std::vector<Trade> trades_;
+};
+
+}  // namespace ringmend
