@@ -16,7 +16,7 @@ Cluster::Cluster(ClusterOptions options)
     : options_(std::move(options)), daemons_(size()), trainers_(size()) {
   for (int rank = 0; rank < size(); ++rank) {
     ports_.push_back(ReservedPort::Take().value());
-    std::string host = options_.network != nullptr ? Network::AddressOf(rank) : "127.0.0.1";
+    std::string host = options_.network != nullptr ? Network::AddressOf(HostOf(rank)) : "127.0.0.1";
     if (options_.host_of) host = options_.host_of(rank);
     peers_.push_back(absl::StrCat(host, ":", ports_.back().number()));
   }
@@ -75,9 +75,13 @@ Environment Cluster::VariablesOf(int rank) const {
   return environment;
 }
 
+int Cluster::HostOf(int rank) const {
+  return options_.placement.empty() ? rank : options_.placement.at(rank);
+}
+
 Command Cluster::Placed(int rank, const Command& command) const {
-  return (options_.network != nullptr ? options_.network->On(rank) : Command()) + options_.wrapper +
-         command;
+  return (options_.network != nullptr ? options_.network->On(HostOf(rank)) : Command()) +
+         options_.wrapper + command;
 }
 
 testing::AssertionResult Cluster::EachTrainer(

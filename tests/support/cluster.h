@@ -22,11 +22,19 @@ enum class Hosting : uint8_t {
 };
 std::ostream& operator<<(std::ostream& out, Hosting hosting);
 
+// A failure-timeout for tests that wait for it, and one that no test lasts long enough to reach.
+inline const SettingTexts kQuickVerdicts = {{"failure-timeout", "1s"}, {"probe-interval", "100ms"}};
+inline const SettingTexts kNoVerdictOnSilence = {{"failure-timeout", "10m"}};
+
+// INSTANTIATE_TEST_SUITE_P(, Suite, kBothHostings, testing::PrintToStringParamName());
+inline const auto kBothHostings = testing::Values(Hosting::kDaemon, Hosting::kEmbedded);
+
 struct ClusterOptions {
   int ranks = 4;
   Hosting hosting = Hosting::kDaemon;
   SettingTexts settings;
-  const Network* network = nullptr;  // With one, rank R runs on its host R.
+  const Network* network = nullptr;
+  std::vector<int> placement;  // The host in `network` of each rank. Without it, rank R is on R.
   // The name or address by which peers know a rank, if not the usual one.
   std::function<std::string(int rank)> host_of;
   Command wrapper;  // Goes before every command.
@@ -56,6 +64,7 @@ class Cluster {
   Process& worker(int rank) { return HasDaemon(rank) ? daemon(rank) : trainer(rank); }
 
   const std::string& AddressOf(int rank) const { return peers_.at(rank); }
+  int PortOf(int rank) const { return ports_.at(rank).number(); }
   std::string SocketOf(int rank) const;  // "@NAME"
   // All that a worker of that rank needs, for Init or as variables.
   SettingTexts SettingsOf(int rank) const;
@@ -70,6 +79,7 @@ class Cluster {
   testing::AssertionResult OthersLose(int rank);
 
  private:
+  int HostOf(int rank) const;
   Command Placed(int rank, const Command& command) const;
   testing::AssertionResult EachTrainer(int except,
                                        absl::FunctionRef<testing::AssertionResult(Process&)> check);

@@ -34,6 +34,14 @@ class Network {
   std::vector<std::unique_ptr<Process>> hosts_;
 };
 
+// The fixture of tests that need a Network or mounts of their own.
+class NetworkTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!Network::Possible()) GTEST_SKIP() << "this machine allows no user namespaces";
+  }
+};
+
 // Put before a command, this runs it with mounts of its own, made by the shell command `mount`.
 Command WithMounts(const std::string& mount);
 

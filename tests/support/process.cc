@@ -41,8 +41,7 @@ bool Eventually(absl::FunctionRef<bool()> condition, absl::Duration limit) {
   return true;
 }
 
-std::string Cli() { return RINGMEND_BIN "/ringmend"; }
-std::string Trainer() { return RINGMEND_BIN "/test_trainer"; }
+std::string Program(const std::string& name) { return RINGMEND_BIN "/" + name; }
 
 Command operator+(Command front, const Command& back) {
   front.insert(front.end(), back.begin(), back.end());
@@ -73,7 +72,7 @@ Process::~Process() {
     const size_t skipped = output.size() - std::min(output.size(), kPrintedBytes);
     std::cout << "---- " << name_ << " (" << state << ")\n" << output.substr(skipped) << std::flush;
   }
-  if (!exit_code_) {
+  if (pid_ > 0) {
     kill(-pid_, SIGKILL);
     waitpid(pid_, nullptr, 0);
   }
@@ -83,8 +82,12 @@ Process::~Process() {
 std::string Process::Output() const { return ReadFile(absl::StrCat("/proc/self/fd/", log_)); }
 
 bool Process::Running() {
-  int status = 0;
-  if (!exit_code_ && waitpid(pid_, &status, WNOHANG) == pid_) exit_code_ = ExitCodeOf(status);
+  // It stays unreaped, so that its id still names its process group, and no one else's.
+  siginfo_t end{};
+  if (!exit_code_ && waitid(P_PID, pid_, &end, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+      end.si_pid == pid_) {
+    exit_code_ = end.si_code == CLD_EXITED ? end.si_status : 128 + end.si_status;
+  }
   return !exit_code_;
 }
 
@@ -113,6 +116,11 @@ testing::AssertionResult Process::Prints(const std::string& text, int times) {
   return testing::AssertionFailure()
          << name_ << (Running() ? " has not printed \"" : " ended without printing \"") << text
          << "\"" << (times > 1 ? absl::StrCat(" ", times, " times") : "");
+}
+
+testing::AssertionResult Process::NeverPrinted(const std::string& text) const {
+  if (!absl::StrContains(Output(), text)) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << name_ << " printed \"" << text << "\"";
 }
 
 std::optional<int> Process::Wait(absl::Duration limit) {
@@ -158,6 +166,10 @@ TempDir::TempDir() : path_(testing::TempDir() + UniqueName()) {
 TempDir::~TempDir() {
   std::error_code ignored;
   std::filesystem::remove_all(path_, ignored);
+}
+
+void WriteFile(const std::string& path, const std::string& text) {
+  EXPECT_TRUE(std::ofstream(path) << text << std::flush) << "cannot write " << path;
 }
 
 std::string ReadFile(const std::string& path) {

@@ -22,9 +22,10 @@ inline constexpr absl::Duration kPatience = absl::Seconds(60);
 // Polls until `condition` holds. False if it still does not after `limit`.
 bool Eventually(absl::FunctionRef<bool()> condition, absl::Duration limit = kPatience);
 
-// The paths of the `ringmend` executable and of the scriptable trainer in trainer.cc.
-std::string Cli();
-std::string Trainer();
+// The path of a program that this project builds.
+std::string Program(const std::string& name);
+inline std::string Cli() { return Program("ringmend"); }
+inline std::string Trainer() { return Program("test_trainer"); }  // See trainer.cc.
 
 Command operator+(Command front, const Command& back);
 
@@ -49,6 +50,7 @@ class Process {
 
   // Waits until `text` has appeared that many times. Fails at once if the process ends first.
   testing::AssertionResult Prints(const std::string& text, int times = 1);
+  testing::AssertionResult NeverPrinted(const std::string& text) const;  // So far.
   // Waits for the end. A death by signal N counts as 128 + N.
   testing::AssertionResult Exits(int code);
   std::optional<int> Wait(absl::Duration limit = kPatience);
@@ -84,6 +86,7 @@ class TempDir {
   const std::string path_;
 };
 
+void WriteFile(const std::string& path, const std::string& text);
 std::string ReadFile(const std::string& path);  // Empty if there is none.
 
 }  // namespace ringmend::test

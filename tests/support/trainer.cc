@@ -18,11 +18,14 @@
 //   pause                    until SIGUSR1
 //   say TEXT, exit code=0
 //   fork                     a child that sleeps until it is killed
-//   abort-on-sigint          has another thread answer SIGINT with Group::Abort
+//   fork-and-call            a child that tries a call, destroys its group and exits
+//   interruptible            SIGINT ends a blocked call, as it does in Python
 //   watch                    after a failure, pause and then see that the tensor is untouched
 //
 // It prints "done: STEP" after each step. A failed call prints "failed: CODE [RANKS] MESSAGE", then
-// "later: " and the same for one more call, and exits with 1. A wrong float32 sum exits with 3.
+// "later: " and the same for one more call, and exits with 1. A wrong float32 sum exits with 3,
+// and a failed one that has not written its tensor prints "input intact".
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -34,7 +37,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -42,6 +44,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "collectives/interrupt.h"
 #include "collectives/types.h"
 #include "ringmend/ringmend.h"
 
@@ -128,6 +131,7 @@ class Script {
 
  private:
   bool RunLocal(const Step& step);
+  void CallInChild();
   bool Call(const Step& step);
   Work Issue(const Step& step, Group& group, const Tensor& tensor);
   Tensor Allocate(Group& group, const Shape& shape, DType dtype, bool shared);
@@ -180,17 +184,30 @@ bool Script::RunLocal(const Step& step) {
     const pid_t child = fork();
     if (child == 0) _exit(static_cast<int>(sleep(120)));
     Print(absl::StrCat("forked ", child));
-  } else if (step.verb == "abort-on-sigint") {
-    std::thread([&group = group_.value()] {
-      Await(SIGINT);
-      group.Abort("interrupted by the user");
-    }).detach();
+  } else if (step.verb == "fork-and-call") {
+    CallInChild();
+  } else if (step.verb == "interruptible") {
+    static volatile std::sig_atomic_t interrupted = 0;
+    std::signal(SIGINT, [](int /*signal*/) { interrupted = 1; });
+    SetInterruptPoll([] { return interrupted != 0; });
   } else if (step.verb == "watch") {
     watch_ = true;
   } else {
     return step.verb == "say";
   }
   return true;
+}
+
+void Script::CallInChild() {
+  const pid_t child = fork();
+  if (child == 0) {
+    Print("child: " + Explain(group_.value().Barrier().status()));
+    group_.reset();
+    std::exit(EXIT_SUCCESS);
+  }
+  int status = 0;
+  waitpid(child, &status, 0);
+  Print(absl::StrCat("the child's status is ", status));
 }
 
 Tensor Script::Allocate(Group& group, const Shape& shape, DType dtype, bool shared) {
@@ -234,14 +251,18 @@ bool Script::Call(const Step& step) {
 
   for (int time = 0; step.Has("forever") || time < step.Number("times", 1); ++time) {
     const int offset = time % 7;
-    std::ranges::fill(values, static_cast<float>(group.rank() + offset));
+    const auto own = static_cast<float>(group.rank() + offset);
+    std::ranges::fill(values, own);
     Work work = Issue(step, group, tensor);
     if (step.Has("async")) {
       pending_.push_back(std::move(work));
       return true;
     }
     const absl::StatusOr<Outcome> outcome = work.Wait();
-    if (!Check(outcome.status())) return false;
+    if (!Check(outcome.status())) {
+      if (std::ranges::count(values, own) == std::ssize(values)) Print("input intact");
+      return false;
+    }
     float sum = 0;
     for (const int member : outcome->members) sum += static_cast<float>(member + offset);
     if (std::ranges::count(values, sum) != std::ssize(values)) Quit("wrong result", kWrongResult);
@@ -264,8 +285,6 @@ void Script::AfterFailure() {
 
 int Main(const std::vector<std::string>& steps) {
   Block(SIGUSR1);
-  // Before the library has threads, which inherit this.
-  if (std::ranges::count(steps, "abort-on-sigint") > 0) Block(SIGINT);
   const char* variable = std::getenv("RINGMEND_RANK");
   const int rank = variable != nullptr ? std::stoi(variable) : -1;
   Script script;
