@@ -1,0 +1,28 @@
+// HOST:PORT, and what a host's name stands for.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace ringmend {
+
+struct Address {
+  std::string host;  // A name or a numeric address, without brackets.
+  int port = 0;
+
+  // HOST:PORT, with an IPv6 address in brackets.
+  std::string ToString() const;
+};
+
+// Accepts every address in a validated Settings.
+absl::StatusOr<Address> ParseAddress(absl::string_view text);
+
+// The distinct numeric addresses of `host`; never none. It blocks for as long as the resolver does.
+absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host);
+
+bool IsLoopback(absl::string_view numeric_host);
+
+}  // namespace ringmend

@@ -1,0 +1,304 @@
+#include "server/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "collectives/errors.h"
+#include "server/address.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kLongestToken = 1024;
+constexpr size_t kLongestQuote = 200;
+constexpr absl::Duration kShortestDuration = absl::Milliseconds(1);
+constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
+
+constexpr std::array<absl::string_view, 2> kOnFailureNames = {"abort", "continue"};
+constexpr std::array<absl::string_view, 4> kTransportNames = {"auto", "shm", "tcp", "grpc"};
+
+template <typename... Pieces>
+absl::Status Invalid(const Pieces&... pieces) {
+  return absl::InvalidArgumentError(absl::StrCat(pieces...));
+}
+
+std::string Quoted(absl::string_view text) {
+  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLongestQuote)), "\"");
+}
+
+// Reads one setting's text into its field, and writes the field in its canonical spelling.
+struct Codec {
+  absl::Status (*parse)(absl::string_view text, Settings& settings);
+  std::string (*show)(const Settings& settings);
+};
+
+template <int Settings::*kField, int kLeast>
+constexpr Codec kNumber = {
+    [](absl::string_view text, Settings& settings) {
+      if (absl::SimpleAtoi(text, &(settings.*kField)) && settings.*kField >= kLeast) {
+        return absl::OkStatus();
+      }
+      return Invalid(Quoted(text), " is not a whole number of ", kLeast, " or more");
+    },
+    [](const Settings& settings) { return absl::StrCat(settings.*kField); }};
+
+template <absl::Duration Settings::*kField>
+constexpr Codec kDuration = {
+    [](absl::string_view text, Settings& settings) {
+      absl::Duration& value = settings.*kField;
+      if (!absl::ParseDuration(absl::StrReplaceAll(text, {{" ", ""}}), &value)) {
+        return Invalid(Quoted(text), " is not a duration with a unit, such as 250ms, 3s or 10m");
+      }
+      if (value >= kShortestDuration && value <= kLongestDuration) return absl::OkStatus();
+      return Invalid(Quoted(text), " is not between 1ms and a year");
+    },
+    [](const Settings& settings) { return absl::FormatDuration(settings.*kField); }};
+
+template <typename Enum, Enum Settings::*kField, const auto& kNames>
+constexpr Codec kChoice = {
+    [](absl::string_view text, Settings& settings) {
+      const auto found = std::find(kNames.begin(), kNames.end(), absl::AsciiStrToLower(text));
+      if (found == kNames.end()) {
+        return Invalid(Quoted(text), " is not one of ", absl::StrJoin(kNames, ", "));
+      }
+      settings.*kField = static_cast<Enum>(found - kNames.begin());
+      return absl::OkStatus();
+    },
+    [](const Settings& settings) {
+      return std::string(kNames[static_cast<size_t>(settings.*kField)]);
+    }};
+
+absl::Status ParsePeers(absl::string_view text, Settings& settings) {
+  settings.peers.clear();
+  std::map<std::string, size_t> ranks;
+  for (const absl::string_view entry : absl::StrSplit(absl::StripSuffix(text, ","), ',')) {
+    const size_t rank = settings.peers.size();
+    if (rank == kMaxPeers) return Invalid("a job has at most ", kMaxPeers, " workers");
+    const absl::StatusOr<Address> address = ParseAddress(absl::StripAsciiWhitespace(entry));
+    if (!address.ok()) return Invalid("for rank ", rank, ", ", address.status().message());
+    const auto [known, added] = ranks.emplace(address->ToString(), rank);
+    if (!added) return Invalid("ranks ", known->second, " and ", rank, " are both ", known->first);
+    settings.peers.push_back(known->first);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ParseListen(absl::string_view text, Settings& settings) {
+  const absl::StatusOr<Address> address = ParseAddress(text);
+  if (address.ok()) settings.listen = address->ToString();
+  return address.status();
+}
+
+// No error shows the text.
+absl::Status ParseToken(absl::string_view text, Settings& settings) {
+  if (text.empty()) return Invalid("the token is empty");
+  if (text.size() > kLongestToken) return Invalid("the token is over ", kLongestToken, " bytes");
+  if (!std::all_of(text.begin(), text.end(), absl::ascii_isprint)) {
+    return Invalid("the token must be one line of printable ASCII");
+  }
+  settings.token = std::string(text);
+  return absl::OkStatus();
+}
+
+absl::Status ParseTokenFile(absl::string_view path, Settings& settings) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(std::string(path).c_str(), "re"),
+                                                   std::fclose);
+  std::string text(2 * kLongestToken, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", Quoted(path)));
+  }
+  return ParseToken(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF")), settings);
+}
+
+absl::Status ParseInsecure(absl::string_view text, Settings& settings) {
+  if (absl::SimpleAtob(text, &settings.insecure)) return absl::OkStatus();
+  return Invalid(Quoted(text), " is neither true nor false");
+}
+
+std::string ShowPeers(const Settings& settings) { return absl::StrJoin(settings.peers, ","); }
+std::string ShowListen(const Settings& settings) { return settings.listen; }
+std::string ShowToken(const Settings& settings) { return settings.token; }
+std::string ShowInsecure(const Settings& settings) { return settings.insecure ? "true" : "false"; }
+
+// Who has to agree on a setting.
+enum class Scope : uint8_t {
+  kJob,      // Every worker, and their clients.
+  kWorker,   // A daemon and its client.
+  kSecret,   // The same, but it is never shown.
+  kProcess,  // Nobody.
+};
+
+struct Entry {
+  SettingSpec spec;
+  Scope scope;
+  Codec codec;
+};
+
+constexpr std::array kTable = {
+    Entry{{"rank", "RANK", "", "This worker's position in peers, from 0", true},
+          Scope::kWorker,
+          kNumber<&Settings::rank, 0>},
+    Entry{{"peers", "HOST:PORT,...", "", "Every worker's address, in rank order", false},
+          Scope::kJob,
+          {ParsePeers, ShowPeers}},
+    Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
+          Scope::kWorker,
+          {ParseListen, ShowListen}},
+    Entry{{"on-failure", "MODE", "abort", "What a lost worker means: abort or continue", false},
+          Scope::kJob,
+          kChoice<OnFailure, &Settings::on_failure, kOnFailureNames>},
+    Entry{{"transport", "LINK", "auto", "Link for host tensors: auto, shm, tcp or grpc", false},
+          Scope::kJob,
+          kChoice<Transport, &Settings::transport, kTransportNames>},
+    Entry{{"probe-interval", "DURATION", "250ms", "Time between probes", false},
+          Scope::kJob,
+          kDuration<&Settings::probe_interval>},
+    Entry{{"failure-timeout", "DURATION", "3s", "Silence after which a worker is lost", false},
+          Scope::kJob,
+          kDuration<&Settings::failure_timeout>},
+    Entry{{"timeout", "DURATION", "10m", "Longest wait for a live but late rank", false},
+          Scope::kJob,
+          kDuration<&Settings::timeout>},
+    Entry{{"join-timeout", "DURATION", "5m", "Longest wait for the job or daemon to appear", false},
+          Scope::kProcess,
+          kDuration<&Settings::join_timeout>},
+    Entry{{"min-workers", "COUNT", "1", "on-failure=continue stops below this many", false},
+          Scope::kJob,
+          kNumber<&Settings::min_workers, 1>},
+    Entry{{"token", "TOKEN", "", "The job's shared secret", false},
+          Scope::kSecret,
+          {ParseToken, ShowToken}},
+    Entry{{"token-file", "PATH", "", "File with the job's secret; or set RINGMEND_TOKEN", false},
+          Scope::kSecret,
+          {ParseTokenFile, ShowToken}},
+    Entry{{"insecure", "", "false", "Listen beyond loopback without a token", false},
+          Scope::kWorker,
+          {ParseInsecure, ShowInsecure}},
+};
+
+const Entry* Find(absl::string_view name) {
+  const auto* found = std::find_if(kTable.begin(), kTable.end(),
+                                   [name](const Entry& entry) { return entry.spec.name == name; });
+  return found == kTable.end() ? nullptr : found;
+}
+
+absl::Status Apply(absl::string_view name, absl::string_view text, Settings& settings) {
+  const Entry* entry = Find(name);
+  if (entry == nullptr) {
+    const auto append_name = [](std::string* out, const Entry& known) {
+      absl::StrAppend(out, known.spec.name);
+    };
+    return Invalid("there is no setting ", Quoted(name), "; there are ",
+                   absl::StrJoin(kTable, ", ", append_name));
+  }
+  const absl::Status status = entry->codec.parse(absl::StripAsciiWhitespace(text), settings);
+  return status.ok() ? status : Invalid(name, ": ", status.message());
+}
+
+absl::Status CheckTogether(const Settings& settings) {
+  const size_t size = settings.peers.size();
+  if (size == 0 || settings.rank < 0) {
+    const absl::string_view name = size == 0 ? "peers" : "rank";
+    return Invalid(name, " is not set: start the job with `ringmend run`, or set ",
+                   VariableOf(name));
+  }
+  if (std::cmp_greater_equal(settings.rank, size)) {
+    return Invalid("rank: ", settings.rank, " is out of range, as peers has ranks 0 to ", size - 1);
+  }
+  if (std::cmp_greater(settings.min_workers, size)) {
+    return Invalid("min-workers: ", settings.min_workers, " is more than the job's ", size);
+  }
+  if (2 * settings.probe_interval > settings.failure_timeout) {
+    return Invalid("probe-interval: ", absl::FormatDuration(settings.probe_interval),
+                   " is more than half of failure-timeout, which is ",
+                   absl::FormatDuration(settings.failure_timeout));
+  }
+  if (settings.on_failure == OnFailure::kContinue) {
+    return Invalid("on-failure: continue is not available in this release; use abort");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Span<const SettingSpec> SettingSpecs() {
+  static constexpr auto kSpecs = [] {
+    std::array<SettingSpec, kTable.size()> specs{};
+    for (size_t i = 0; i < specs.size(); ++i) specs[i] = kTable[i].spec;
+    return specs;
+  }();
+  return kSpecs;
+}
+
+std::string VariableOf(absl::string_view name) {
+  return "RINGMEND_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
+}
+
+SettingTexts WithEnvironment(SettingTexts given) {
+  const bool has_token = given.contains("token") || given.contains("token-file");
+  for (const Entry& entry : kTable) {
+    if (has_token && entry.scope == Scope::kSecret) continue;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
+    const char* text = std::getenv(VariableOf(entry.spec.name).c_str());
+    if (text != nullptr && *text != '\0') given.emplace(entry.spec.name, text);
+  }
+  return given;
+}
+
+absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
+  if (texts.contains("token") && texts.contains("token-file")) {
+    return Invalid("token-file: RINGMEND_TOKEN or token is set as well; use one of them");
+  }
+  Settings settings;
+  for (const Entry& entry : kTable) {
+    if (entry.spec.fallback.empty()) continue;
+    RINGMEND_TRY(Apply(entry.spec.name, entry.spec.fallback, settings));
+  }
+  for (const auto& [name, text] : texts) RINGMEND_TRY(Apply(name, text, settings));
+  if (!texts.contains("probe-interval")) {
+    settings.probe_interval = std::min(settings.probe_interval, settings.failure_timeout / 4);
+  }
+  RINGMEND_TRY(CheckTogether(settings));
+  if (settings.listen.empty()) settings.listen = settings.peers[settings.rank];
+  return settings;
+}
+
+SettingTexts SharedSettings(const Settings& settings) {
+  SettingTexts texts;
+  for (const Entry& entry : kTable) {
+    if (entry.scope == Scope::kJob) texts.emplace(entry.spec.name, entry.codec.show(settings));
+  }
+  return texts;
+}
+
+absl::Status CheckAgrees(const Settings& settings, const SettingTexts& texts) {
+  for (const auto& [name, text] : texts) {
+    Settings wanted;
+    RINGMEND_TRY(Apply(name, text, wanted));
+    const Entry& entry = *Find(name);
+    const std::string ours = entry.codec.show(settings);
+    const std::string theirs = entry.codec.show(wanted);
+    if (entry.scope == Scope::kProcess || ours == theirs) continue;
+    return absl::FailedPreconditionError(
+        entry.scope == Scope::kSecret
+            ? absl::StrCat(name, ": the client's token is not its daemon's")
+            : absl::StrCat(name, " is ", theirs, " for the client but ", ours, " for its daemon"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ringmend
