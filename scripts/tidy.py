@@ -72,8 +72,12 @@ def main() -> int:
     compiled = [s for s in commands if s.is_relative_to(ROOT) and not s.is_relative_to(BUILD)]
     sources = sources_for([Path(name).resolve() for name in sys.argv[1:]], compiled)
 
+    for source in [source for source in sources if source not in commands]:
+        print(f"Skipping {source.relative_to(ROOT)}, which this build does not compile")
+        sources.remove(source)
+
     version = subprocess.check_output([TIDY, "--version"]).splitlines()[0]
-    markers = {source: marker_of(source, commands.get(source, ""), version) for source in sources}
+    markers = {source: marker_of(source, commands[source], version) for source in sources}
     stale = {source: marker for source, marker in markers.items() if not marker.exists()}
     print(f"{len(stale)} to check, {len(sources) - len(stale)} passed before", flush=True)
 
