@@ -1,0 +1,104 @@
+// Times what bounds an all-reduce between two ranks, each of which must take in `size` bytes.
+// Two threads do only that: by a memory copy each, or by trading them over a loopback socket.
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "absl/flags/flag.h"
+#include "bench/programs/flags.h"
+#include "cli/bench_sweep.h"
+#include "collectives/fd.h"
+
+ABSL_FLAG(bool, socket, false, "Time the socket instead of the copy");
+
+namespace ringmend {
+namespace {
+
+// Small enough that the kernel's copy of it is still in the cache when it is received.
+constexpr size_t kSegment = 256 << 10;
+
+void Require(bool held, const char* what) {
+  if (held) return;
+  std::perror(what);
+  std::_Exit(EXIT_FAILURE);
+}
+
+std::pair<Fd, Fd> ConnectedSockets() {
+  const Fd listener(socket(AF_INET, SOCK_STREAM, 0));
+  Fd near(socket(AF_INET, SOCK_STREAM, 0));
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  auto* generic = reinterpret_cast<sockaddr*>(&address);
+  socklen_t size = sizeof address;
+  Require(bind(listener.get(), generic, size) == 0 && listen(listener.get(), 1) == 0 &&
+              getsockname(listener.get(), generic, &size) == 0 &&
+              connect(near.get(), generic, size) == 0,
+          "connecting over loopback");
+  Fd far(accept(listener.get(), nullptr, nullptr));
+  const int on = 1;
+  for (const int fd : {near.get(), far.get()}) {
+    Require(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0, "TCP_NODELAY");
+  }
+  return {std::move(near), std::move(far)};
+}
+
+size_t Moved(ssize_t result) {
+  Require(result > 0 || (result < 0 && errno == EAGAIN), "trading bytes");
+  return std::max<ssize_t>(result, 0);
+}
+
+// Replaces `data` with the other side's, without ever sleeping.
+void Trade(int fd, char* data, size_t size) {
+  for (size_t sent = 0, received = 0; received < size;) {
+    const size_t window = std::min(size, received + kSegment);
+    if (sent < window) sent += Moved(send(fd, data + sent, window - sent, MSG_DONTWAIT));
+    if (received < sent)
+      received += Moved(recv(fd, data + received, sent - received, MSG_DONTWAIT));
+  }
+}
+
+void RunSide(const BenchOptions& options, int fd, bool prints) {
+  const bool over_socket = absl::GetFlag(FLAGS_socket);
+  const size_t largest = *std::max_element(options.sizes.begin(), options.sizes.end());
+  std::vector<char> data(largest, 1);
+  std::vector<char> copy(over_socket ? 0 : largest, 1);
+  const auto max = [fd](double own) -> absl::StatusOr<double> {
+    double other = own;
+    Trade(fd, reinterpret_cast<char*>(&other), sizeof other);
+    return std::max(own, other);
+  };
+
+  for (const size_t size : options.sizes) {
+    const auto repeat = [&](int64_t times) {
+      for (int64_t i = 0; i < times; ++i) {
+        if (over_socket) {
+          Trade(fd, data.data(), size);
+        } else {
+          std::memcpy(copy.data(), data.data(), size);
+          asm volatile("" : : "r"(copy.data()) : "memory");  // Or all but one copy may be dropped.
+        }
+      }
+      return absl::OkStatus();
+    };
+    max(0).IgnoreError();  // Both sides start together.
+    const double seconds = *TimeCalls(options.seconds, repeat, max);
+    if (prints) std::printf("{\"size\":%zu,\"time_us\":%g}\n", size, seconds * 1e6);
+  }
+}
+
+}  // namespace
+}  // namespace ringmend
+
+int main(int argc, char** argv) {
+  const ringmend::BenchOptions options = ringmend::ParseBenchFlags(argc, argv);
+  const auto [near, far] = ringmend::ConnectedSockets();
+  const std::jthread other(ringmend::RunSide, options, far.get(), false);
+  ringmend::RunSide(options, near.get(), true);
+}

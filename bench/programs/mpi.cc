@@ -1,0 +1,78 @@
+// `ringmend bench --json` over MPI, for float32 sums. Run it under mpirun.
+#include <mpi.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "bench/programs/flags.h"
+#include "cli/bench_sweep.h"
+
+namespace ringmend {
+namespace {
+
+// MPI ends the job on any error, so no call's result is read.
+class MpiSubject : public BenchSubject {
+ public:
+  MpiSubject() {
+    MPI_Init(nullptr, nullptr);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+  }
+  ~MpiSubject() override { MPI_Finalize(); }
+
+  int index() const override { return rank_; }
+  int size() const override { return size_; }
+
+  absl::Status Repeat(const BenchCall& call, int64_t times) override {
+    if (call.dtype != DType::kFloat32) return absl::UnimplementedError("only float32 is timed");
+    for (int64_t i = 0; i < times; ++i) Call(call);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<double> Max(double value) override {
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return value;
+  }
+
+ private:
+  void Call(const BenchCall& call) const {
+    const auto count = static_cast<int>(call.count);
+    MPI_Comm world = MPI_COMM_WORLD;
+    switch (call.collective) {
+      case BenchCollective::kAllReduce:
+        MPI_Allreduce(MPI_IN_PLACE, call.input, count, MPI_FLOAT, MPI_SUM, world);
+        break;
+      case BenchCollective::kBroadcast:
+        MPI_Bcast(call.input, count, MPI_FLOAT, 0, world);
+        break;
+      case BenchCollective::kReduce:
+        MPI_Reduce(rank_ == 0 ? MPI_IN_PLACE : call.input, call.input, count, MPI_FLOAT, MPI_SUM, 0,
+                   world);
+        break;
+      case BenchCollective::kAllGather:
+        MPI_Allgather(call.input, count, MPI_FLOAT, call.output, count, MPI_FLOAT, world);
+        break;
+      case BenchCollective::kReduceScatter:
+        MPI_Reduce_scatter_block(call.input, call.output, count, MPI_FLOAT, MPI_SUM, world);
+        break;
+      case BenchCollective::kAllToAll:
+        MPI_Alltoall(call.input, count, MPI_FLOAT, call.output, count, MPI_FLOAT, world);
+        break;
+    }
+  }
+
+  int rank_ = 0;
+  int size_ = 0;
+};
+
+}  // namespace
+}  // namespace ringmend
+
+int main(int argc, char** argv) {
+  const ringmend::BenchOptions options = ringmend::ParseBenchFlags(argc, argv);
+  ringmend::MpiSubject subject;
+  const absl::Status status = ringmend::Sweep(options, subject, std::cout);
+  if (status.ok()) return EXIT_SUCCESS;
+  std::cerr << status << '\n';
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,87 @@
+#include "cli/bench.h"
+
+#include <cstdlib>
+#include <iostream>
+#include <utility>
+
+#include "absl/types/span.h"
+#include "cli/bench_sweep.h"
+#include "collectives/errors.h"
+#include "ringmend/ringmend.h"
+
+namespace ringmend {
+namespace {
+
+class GroupSubject : public BenchSubject {
+ public:
+  GroupSubject(Group group, bool shared)
+      : group_(std::move(group)), members_(group_.members()), shared_(shared) {}
+
+  int index() const override { return group_.index(); }
+  int size() const override { return static_cast<int>(members_.size()); }
+
+  absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes) override {
+    if (!shared_) return BenchSubject::Allocate(bytes);
+    absl::StatusOr<Buffer> buffer = group_.Empty({static_cast<int64_t>(bytes)}, DType::kUInt8);
+    RINGMEND_TRY(buffer.status());
+    const auto owner = std::make_shared<Buffer>(*std::move(buffer));
+    return std::shared_ptr<void>(owner, owner->data());
+  }
+
+  absl::Status Repeat(const BenchCall& call, int64_t times) override {
+    const Tensor input(call.input, call.dtype, {static_cast<int64_t>(call.input_count)});
+    const Tensor output(call.output, call.dtype, {static_cast<int64_t>(call.output_count)});
+    for (int64_t i = 0; i < times; ++i) RINGMEND_TRY(Call(call, input, output).status());
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<double> Max(double value) override {
+    const auto outcome = group_.AllReduce(absl::MakeSpan(&value, 1), ReduceOp::kMax);
+    RINGMEND_TRY(outcome.status());
+    if (outcome->members != members_) {
+      return absl::UnavailableError("the members have changed, which voids the figures");
+    }
+    return value;
+  }
+
+ private:
+  absl::StatusOr<Outcome> Call(const BenchCall& call, const Tensor& input, const Tensor& output) {
+    switch (call.collective) {
+      case BenchCollective::kAllReduce:
+        return group_.AllReduce(input, call.op);
+      case BenchCollective::kBroadcast:
+        return group_.Broadcast(input, members_[0]);
+      case BenchCollective::kReduce:
+        return group_.Reduce(input, members_[0], call.op);
+      case BenchCollective::kAllGather:
+        return group_.AllGather(output, input);
+      case BenchCollective::kReduceScatter:
+        return group_.ReduceScatter(output, input, call.op);
+      case BenchCollective::kAllToAll:
+        break;
+    }
+    return group_.AllToAll(output, input);
+  }
+
+  Group group_;
+  const Members members_;
+  const bool shared_;
+};
+
+absl::Status JoinAndSweep(const BenchOptions& options) {
+  absl::StatusOr<Group> group = Init();
+  RINGMEND_TRY(group.status());
+  GroupSubject subject(*std::move(group), options.shared);
+  return Sweep(options, subject, std::cout);
+}
+
+}  // namespace
+
+int RunBench(const BenchOptions& options) {
+  const absl::Status status = JoinAndSweep(options);
+  if (status.ok()) return EXIT_SUCCESS;
+  std::cerr << "ringmend bench: " + std::string(status.message()) + "\n";
+  return absl::IsInvalidArgument(status) ? 2 : EXIT_FAILURE;
+}
+
+}  // namespace ringmend

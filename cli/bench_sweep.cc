@@ -1,0 +1,269 @@
+#include "cli/bench_sweep.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "cli/bench_pattern.h"
+#include "collectives/errors.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kPageSize = 4096;
+constexpr double kMaxSecondsPerRow = 3600;
+
+struct Kind {
+  const char* name;
+  BenchCollective collective;
+  bool reduces = false;
+  bool rooted = false;
+  bool input_has_parts = false;
+  bool output_has_parts = false;
+};
+
+constexpr Kind kKinds[] = {
+    {"all-reduce", BenchCollective::kAllReduce, true},
+    {"all-gather", BenchCollective::kAllGather, false, false, false, true},
+    {"reduce-scatter", BenchCollective::kReduceScatter, true, false, true},
+    {"broadcast", BenchCollective::kBroadcast, false, true},
+    {"reduce", BenchCollective::kReduce, true, true},
+    {"all-to-all", BenchCollective::kAllToAll, false, false, true, true},
+};
+
+struct Row {
+  const Kind* kind;
+  DType dtype;
+  ReduceOp op;
+  uint64_t bytes;
+};
+
+absl::StatusOr<const Kind*> ParseKind(const std::string& name) {
+  for (const Kind& kind : kKinds) {
+    if (name == kind.name) return &kind;
+  }
+  const auto name_of = [](std::string* out, const Kind& kind) { *out += kind.name; };
+  return absl::InvalidArgumentError(absl::StrCat("unknown collective \"", name, "\"; use one of ",
+                                                 absl::StrJoin(kKinds, ", ", name_of)));
+}
+
+absl::StatusOr<std::vector<uint64_t>> SizesOf(const BenchOptions& options) {
+  std::vector<uint64_t> sizes = options.sizes;
+  if (sizes.empty()) {
+    if (options.min_bytes == 0 || options.min_bytes > options.max_bytes) {
+      return absl::InvalidArgumentError("--min-bytes must be from 1 to --max-bytes");
+    }
+    if (options.step_factor < 2) {
+      return absl::InvalidArgumentError("--step-factor must be at least 2");
+    }
+    sizes = {options.min_bytes};
+    while (sizes.back() <= options.max_bytes / options.step_factor) {
+      sizes.push_back(sizes.back() * options.step_factor);
+    }
+  }
+  const uint64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  if (const uint64_t largest = *std::max_element(sizes.begin(), sizes.end()); largest > memory) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a size of ", largest, " bytes exceeds this host's memory of ", memory));
+  }
+  return sizes;
+}
+
+absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
+  if (!(options.seconds >= 0 && options.seconds <= kMaxSecondsPerRow)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--seconds must be from 0 to ", kMaxSecondsPerRow));
+  }
+  const absl::StatusOr<std::vector<uint64_t>> sizes = SizesOf(options);
+  RINGMEND_TRY(sizes.status());
+  const absl::StatusOr<ReduceOp> op = ParseReduceOp(options.op);
+  RINGMEND_TRY(op.status());
+
+  std::vector<Row> rows;
+  for (const std::string& collective : options.collectives) {
+    const absl::StatusOr<const Kind*> kind = ParseKind(collective);
+    RINGMEND_TRY(kind.status());
+    for (const std::string& type : options.dtypes) {
+      const absl::StatusOr<DType> dtype = ParseDType(type);
+      RINGMEND_TRY(dtype.status());
+      if ((*kind)->reduces) RINGMEND_TRY(CheckDefined(*op, *dtype));
+      for (const uint64_t bytes : *sizes) {
+        rows.push_back({*kind, *dtype, (*kind)->reduces ? *op : ReduceOp::kSum, bytes});
+      }
+    }
+  }
+  return rows;
+}
+
+// A size is rounded down to whole parts, of at least one element.
+BenchCall CallFor(const Row& row, size_t ranks) {
+  const Kind& kind = *row.kind;
+  const bool in_place = !kind.input_has_parts && !kind.output_has_parts;
+  const size_t count = std::max<size_t>(row.bytes / SizeOf(row.dtype) / (in_place ? 1 : ranks), 1);
+  const size_t output_count = kind.output_has_parts ? count * ranks : count;
+  return {.collective = kind.collective,
+          .dtype = row.dtype,
+          .op = row.op,
+          .count = count,
+          .input_count = kind.input_has_parts ? count * ranks : count,
+          .output_count = in_place ? 0 : output_count};
+}
+
+size_t CountWrong(const BenchCall& call, int index, int ranks) {
+  const auto input_of = [&](int rank) {
+    return Pattern::InputOf(rank, ranks, call.dtype, call.op);
+  };
+  const Pattern reduced = Pattern::Reduced(ranks, call.dtype, call.op);
+  switch (call.collective) {
+    case BenchCollective::kAllReduce:
+      return reduced.CountWrong(call.input, call.count);
+    case BenchCollective::kBroadcast:
+      return input_of(0).CountWrong(call.input, call.count);
+    case BenchCollective::kReduce:
+      return (index == 0 ? reduced : input_of(index)).CountWrong(call.input, call.count);
+    case BenchCollective::kReduceScatter:
+      return reduced.CountWrong(call.output, call.count, index * call.count);
+    case BenchCollective::kAllGather:
+    case BenchCollective::kAllToAll:
+      break;
+  }
+  const size_t first = call.collective == BenchCollective::kAllToAll ? index * call.count : 0;
+  size_t wrong = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    const std::byte* part = call.output + rank * call.count * SizeOf(call.dtype);
+    wrong += input_of(rank).CountWrong(part, call.count, first);
+  }
+  return wrong;
+}
+
+// Makes the call once, which also warms it up. Returns the most wrong elements on any rank.
+absl::StatusOr<double> Check(const BenchCall& call, BenchSubject& subject) {
+  Pattern::InputOf(subject.index(), subject.size(), call.dtype, call.op)
+      .Write(call.input, call.input_count);
+  std::memset(call.output, 0xff, call.output_count * SizeOf(call.dtype));
+  RINGMEND_TRY(subject.Repeat(call, 1));
+  return subject.Max(static_cast<double>(CountWrong(call, subject.index(), subject.size())));
+}
+
+// As nccl-tests defines it: what the busiest link must carry, over the size.
+double BusFactor(const Kind& kind, int ranks) {
+  if (kind.rooted) return 1;
+  return (kind.collective == BenchCollective::kAllReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
+}
+
+std::string Heading(const Kind& kind, int ranks) {
+  static constexpr char kColumns[] = "#%11s %12s %10s %6s %5s %11s %8s %8s %7s\n";
+  return absl::StrFormat("#\n# %s, ranks: %d\n", kind.name, ranks) +
+         absl::StrFormat(kColumns, "size", "count", "type", "redop", "root", "time", "algbw",
+                         "busbw", "#wrong") +
+         absl::StrFormat(kColumns, "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "");
+}
+
+std::string Line(const Kind& kind, const BenchCall& call, int ranks, double seconds, size_t wrong,
+                 bool json) {
+  const size_t bytes = std::max(call.input_count, call.output_count) * SizeOf(call.dtype);
+  const absl::string_view op = kind.reduces ? NameOf(call.op) : "none";
+  const int root = kind.rooted ? 0 : -1;
+  const double algbw = static_cast<double>(bytes) / seconds / 1e9;
+  const double busbw = algbw * BusFactor(kind, ranks);
+  if (!json) {
+    return absl::StrFormat("%12d %12d %10s %6s %5d %11.2f %8.2f %8.2f %7d\n", bytes, call.count,
+                           NameOf(call.dtype), op, root, seconds * 1e6, algbw, busbw, wrong);
+  }
+  return absl::StrFormat(
+      R"({"collective":"%s","ranks":%d,"size":%d,"count":%d,"type":"%s","redop":"%s","root":%d,)"
+      R"("time_us":%g,"algbw":%g,"busbw":%g,"wrong":%d})"
+      "\n",
+      kind.name, ranks, bytes, call.count, NameOf(call.dtype), op, root, seconds * 1e6, algbw,
+      busbw, wrong);
+}
+
+// The largest input or output of any row, in bytes.
+size_t Largest(const std::vector<Row>& rows, int ranks, size_t BenchCall::*count) {
+  size_t bytes = 1;
+  for (const Row& row : rows) {
+    bytes = std::max(bytes, CallFor(row, ranks).*count * SizeOf(row.dtype));
+  }
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<void>> BenchSubject::Allocate(size_t bytes) {
+  void* memory = nullptr;
+  if (posix_memalign(&memory, kPageSize, bytes) != 0) {
+    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
+  }
+  return std::shared_ptr<void>(memory, std::free);
+}
+
+absl::StatusOr<double> TimeCalls(double seconds, absl::FunctionRef<absl::Status(int64_t)> repeat,
+                                 absl::FunctionRef<absl::StatusOr<double>(double)> max) {
+  constexpr int kMostBatches = 16;
+  std::vector<double> times;
+  int64_t calls = 1;
+  // Every rank sees the same times, and so takes the same turns.
+  for (double spent = 0; times.empty() || spent < seconds;) {
+    const auto start = std::chrono::steady_clock::now();
+    RINGMEND_TRY(repeat(calls));
+    const absl::StatusOr<double> took =
+        max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    RINGMEND_TRY(took.status());
+    spent += *took;
+    if (*took < seconds / kMostBatches) {
+      calls *= 2;
+    } else {
+      times.push_back(*took / static_cast<double>(calls));
+    }
+  }
+  std::sort(times.begin(), times.end());
+  return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+}
+
+std::string CheckBenchOptions(const BenchOptions& options) {
+  return std::string(RowsOf(options).status().message());
+}
+
+absl::Status Sweep(const BenchOptions& options, BenchSubject& subject, std::ostream& out) {
+  const absl::StatusOr<std::vector<Row>> rows = RowsOf(options);
+  RINGMEND_TRY(rows.status());
+  const int ranks = subject.size();
+  const auto input = subject.Allocate(Largest(*rows, ranks, &BenchCall::input_count));
+  RINGMEND_TRY(input.status());
+  const auto output = subject.Allocate(Largest(*rows, ranks, &BenchCall::output_count));
+  RINGMEND_TRY(output.status());
+
+  int wrong_rows = 0;
+  const Kind* headed = nullptr;
+  for (const Row& row : *rows) {
+    BenchCall call = CallFor(row, ranks);
+    call.input = static_cast<std::byte*>(input->get());
+    call.output = static_cast<std::byte*>(output->get());
+    const absl::StatusOr<double> wrong = Check(call, subject);
+    RINGMEND_TRY(wrong.status());
+    wrong_rows += *wrong > 0 ? 1 : 0;
+    const absl::StatusOr<double> seconds = TimeCalls(
+        options.seconds, [&](int64_t times) { return subject.Repeat(call, times); },
+        [&](double value) { return subject.Max(value); });
+    RINGMEND_TRY(seconds.status());
+
+    if (subject.index() != 0) continue;
+    if (!options.json && headed != row.kind) out << Heading(*row.kind, ranks);
+    headed = row.kind;
+    out << Line(*row.kind, call, ranks, *seconds, static_cast<size_t>(*wrong), options.json)
+        << std::flush;
+  }
+  if (wrong_rows == 0) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("wrong results in ", wrong_rows, " of the rows"));
+}
+
+}  // namespace ringmend

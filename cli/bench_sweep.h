@@ -1,0 +1,60 @@
+// The benchmark's method, apart from the library that it times, so that peers are timed alike.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <ostream>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "cli/bench.h"
+#include "ringmend/tensor.h"
+
+namespace ringmend {
+
+enum class BenchCollective : uint8_t {
+  kAllReduce,
+  kBroadcast,
+  kReduce,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+};
+
+// The root, where there is one, is the first rank.
+struct BenchCall {
+  BenchCollective collective;
+  DType dtype;
+  ReduceOp op;
+  size_t count;  // Of one rank's part, where a buffer has parts.
+  size_t input_count;
+  size_t output_count;  // Zero for a collective that works in place.
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+};
+
+// One rank of the library that is timed.
+class BenchSubject {
+ public:
+  virtual ~BenchSubject() = default;
+
+  virtual int index() const = 0;
+  virtual int size() const = 0;
+  // Ordinary memory, unless it is overridden.
+  virtual absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes);
+  virtual absl::Status Repeat(const BenchCall& call, int64_t times) = 0;
+  // The largest `value` of any rank.
+  virtual absl::StatusOr<double> Max(double value) = 0;
+};
+
+// The seconds that one call takes: the median over batches of back-to-back calls, which together
+// last about `seconds`. `repeat` runs a batch, and `max` picks the slowest rank's time for it.
+absl::StatusOr<double> TimeCalls(double seconds, absl::FunctionRef<absl::Status(int64_t)> repeat,
+                                 absl::FunctionRef<absl::StatusOr<double>(double)> max);
+
+// Checks and times every row that `options` ask for. The first rank prints them to `out`.
+// A wrong result is DATA_LOSS, after the last row.
+absl::Status Sweep(const BenchOptions& options, BenchSubject& subject, std::ostream& out);
+
+}  // namespace ringmend

@@ -1,0 +1,1 @@
+ringmend_test(bench_test SOURCES sweep_test.cc LINK ringmend_bench_sweep)
