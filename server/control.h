@@ -31,13 +31,18 @@ struct Card {
   Secret secret{};
 };
 
+std::string EncodeCard(const Card& card);
+absl::StatusOr<Card> DecodeCard(const std::string& bytes);
+
 // The calls that a rank completed in groups that it has closed.
 struct Finish {
   std::map<GroupId, Sequence> completed;
   bool all = false;  // It has left the job, and completed no call in a group that is not listed.
 };
 
-// Thread-safe. It decides who is lost and tells the listener, but aborts nothing itself.
+// Thread-safe. It decides who is lost and tells the listener, but aborts nothing itself. Under
+// on-failure=continue a verdict is this worker's own: it does not spread, and never names this
+// worker.
 class Control {
  public:
   // Is called on Control's threads with no lock held, and must not block. Each piece of news comes
@@ -58,6 +63,7 @@ class Control {
   };
 
   // Binds `settings.listen` and serves the peer, health and reflection services, and `services`.
+  // If that host's name does not resolve yet, Join binds it.
   // The listener and the services must outlive the result.
   static absl::StatusOr<std::unique_ptr<Control>> Start(
       const Settings& settings, Card own, Listener& listener,
@@ -68,11 +74,15 @@ class Control {
   // Waits in `waiter` until every rank has appeared with the same settings, logging for whom, and
   // for `join-timeout` at most. Returns the cards by rank. Probing has begun when it returns.
   virtual absl::StatusOr<std::vector<Card>> Join(Waiter& waiter) = 0;
+  // Replaces the workers that are probed, and that a Rank stands for below. Verdicts that did not
+  // spread are forgotten, so one that still holds is reported again.
+  virtual void SetMembers(const std::vector<Card>& members) = 0;
   // Makes the health service answer SERVING.
   virtual void SetReady() = 0;
 
   // A `grpc` link. It returns at once, and a failure to connect shows as a broken link.
   virtual std::unique_ptr<Link> Dial(Rank peer, const LinkHello& hello) = 0;
+  virtual std::unique_ptr<Link> Dial(const Card& peer, const LinkHello& hello) = 0;
 
   // Adds a peer that this worker has a link with to those that it probes.
   virtual void Watch(Rank peer) = 0;
@@ -83,13 +93,15 @@ class Control {
   virtual void AnnounceLoss(Rank rank, const std::string& seen) = 0;
   virtual void AnnounceFinish(const Finish& finish) = 0;
   virtual void AnnounceFailure(GroupId group, const absl::Status& cause) = 0;
-  // Waits until the news that this worker has is with its live neighbours, for `failure-timeout`
+  // Waits until this worker's news and letters are with its live peers, for `failure-timeout`
   // at most. It does not wait for a worker that is known to be lost or finished.
   virtual void Flush() = 0;
 
   // Delivers a few bytes to one peer, once, unless that peer is lost. It returns at once, and
   // letters may overtake one another.
   virtual void Post(Rank to, std::string letter) = 0;
+  // The same for any worker, member or not. A letter may have up to a mebibyte.
+  virtual void Post(const Card& to, std::string letter) = 0;
 
   // Asks which of `members` have not begun `call`, and waits a second at most for the answers.
   virtual std::vector<int> Late(GroupId group, Sequence call, const std::vector<int>& members) = 0;

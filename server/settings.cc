@@ -129,6 +129,12 @@ absl::Status ParseInsecure(absl::string_view text, Settings& settings) {
   return Invalid(Quoted(text), " is neither true nor false");
 }
 
+// For a setting that is used up in finding others.
+absl::Status ParseNothing(absl::string_view /*text*/, Settings& /*settings*/) {
+  return absl::OkStatus();
+}
+
+std::string ShowNothing(const Settings& /*settings*/) { return ""; }
 std::string ShowPeers(const Settings& settings) { return absl::StrJoin(settings.peers, ","); }
 std::string ShowListen(const Settings& settings) { return settings.listen; }
 std::string ShowToken(const Settings& settings) { return settings.token; }
@@ -155,6 +161,9 @@ constexpr std::array kTable = {
     Entry{{"peers", "HOST:PORT,...", "", "Every worker's address, in rank order", false},
           Scope::kJob,
           {ParsePeers, ShowPeers}},
+    Entry{{"cluster", "FILE", "", "Host file to take rank and peers from", true},
+          Scope::kProcess,
+          {ParseNothing, ShowNothing}},
     Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
           Scope::kWorker,
           {ParseListen, ShowListen}},
@@ -242,6 +251,12 @@ absl::Span<const SettingSpec> SettingSpecs() {
     return specs;
   }();
   return kSpecs;
+}
+
+std::string NameWorker(const Settings& settings, int rank, absl::string_view address) {
+  const bool has_task = rank >= 0 && std::cmp_less(rank, settings.tasks.size());
+  return absl::StrCat("rank ", rank, " (", address, has_task ? ", " + settings.tasks[rank] : "",
+                      ")");
 }
 
 std::string VariableOf(absl::string_view name) {

@@ -21,6 +21,7 @@ inline constexpr size_t kMaxPeers = 4096;
 struct Settings {
   int rank = -1;
   std::vector<std::string> peers;  // HOST:PORT by rank.
+  std::vector<std::string> tasks;  // What the cluster calls each rank; often empty.
   std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
   OnFailure on_failure = OnFailure::kAbort;
   Transport transport = Transport::kAuto;
@@ -42,6 +43,9 @@ struct SettingSpec {
 };
 
 absl::Span<const SettingSpec> SettingSpecs();
+
+// "rank 2 (HOST:PORT)", with its task if it has one.
+std::string NameWorker(const Settings& settings, int rank, absl::string_view address);
 
 // "RINGMEND_FAILURE_TIMEOUT" for "failure-timeout".
 std::string VariableOf(absl::string_view name);

@@ -1,0 +1,164 @@
+#include "collectives/grpc/hub.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "collectives/grpc/stream.h"
+
+namespace ringmend {
+namespace {
+
+constexpr const char* kMethod = "/ringmend.v1.Link/Carry";
+constexpr const char* kHelloKey = "ringmend-hello-bin";
+
+class Dialled final : public Wire {
+ public:
+  Dialled(const std::shared_ptr<grpc::Channel>& channel, const LinkHello& hello,
+          const GrpcHub::Signer& signer, grpc::CompletionQueue* queue)
+      : stub_(channel), queue_(queue) {
+    signer(context_);
+    context_.AddMetadata(kHelloKey, {reinterpret_cast<const char*>(&hello), sizeof hello});
+  }
+
+  void Start(Completion* tag) override {
+    call_ = stub_.PrepareCall(&context_, kMethod, queue_);
+    call_->StartCall(tag);
+  }
+  void Read(grpc::ByteBuffer* message, Completion* tag) override { call_->Read(message, tag); }
+  void Write(const grpc::ByteBuffer& message, Completion* tag) override {
+    call_->Write(message, tag);
+  }
+  void Cancel() override { context_.TryCancel(); }
+
+ private:
+  grpc::GenericStub stub_;
+  grpc::CompletionQueue* const queue_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call_;
+};
+
+}  // namespace
+
+// The next call to come in. It owns itself until it has come, and again while it is being refused.
+class GrpcHub::Arrival final : public Wire, private Completion {
+ public:
+  explicit Arrival(GrpcHub& hub) : hub_(hub) {
+    grpc::ServerCompletionQueue* queue = hub.pump_.queue();
+    hub.service_.RequestCall(&context_, &call_, queue, queue, static_cast<Completion*>(this));
+  }
+
+  const grpc::GenericServerContext& context() const { return context_; }
+  void Refuse(const grpc::Status& status) {
+    refused_ = true;
+    call_.Finish(status, static_cast<Completion*>(this));
+  }
+
+  void Start(Completion* tag) override { call_.SendInitialMetadata(tag); }
+  void Read(grpc::ByteBuffer* message, Completion* tag) override { call_.Read(message, tag); }
+  void Write(const grpc::ByteBuffer& message, Completion* tag) override {
+    call_.Write(message, tag);
+  }
+  void Cancel() override { context_.TryCancel(); }
+
+ private:
+  void Done(bool ok) override {
+    std::unique_ptr<Arrival> self(this);
+    if (ok && !refused_) hub_.Admit(std::move(self));
+  }
+
+  GrpcHub& hub_;
+  grpc::GenericServerContext context_;
+  grpc::GenericServerAsyncReaderWriter call_{&context_};
+  bool refused_ = false;
+};
+
+GrpcHub::GrpcHub(grpc::ServerBuilder& builder, Guard guard, Signer signer, LinkSink sink)
+    : guard_(std::move(guard)),
+      signer_(std::move(signer)),
+      sink_(std::move(sink)),
+      pump_(builder.AddCompletionQueue(), "ringmend-links") {
+  builder.RegisterAsyncGenericService(&service_);
+}
+
+void GrpcHub::Stop() {
+  Close(absl::ZeroDuration());
+  pump_.Stop();
+}
+
+void GrpcHub::Serve() {
+  const std::lock_guard lock(mutex_);
+  if (!closed_) new Arrival(*this);
+}
+
+std::unique_ptr<Link> GrpcHub::Dial(const std::shared_ptr<grpc::Channel>& channel, int64_t peer,
+                                    const LinkHello& hello) {
+  return Open(std::make_unique<Dialled>(channel, hello, signer_, pump_.queue()), peer);
+}
+
+void GrpcHub::Abandon(int64_t peer) {
+  CancelIf([peer](const Entry& entry) { return entry.peer == peer; });
+}
+
+void GrpcHub::Close(absl::Duration limit) {
+  {
+    std::unique_lock lock(mutex_);
+    ended_.wait_for(lock, absl::ToChronoNanoseconds(limit), [this] {
+      return std::none_of(streams_.begin(), streams_.end(),
+                          [](const auto& entry) { return entry.first->Draining(); });
+    });
+    closed_ = true;
+  }
+  CancelIf([](const Entry&) { return true; });
+}
+
+std::unique_ptr<Link> GrpcHub::Open(std::unique_ptr<Wire> wire, int64_t peer) {
+  const auto stream = std::make_shared<Stream>(std::move(wire), [this](Stream* ended) {
+    const std::lock_guard lock(mutex_);
+    streams_.erase(ended);
+    ended_.notify_all();
+  });
+  std::unique_lock lock(mutex_);
+  const bool closed = closed_;
+  streams_.emplace(stream.get(), Entry{stream, peer});
+  lock.unlock();
+  if (closed) stream->Cancel();
+  return stream->Open();
+}
+
+void GrpcHub::Admit(std::unique_ptr<Arrival> arrival) {
+  Serve();
+  const grpc::GenericServerContext& context = arrival->context();
+  LinkHello hello;
+  const auto found = context.client_metadata().find(kHelloKey);
+  if (found != context.client_metadata().end() && found->second.size() == sizeof hello) {
+    std::memcpy(&hello, found->second.data(), sizeof hello);
+  }
+  const grpc::Status verdict = context.method() == kMethod
+                                   ? guard_(context, hello)
+                                   : grpc::Status(grpc::UNIMPLEMENTED, "there is no such method");
+  if (verdict.ok()) {
+    sink_(hello, Open(std::move(arrival), hello.from));
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  if (!closed_) arrival.release()->Refuse(verdict);
+}
+
+void GrpcHub::CancelIf(const std::function<bool(const Entry&)>& chosen) {
+  std::vector<std::shared_ptr<Stream>> streams;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [key, entry] : streams_) {
+      if (chosen(entry)) streams.push_back(entry.stream);
+    }
+  }
+  for (const std::shared_ptr<Stream>& stream : streams) stream->Cancel();
+}
+
+}  // namespace ringmend

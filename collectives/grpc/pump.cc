@@ -1,0 +1,23 @@
+#include "collectives/grpc/pump.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+namespace ringmend {
+
+Pump::Pump(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name)
+    : queue_(std::move(queue)), thread_([this, name] {
+        pthread_setname_np(pthread_self(), name);
+        void* tag = nullptr;
+        bool ok = false;
+        while (queue_->Next(&tag, &ok)) static_cast<Completion*>(tag)->Done(ok);
+      }) {}
+
+void Pump::Stop() {
+  if (!thread_.joinable()) return;
+  queue_->Shutdown();
+  thread_.join();
+}
+
+}  // namespace ringmend

@@ -1,0 +1,39 @@
+// A gRPC completion queue, and the thread that empties it.
+#pragma once
+
+#include <grpcpp/completion_queue.h>
+
+#include <memory>
+#include <thread>
+
+namespace ringmend {
+
+// The tag of every operation on a Pump's queue.
+class Completion {
+ public:
+  // Runs on the pump's thread, and must not block.
+  virtual void Done(bool ok) = 0;
+
+ protected:
+  ~Completion() = default;
+};
+
+class Pump {
+ public:
+  // `name` is the thread's.
+  Pump(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name);
+  Pump(const Pump&) = delete;
+  Pump& operator=(const Pump&) = delete;
+  ~Pump() { Stop(); }
+
+  grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
+
+  // Waits for the operations that have begun. No more may begin.
+  void Stop();
+
+ private:
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::thread thread_;
+};
+
+}  // namespace ringmend

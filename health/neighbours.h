@@ -1,0 +1,18 @@
+// Who talks to whom, so that a worker's connections grow with the logarithm of the job's size.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <set>
+
+namespace ringmend {
+
+// In a job of up to this many, everyone is everyone's neighbour.
+inline constexpr size_t kSmallJob = 8;
+
+// The neighbours of position `own` among `size`: those a power of two away on a ring, and the
+// nearest on each side, leaving out those that are not `present`. The relation is symmetric, and it
+// connects all who are present.
+std::set<size_t> Neighbours(size_t own, size_t size, const std::function<bool(size_t)>& present);
+
+}  // namespace ringmend

@@ -1,0 +1,303 @@
+#include "server/control.h"
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "health/monitor.h"
+#include "server/access.h"
+#include "server/join.h"
+#include "server/messages.h"
+#include "server/switchboard.h"
+
+namespace ringmend {
+namespace {
+
+constexpr absl::Duration kProgressLimit = absl::Seconds(1);
+// How often Flush looks whether the addressee of a letter has gone.
+constexpr std::chrono::milliseconds kLetterPoll(20);
+
+Miss MissOf(const grpc::Status& status) {
+  const grpc::StatusCode code = status.error_code();
+  if (code == grpc::NOT_FOUND || code == grpc::UNAUTHENTICATED || code == grpc::UNIMPLEMENTED) {
+    return {.conclusive = true, .what = "another process has taken its port"};
+  }
+  return {.conclusive = WasRefused(status), .what = Explain(status)};
+}
+
+template <typename Message>
+Message Parse(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes)) message.Clear();
+  return message;
+}
+
+class GrpcControl final : public Control, private Switchboard::Operator {
+ public:
+  GrpcControl(Settings settings, const Card& own, Listener& listener,
+              const std::vector<grpc::Service*>& services)
+      : settings_(std::move(settings)),
+        self_(IdentityOf(own)),
+        listener_(listener),
+        joiner_(settings_, own),
+        monitor_(self_,
+                 {settings_.probe_interval, settings_.failure_timeout,
+                  settings_.on_failure == OnFailure::kAbort},
+                 {.clock = Uptime,
+                  .send = [this](const Probe& probe) { Send(probe); },
+                  .report = [this](const Notice& notice) { Report(notice); }}),
+        board_(std::make_unique<Switchboard>(settings_, own.secret, static_cast<Operator&>(*this),
+                                             services)) {}
+
+  ~GrpcControl() override {
+    monitor_.Stop();
+    Switchboard::Retire(std::move(board_));
+  }
+
+  absl::Status Open() { return board_->Open(); }
+
+  absl::StatusOr<std::vector<Card>> Join(Waiter& waiter) override {
+    absl::StatusOr<std::vector<Card>> cards = joiner_.Run(*board_, waiter);
+    if (cards.ok()) SetMembers(*cards);
+    return cards;
+  }
+
+  void SetMembers(const std::vector<Card>& members) override {
+    std::vector<Identity> identities(members.size());
+    std::transform(members.begin(), members.end(), identities.begin(), IdentityOf);
+    std::sort(identities.begin(), identities.end());
+    {
+      const std::lock_guard lock(mutex_);
+      for (const Card& card : members) cards_[card.rank] = card;
+    }
+    monitor_.Use([&](Detector& detector, absl::Duration now) {
+      detector.SetMembers(std::move(identities), now);
+    });
+  }
+
+  void SetReady() override { board_->SetReady(); }
+
+  std::unique_ptr<Link> Dial(Rank peer, const LinkHello& hello) override {
+    return Dial(CardOf(peer), hello);
+  }
+
+  std::unique_ptr<Link> Dial(const Card& peer, const LinkHello& hello) override {
+    return board_->hub().Dial(MakeChannel(settings_, peer.address), ToInt(peer.rank), hello);
+  }
+
+  void Watch(Rank peer) override {
+    monitor_.Use([peer](Detector& detector, absl::Duration) { detector.Watch(peer); });
+  }
+
+  void Suspect(Rank peer) override {
+    monitor_.Use([peer](Detector& detector, absl::Duration) { detector.Suspect(peer); });
+  }
+
+  void AnnounceLoss(Rank rank, const std::string& seen) override {
+    const bool is_self = rank == self_.rank;
+    Announce({Notice::Kind::kLost, is_self ? self_ : IdentityOf(CardOf(rank)), 0, seen});
+    if (!is_self) board_->hub().Abandon(ToInt(rank));
+  }
+
+  void AnnounceFinish(const Finish& finish) override {
+    Announce({finish.all ? Notice::Kind::kLeft : Notice::Kind::kClosed, self_, ++finishes_,
+              Pack(finish).SerializeAsString()});
+  }
+
+  void AnnounceFailure(GroupId group, const absl::Status& cause) override {
+    Announce(
+        {Notice::Kind::kFailed, {}, static_cast<uint64_t>(group), Pack(cause).SerializeAsString()});
+  }
+
+  void Flush() override;
+
+  void Post(Rank to, std::string letter) override { Post(CardOf(to), std::move(letter)); }
+  void Post(const Card& to, std::string letter) override;
+
+  std::vector<int> Late(GroupId group, Sequence call, const std::vector<int>& members) override;
+
+ private:
+  grpc::Status Handle(const v1::HelloRequest& request, v1::HelloResponse& response) override {
+    return joiner_.OnHello(request, response);
+  }
+
+  grpc::Status Refuse(const v1::HelloRequest& request, const grpc::Status& denial) override {
+    return joiner_.OnStranger(request, denial.error_message());
+  }
+
+  grpc::Status Handle(const v1::ProbeRequest& request, v1::ProbeResponse& response) override {
+    const Probe probe = Unpack(request);
+    if (probe.to != self_) return {grpc::NOT_FOUND, "the probe is for another worker"};
+    monitor_.Use([&](Detector& detector, absl::Duration now) {
+      response = Pack(detector.OnProbe(probe, now));
+    });
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Handle(const v1::PostRequest& request, v1::PostResponse& /*response*/) override {
+    const Rank from = Unpack(request.from()).rank;
+    if (!IsInJob(ToInt(from))) return {grpc::INVALID_ARGUMENT, "the job has no such rank"};
+    listener_.OnLetter(from, request.letter());
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Handle(const v1::ProgressRequest& request, v1::ProgressResponse& response) override {
+    response.set_begun(static_cast<uint64_t>(listener_.Begun(GroupId{request.group()})));
+    return grpc::Status::OK;
+  }
+
+  void Connect(const LinkHello& hello, std::unique_ptr<Link> link) override {
+    if (IsInJob(hello.from)) listener_.OnLink(hello, std::move(link));
+  }
+
+  bool IsInJob(int64_t rank) const {
+    return rank >= 0 && std::cmp_less(rank, settings_.peers.size());
+  }
+
+  Card CardOf(Rank rank) {
+    const std::lock_guard lock(mutex_);
+    const auto found = cards_.find(rank);
+    if (found != cards_.end()) return found->second;
+    return {.rank = rank, .address = IsInJob(ToInt(rank)) ? settings_.peers[ToInt(rank)] : ""};
+  }
+
+  void Announce(const Notice& notice) {
+    monitor_.Use([&](Detector& detector, absl::Duration) { detector.Announce(notice); });
+  }
+
+  // Longer than any silence that the detector puts up with.
+  absl::Duration CallLimit() const { return 3 * settings_.failure_timeout; }
+
+  void Send(const Probe& probe);
+  void Report(const Notice& notice);
+
+  const Settings settings_;
+  const Identity self_;
+  Listener& listener_;
+  std::atomic<uint64_t> finishes_ = 0;
+
+  std::mutex mutex_;
+  std::map<Rank, Card> cards_;          // The last one of every rank that has been a member.
+  std::multiset<Identity> addressees_;  // Of the letters in flight.
+  std::condition_variable delivered_;
+
+  Joiner joiner_;
+  Monitor monitor_;
+  std::unique_ptr<Switchboard> board_;
+};
+
+void GrpcControl::Send(const Probe& probe) {
+  const auto then = [this, peer = probe.to](const grpc::Status& status,
+                                            const v1::ProbeResponse& response) {
+    monitor_.Use([&](Detector& detector, absl::Duration now) {
+      status.ok() ? detector.OnAnswer(peer, Unpack(response), now)
+                  : detector.OnMiss(peer, MissOf(status), now);
+    });
+  };
+  board_->caller().Call(CardOf(probe.to.rank).address, &Caller::Stub::AsyncProbe, Pack(probe),
+                        CallLimit(), then);
+}
+
+void GrpcControl::Report(const Notice& notice) {
+  if (notice.kind == Notice::Kind::kFailed) {
+    listener_.OnGroupFailed(GroupId{notice.number}, Unpack(Parse<v1::Failure>(notice.body)));
+    return;
+  }
+  const Card card = CardOf(notice.subject.rank);
+  if (IdentityOf(card) != notice.subject) return;
+  if (notice.kind != Notice::Kind::kLost) {
+    Finish finish = Unpack(Parse<v1::Completed>(notice.body));
+    finish.all = notice.kind == Notice::Kind::kLeft;
+    listener_.OnFinished(card.rank, finish);
+    return;
+  }
+  const int rank = ToInt(card.rank);
+  const std::string name = NameWorker(settings_, rank, card.address);
+  const absl::Status cause =
+      notice.subject == self_
+          ? absl::AbortedError(absl::StrCat(name, " is out of the job: ", notice.body))
+          : absl::UnavailableError(absl::StrCat("lost ", name, ": ", notice.body));
+  listener_.OnLost(card.rank, Blaming(cause, {rank}));
+  board_->hub().Abandon(rank);
+}
+
+void GrpcControl::Flush() {
+  const absl::Duration deadline = Uptime() + settings_.failure_timeout;
+  monitor_.Flush(settings_.failure_timeout);
+  std::unique_lock lock(mutex_);
+  while (!addressees_.empty() && Uptime() < deadline) {
+    bool all_gone = false;
+    monitor_.Use([&](Detector& detector, absl::Duration) {
+      all_gone = std::all_of(addressees_.begin(), addressees_.end(),
+                             [&](Identity addressee) { return detector.IsGone(addressee); });
+    });
+    if (all_gone) return;
+    delivered_.wait_for(lock, kLetterPoll);
+  }
+}
+
+void GrpcControl::Post(const Card& to, std::string letter) {
+  v1::PostRequest request;
+  *request.mutable_from() = Pack(self_);
+  request.set_letter(std::move(letter));
+  std::unique_lock lock(mutex_);
+  const auto entry = addressees_.insert(IdentityOf(to));
+  lock.unlock();
+  board_->caller().Call(to.address, &Caller::Stub::AsyncPost, request, CallLimit(),
+                        [this, entry](const grpc::Status&, const v1::PostResponse&) {
+                          const std::lock_guard held(mutex_);
+                          addressees_.erase(entry);
+                          delivered_.notify_all();
+                        });
+}
+
+// One that does not answer is not late: if it is frozen, the probes will say so.
+std::vector<int> GrpcControl::Late(GroupId group, Sequence call, const std::vector<int>& members) {
+  struct Poll {
+    std::mutex mutex;
+    std::condition_variable answered;
+    size_t answers = 0;
+    std::set<int> late;
+  };
+  const auto poll = std::make_shared<Poll>();
+  v1::ProgressRequest request;
+  request.set_group(static_cast<uint64_t>(group));
+  size_t asked = 0;
+  for (const int rank : members) {
+    if (Rank{rank} == self_.rank) continue;
+    ++asked;
+    board_->caller().Call(
+        CardOf(Rank{rank}).address, &Caller::Stub::AsyncProgress, request, kProgressLimit,
+        [poll, rank, call](const grpc::Status& status, const v1::ProgressResponse& response) {
+          const std::lock_guard lock(poll->mutex);
+          if (status.ok() && Sequence{response.begun()} < call) poll->late.insert(rank);
+          ++poll->answers;
+          poll->answered.notify_one();
+        });
+  }
+  std::unique_lock lock(poll->mutex);
+  poll->answered.wait_for(lock, absl::ToChronoNanoseconds(kProgressLimit),
+                          [&] { return poll->answers == asked; });
+  return {poll->late.begin(), poll->late.end()};
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Control>> Control::Start(
+    const Settings& settings, Card own, Listener& listener,
+    const std::vector<grpc::Service*>& services) {
+  RINGMEND_TRY(CheckReachable(settings));
+  own.rank = Rank{settings.rank};
+  own.address = settings.peers[settings.rank];
+  auto control = std::make_unique<GrpcControl>(settings, own, listener, services);
+  const absl::Status opened = control->Open();
+  if (!opened.ok() && !absl::IsNotFound(opened)) return opened;
+  return control;
+}
+
+}  // namespace ringmend

@@ -1,0 +1,146 @@
+#include "server/switchboard.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+
+#include <chrono>
+#include <future>
+#include <thread>
+#include <type_traits>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "server/access.h"
+
+namespace ringmend {
+namespace {
+
+// gRPC cannot stop while a write to a frozen peer is stuck. It is then left to finish by itself.
+constexpr std::chrono::milliseconds kLongestShutdown(700);
+
+absl::string_view Text(const Secret& secret) {
+  return {reinterpret_cast<const char*>(secret.data()), secret.size()};
+}
+
+// It has to come before a builder is made.
+Settings WithStandardServices(Settings settings) {
+  [[maybe_unused]] static const bool kEnabled = [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    return true;
+  }();
+  return settings;
+}
+
+}  // namespace
+
+// The next call of one method. It owns itself.
+template <typename Request, typename Response>
+class Switchboard::Incoming final : public Completion {
+ public:
+  using Writer = grpc::ServerAsyncResponseWriter<Response>;
+  using Method = void (v1::Peer::AsyncService::*)(grpc::ServerContext*, Request*, Writer*,
+                                                  grpc::CompletionQueue*,
+                                                  grpc::ServerCompletionQueue*, void*);
+
+  static void Await(Switchboard& board, Method method) {
+    auto* call = new Incoming(board, method);
+    grpc::ServerCompletionQueue* queue = board.pump_.queue();
+    (board.service_.*method)(&call->context_, &call->request_, &call->writer_, queue, queue,
+                             static_cast<Completion*>(call));
+  }
+
+  void Done(bool ok) override {
+    if (!ok || std::exchange(answered_, true) || !board_.gate_.Pass([this] { Answer(); })) {
+      delete this;
+    }
+  }
+
+ private:
+  Incoming(Switchboard& board, Method method) : board_(board), method_(method) {}
+
+  void Answer() {
+    Await(board_, method_);
+    Response response;
+    grpc::Status status = Authorize(board_.settings_, context_);
+    if (status.ok()) {
+      status = board_.operator_.Handle(request_, response);
+    } else if constexpr (std::is_same_v<Request, v1::HelloRequest>) {
+      status = board_.operator_.Refuse(request_, status);
+    }
+    writer_.Finish(response, status, static_cast<Completion*>(this));
+  }
+
+  Switchboard& board_;
+  const Method method_;
+  grpc::ServerContext context_;
+  Request request_;
+  Writer writer_{&context_};
+  bool answered_ = false;
+};
+
+Switchboard::Switchboard(Settings settings, const Secret& secret, Operator& handler,
+                         const std::vector<grpc::Service*>& services)
+    : settings_(WithStandardServices(std::move(settings))),
+      secret_(secret),
+      operator_(handler),
+      pump_(builder_.AddCompletionQueue(), "ringmend-peers"),
+      caller_(settings_, pump_.queue(), gate_),
+      hub_(
+          builder_,
+          [this](const grpc::ServerContext& context, const LinkHello& hello) {
+            if (SecretsEqual(Text(hello.secret), Text(secret_)))
+              return Authorize(settings_, context);
+            return grpc::Status(grpc::UNAUTHENTICATED, "the link's secret is not this worker's");
+          },
+          [this](grpc::ClientContext& context) { Sign(settings_, context); },
+          [this](const LinkHello& hello, std::unique_ptr<Link> link) {
+            gate_.Pass([&] { operator_.Connect(hello, std::move(link)); });
+          }) {
+  builder_.RegisterService(&service_);
+  for (grpc::Service* service : services) builder_.RegisterService(service);
+}
+
+Switchboard::~Switchboard() {
+  if (server_) server_->Shutdown(gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  pump_.Stop();
+  hub_.Stop();
+}
+
+absl::Status Switchboard::Open() {
+  if (server_) return absl::OkStatus();
+  RINGMEND_TRY(Listen(settings_, settings_.listen, builder_));
+  server_ = builder_.BuildAndStart();
+  if (!server_) {
+    return absl::FailedPreconditionError(absl::StrCat("cannot listen on ", settings_.listen,
+                                                      "; is another worker running on this port?"));
+  }
+  server_->GetHealthCheckService()->SetServingStatus(false);
+  using Service = v1::Peer::AsyncService;
+  Incoming<v1::HelloRequest, v1::HelloResponse>::Await(*this, &Service::RequestHello);
+  Incoming<v1::ProbeRequest, v1::ProbeResponse>::Await(*this, &Service::RequestProbe);
+  Incoming<v1::PostRequest, v1::PostResponse>::Await(*this, &Service::RequestPost);
+  Incoming<v1::ProgressRequest, v1::ProgressResponse>::Await(*this, &Service::RequestProgress);
+  hub_.Serve();
+  return absl::OkStatus();
+}
+
+void Switchboard::SetReady() {
+  if (server_) server_->GetHealthCheckService()->SetServingStatus(true);
+}
+
+void Switchboard::Retire(std::unique_ptr<Switchboard> switchboard) {
+  switchboard->hub_.Close(switchboard->settings_.failure_timeout);
+  switchboard->gate_.Close();
+  switchboard->caller_.Close();
+  std::promise<void> gone;
+  const std::future<void> waited = gone.get_future();
+  std::thread([switchboard = std::move(switchboard), gone = std::move(gone)]() mutable {
+    switchboard.reset();
+    gone.set_value();
+  }).detach();
+  waited.wait_for(kLongestShutdown);
+}
+
+}  // namespace ringmend
