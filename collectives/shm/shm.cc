@@ -1,0 +1,238 @@
+#include "collectives/shm/shm.h"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <fstream>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/shm/region.h"
+#include "collectives/shm/segment.h"
+#include "collectives/socket.h"
+
+namespace ringmend {
+namespace shm {
+namespace {
+
+// Below this, a copy is cheaper than waiting for the reader.
+constexpr size_t kSmallestLoan = size_t{16} << 10;
+constexpr size_t kLargestLoan = size_t{1} << 30;
+constexpr std::array<std::byte, 1> kRing{};
+
+class ShmLink final : public Link {
+ public:
+  ShmLink(Fd socket, std::shared_ptr<Region> segment, size_t side)
+      : socket_(std::move(socket)),
+        segment_(std::move(segment)),
+        out_((*reinterpret_cast<Segment*>(segment_->data()))[side]),
+        in_((*reinterpret_cast<Segment*>(segment_->data()))[1 - side]) {
+    segment_->CloseFile();
+  }
+
+  size_t Write(Bytes bytes) override {
+    size_t done = 0;
+    while (done < bytes.size() && HasRoom()) {
+      Slot& slot = out_.slots[sent_ % kSlots];
+      const size_t size = std::min(bytes.size() - done, kSlotBytes);
+      const bool fits = size <= slot.body.size();
+      std::memcpy(fits ? slot.body.data() : out_.buffers[sent_ % kSlots].data(), &bytes[done],
+                  size);
+      Publish(fits ? Kind::kInline : Kind::kCopied, size);
+      done += size;
+    }
+    return done;
+  }
+
+  size_t Lend(Bytes bytes) override {
+    if (bytes.size() < kSmallestLoan || !HasRoom()) return Write(bytes);
+    bytes = bytes.first(std::min(bytes.size(), kLargestLoan));
+    const std::shared_ptr<Region> region = Region::Find(bytes);
+    if (!region) return Write(bytes);
+
+    Loan loan{
+        .offset = static_cast<uint64_t>(bytes.data() - region->data()),
+        .shelf = static_cast<uint64_t>(std::ranges::find(lent_, region->id()) - lent_.begin())};
+    const bool known = loan.shelf < kShelves;
+    if (!known) {
+      if (SendSome(socket_.get(), kRing, region->fd()).value_or(0) == 0) return Write(bytes);
+      loan.shelf = shelved_++ % kShelves;
+      lent_[loan.shelf] = region->id();
+    }
+    std::memcpy(out_.slots[sent_ % kSlots].body.data(), &loan, sizeof loan);
+    Publish(known ? Kind::kLent : Kind::kLentNew, bytes.size());
+    last_loan_ = sent_;
+    return bytes.size();
+  }
+
+  bool Flushed() override {
+    if (consumed_ < last_loan_) consumed_ = out_.consumed.load();
+    return consumed_ >= last_loan_;
+  }
+
+  // An exchange, so that it is ordered before whatever the caller then writes to its memory.
+  void Revoke() override { out_.revoked.exchange(1); }
+
+  Bytes Peek(size_t most) override {
+    if (message_.empty() && HasMessage()) Open();
+    return message_.first(std::min(most, message_.size()));
+  }
+
+  bool Consume(size_t size) override {
+    // Unlike a load, this cannot move ahead of the reads of the borrowed memory.
+    if (borrowed_ && in_.revoked.fetch_add(0) != 0) return Corrupt();
+    message_ = message_.subspan(size);
+    if (message_.empty()) {
+      in_.consumed.store(++received_);
+      Wake(in_.writer_asleep);
+    }
+    return true;
+  }
+
+  bool Broken() override { return ended_ || corrupt_; }
+
+  std::optional<pollfd> Arm(Interest interest) override {
+    if (interest.read) in_.reader_asleep.store(1);
+    if (interest.write || interest.flush) out_.writer_asleep.store(1);
+    armed_ = !(Broken() || (interest.read && HasMessage()) || (interest.write && HasRoom()) ||
+               (interest.flush && Flushed()));
+    if (!armed_) return std::nullopt;
+    return pollfd{.fd = socket_.get(), .events = POLLIN};
+  }
+
+  void Disarm() override {
+    in_.reader_asleep.store(0, std::memory_order_relaxed);
+    out_.writer_asleep.store(0, std::memory_order_relaxed);
+    if (armed_) Listen();
+  }
+
+ private:
+  bool HasRoom() {
+    if (sent_ - consumed_ >= kSlots) consumed_ = out_.consumed.load();
+    return sent_ - consumed_ < kSlots;
+  }
+
+  bool HasMessage() const {
+    return !corrupt_ && in_.slots[received_ % kSlots].number.load() == received_ + 1;
+  }
+
+  void Publish(Kind kind, size_t size) {
+    Slot& slot = out_.slots[sent_ % kSlots];
+    slot.kind = kind;
+    slot.size = static_cast<uint32_t>(size);
+    slot.number.store(++sent_);
+    Wake(out_.reader_asleep);
+  }
+
+  // A full socket holds rings enough.
+  void Wake(std::atomic<uint32_t>& asleep) {
+    if (asleep.load() != 0 && asleep.exchange(0) != 0) SendSome(socket_.get(), kRing);
+  }
+
+  // Takes rings and files from the socket, and says whether there were any.
+  bool Listen() {
+    std::array<std::byte, 64> rings;
+    const std::optional<size_t> size = ReceiveSome(socket_.get(), rings, &files_);
+    if (!size) ended_ = true;
+    if (files_.size() > kSlots + 1) return Corrupt();
+    return size.value_or(0) > 0;
+  }
+
+  void Open() {
+    const Slot& slot = in_.slots[received_ % kSlots];
+    const size_t size = slot.size;
+    const Kind kind = slot.kind;
+    Bytes room = kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[received_ % kSlots]);
+    borrowed_ = kind == Kind::kLent || kind == Kind::kLentNew;
+    if (borrowed_) {
+      Loan loan;
+      std::memcpy(&loan, slot.body.data(), sizeof loan);
+      room = Borrow(loan, kind == Kind::kLentNew);
+    }
+    if (size == 0 || size > room.size()) {
+      Corrupt();
+    } else {
+      message_ = room.first(size);
+    }
+  }
+
+  // From the loan's offset to the end of its region.
+  Bytes Borrow(const Loan& loan, bool is_new) {
+    if (loan.shelf >= kShelves) return {};
+    std::shared_ptr<Region>& region = shelves_[loan.shelf];
+    if (is_new) {
+      // The file was sent before the slot was published.
+      while (files_.empty() && Listen()) continue;
+      if (files_.empty()) return {};
+      region = Region::Adopt(std::move(files_.front()), Region::Use::kBorrow).value_or(nullptr);
+      files_.pop_front();
+    }
+    if (!region || loan.offset > region->size()) return {};
+    return {region->data() + loan.offset, region->size() - loan.offset};
+  }
+
+  bool Corrupt() {
+    corrupt_ = true;
+    message_ = {};
+    return false;
+  }
+
+  const Fd socket_;
+  const std::shared_ptr<Region> segment_;
+  Lane& out_;
+  Lane& in_;
+  bool armed_ = false;
+  bool ended_ = false;
+  bool corrupt_ = false;
+
+  uint64_t sent_ = 0;
+  uint64_t consumed_ = 0;  // As last read from `out_`.
+  uint64_t last_loan_ = 0;
+  std::array<uint64_t, kShelves> lent_{};  // The id of the region on each of the peer's shelves.
+  size_t shelved_ = 0;
+
+  uint64_t received_ = 0;
+  Bytes message_;  // What is left of the one being read.
+  bool borrowed_ = false;
+  std::deque<Fd> files_;
+  std::array<std::shared_ptr<Region>, kShelves> shelves_;
+};
+
+}  // namespace
+}  // namespace shm
+
+std::string HostId() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network {};
+  stat("/proc/thread-self/ns/net", &network);
+  return absl::StrCat(boot, "/", network.st_ino);
+}
+
+absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, const Secret& secret,
+                                                    LinkSink sink) {
+  absl::StatusOr<Fd> listener = ListenUnix(name);
+  if (!listener.ok()) return listener.status();
+  return std::make_unique<Acceptor>(
+      *std::move(listener), secret,
+      [sink = std::move(sink)](const LinkHello& hello, Fd socket, Fd file) {
+        auto segment = Region::Adopt(std::move(file), Region::Use::kLink);
+        if (!segment.ok() || (*segment)->size() != sizeof(shm::Segment)) return;
+        sink(hello, std::make_unique<shm::ShmLink>(std::move(socket), *std::move(segment), 1));
+      });
+}
+
+absl::StatusOr<std::unique_ptr<Link>> DialShm(const std::string& name, const LinkHello& hello) {
+  auto segment = Region::Create(sizeof(shm::Segment), Region::Use::kLink);
+  if (!segment.ok()) return segment.status();
+  absl::StatusOr<Fd> socket = ConnectUnix(name);
+  if (!socket.ok()) return socket.status();
+  if (SendSome(socket->get(), BytesIn(hello), (*segment)->fd()) != sizeof hello) {
+    return absl::UnavailableError(absl::StrCat("unix:", name, " took no hello"));
+  }
+  return std::make_unique<shm::ShmLink>(*std::move(socket), *std::move(segment), 0);
+}
+
+}  // namespace ringmend

@@ -1,0 +1,23 @@
+// The link between workers on one host: a ring of slots in shared memory for each direction, and a
+// Unix socket that carries files, wakes a sleeper and tells of the peer's death.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "collectives/acceptor.h"
+#include "collectives/link.h"
+
+namespace ringmend {
+
+// Equal for processes that can reach one another's abstract sockets.
+std::string HostId();
+
+// `name` is "@NAME".
+absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, const Secret& secret,
+                                                    LinkSink sink);
+// It does not wait for the peer.
+absl::StatusOr<std::unique_ptr<Link>> DialShm(const std::string& name, const LinkHello& hello);
+
+}  // namespace ringmend

@@ -1,0 +1,170 @@
+#include "collectives/tcp/tcp.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "collectives/socket.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kBufferBytes = size_t{128} << 10;
+// A shorter read goes through the buffer, so that one system call fetches header and payload.
+constexpr size_t kReadAhead = size_t{4} << 10;
+constexpr std::array<std::byte, 1> kWelcome{std::byte{'R'}};
+
+class TcpLink final : public Link {
+ public:
+  explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
+    const int on = 1;
+    setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  }
+
+  // Closing with unread bytes would reset the connection, and drop what is still to be sent.
+  ~TcpLink() override { recv(socket_.get(), nullptr, size_t{1} << 30, MSG_TRUNC | MSG_DONTWAIT); }
+
+  size_t Write(Bytes bytes) override { return Moved(SendSome(socket_.get(), bytes)); }
+
+  Bytes Peek(size_t most) override {
+    if (unread_.empty()) {
+      const MutableBytes room(buffer_.get(), std::clamp(most, kReadAhead, kBufferBytes));
+      unread_ = room.first(Moved(ReceiveSome(socket_.get(), room)));
+    }
+    return unread_.first(std::min(most, unread_.size()));
+  }
+
+  bool Consume(size_t size) override {
+    unread_ = unread_.subspan(size);
+    return true;
+  }
+
+  size_t Read(MutableBytes out) override {
+    if (unread_.empty() && out.size() > kReadAhead) return Moved(ReceiveSome(socket_.get(), out));
+    const Bytes view = Peek(out.size());
+    std::ranges::copy(view, out.begin());
+    Consume(view.size());
+    return view.size();
+  }
+
+  bool Broken() override { return broken_; }
+
+  std::optional<pollfd> Arm(Interest interest) override {
+    if (broken_ || (interest.read && !unread_.empty())) return std::nullopt;
+    const int events = (interest.read ? POLLIN : 0) | (interest.write ? POLLOUT : 0);
+    return pollfd{.fd = socket_.get(), .events = static_cast<int16_t>(events)};
+  }
+
+ private:
+  size_t Moved(std::optional<size_t> result) {
+    if (!result) broken_ = true;
+    return result.value_or(0);
+  }
+
+  const Fd socket_;
+  const std::unique_ptr<std::byte[]> buffer_ =
+      std::make_unique_for_overwrite<std::byte[]>(kBufferBytes);
+  Bytes unread_;
+  bool broken_ = false;
+};
+
+using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<Addresses> Resolve(const std::string& host, int port) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  if (error != 0) {
+    return absl::NotFoundError(absl::StrCat("cannot resolve ", host, ": ", gai_strerror(error)));
+  }
+  return Addresses(found, freeaddrinfo);
+}
+
+Fd NewSocket(const addrinfo& address) {
+  return Fd(socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+absl::Status Unreachable(int error) {
+  return absl::NotFoundError(std::generic_category().message(error));
+}
+
+absl::Status Connect(int socket, const addrinfo& address, absl::Duration patience, Waiter& waiter) {
+  if (connect(socket, address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS) {
+    return Unreachable(errno);
+  }
+  pollfd fd{.fd = socket, .events = POLLOUT};
+  for (const absl::Duration deadline = Uptime() + patience; fd.revents == 0;) {
+    const bool last_look = Uptime() > deadline;
+    RINGMEND_TRY(waiter.Sleep({&fd, 1}));
+    if (last_look && fd.revents == 0) return Unreachable(ETIMEDOUT);
+  }
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket, SOL_SOCKET, SO_ERROR, &error, &size);
+  return error == 0 ? absl::OkStatus() : Unreachable(error);
+}
+
+// A frozen peer accepts and stays silent. Only the waiter ends that wait.
+absl::Status Greet(int socket, const LinkHello& hello, Waiter& waiter) {
+  if (SendSome(socket, BytesIn(hello)) != sizeof hello) return Unreachable(ECONNRESET);
+  std::array<std::byte, 1> answer{};
+  while (ReceiveSome(socket, answer) == 0) {
+    pollfd fd{.fd = socket, .events = POLLIN};
+    RINGMEND_TRY(waiter.Sleep({&fd, 1}));
+  }
+  return answer == kWelcome ? absl::OkStatus() : Unreachable(ECONNRESET);
+}
+
+}  // namespace
+
+absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret,
+                                      LinkSink sink) {
+  const absl::StatusOr<Addresses> addresses = Resolve(host, 0);
+  if (!addresses.ok()) return addresses.status();
+  int error = 0;
+  for (const addrinfo* address = addresses->get(); address; address = address->ai_next) {
+    Fd listener = NewSocket(*address);
+    sockaddr_in6 bound{};  // The port is at the same place in both families.
+    socklen_t size = sizeof bound;
+    if (!listener || bind(listener.get(), address->ai_addr, address->ai_addrlen) != 0 ||
+        listen(listener.get(), SOMAXCONN) != 0 ||
+        getsockname(listener.get(), reinterpret_cast<sockaddr*>(&bound), &size) != 0) {
+      error = errno;
+      continue;
+    }
+    const auto welcome = [sink](const LinkHello& hello, Fd socket, Fd /*attached*/) {
+      SendSome(socket.get(), kWelcome);
+      sink(hello, std::make_unique<TcpLink>(std::move(socket)));
+    };
+    return TcpListener{std::make_unique<Acceptor>(std::move(listener), secret, welcome),
+                       ntohs(bound.sin6_port)};
+  }
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot listen on ", host));
+}
+
+absl::StatusOr<std::unique_ptr<Link>> DialTcp(const std::string& host, int port,
+                                              const LinkHello& hello, absl::Duration patience,
+                                              Waiter& waiter) {
+  const absl::StatusOr<Addresses> addresses = Resolve(host, port);
+  if (!addresses.ok()) return addresses.status();
+  absl::Status status;
+  for (const addrinfo* address = addresses->get(); address; address = address->ai_next) {
+    Fd socket = NewSocket(*address);
+    status = socket ? Connect(socket.get(), *address, patience, waiter) : Unreachable(errno);
+    if (status.ok()) status = Greet(socket.get(), hello, waiter);
+    if (status.ok()) return std::make_unique<TcpLink>(std::move(socket));
+    if (!absl::IsNotFound(status)) break;
+  }
+  return status;
+}
+
+}  // namespace ringmend
