@@ -68,6 +68,7 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   }
 
   void SetMembers(const std::vector<Card>& members) override {
+    joiner_.SetMembers(members);
     std::vector<Identity> identities(members.size());
     std::transform(members.begin(), members.end(), identities.begin(), IdentityOf);
     std::sort(identities.begin(), identities.end());
@@ -295,7 +296,7 @@ absl::StatusOr<std::unique_ptr<Control>> Control::Start(
   own.rank = Rank{settings.rank};
   own.address = settings.peers[settings.rank];
   auto control = std::make_unique<GrpcControl>(settings, own, listener, services);
-  const absl::Status opened = control->Open();
+  absl::Status opened = control->Open();
   if (!opened.ok() && !absl::IsNotFound(opened)) return opened;
   return control;
 }

@@ -73,6 +73,8 @@ class Control {
 
   // Waits in `waiter` until every rank has appeared with the same settings, logging for whom, and
   // for `join-timeout` at most. Returns the cards by rank. Probing has begun when it returns.
+  // Under on-failure=continue, a worker that finds the job running gets the cards of its present
+  // members instead, and so not its own.
   virtual absl::StatusOr<std::vector<Card>> Join(Waiter& waiter) = 0;
   // Replaces the workers that are probed, and that a Rank stands for below. Verdicts that did not
   // spread are forgotten, so one that still holds is reported again.

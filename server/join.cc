@@ -74,6 +74,7 @@ Joiner::Joiner(const Settings& settings, const Card& own)
       born_(Uptime()),
       log_{Pack(own)},
       cards_{{settings.rank, 0}},
+      widened_(born_),
       may_be_second_(settings.listen != own.address) {
   log_.front().set_started_unix_nanos(absl::GetCurrentTimeNanos());
   const auto everyone = [](size_t /*position*/) { return true; };
@@ -109,12 +110,13 @@ absl::StatusOr<std::vector<Card>> Joiner::Run(Switchboard& board, Waiter& waiter
   }
   waiter_ = nullptr;
   if (!failure_.ok()) {
-    const absl::Status cause = failure_;
+    absl::Status cause = failure_;
     const bool tell_peers = tell_peers_;
     lock.unlock();
     if (tell_peers) SayFarewell(board.caller(), cause);
     return cause;
   }
+  if (found_running_) return members_;
   std::vector<Card> cards;
   cards.reserve(cards_.size());
   for (const auto& [rank, index] : cards_) cards.push_back(*Unpack(log_[index]));
@@ -131,7 +133,9 @@ std::optional<absl::Duration> Joiner::Step(Switchboard& board) {
 }
 
 std::optional<absl::Duration> Joiner::Gossip(Caller& caller) {
+  if (found_running_) return std::nullopt;
   const absl::Duration now = Uptime();
+  Widen(now);
   absl::Duration pause = kLongestRetry;
   bool done = Complete() && !may_be_second_;
   for (auto& [rank, contact] : contacts_) {
@@ -148,6 +152,21 @@ std::optional<absl::Duration> Joiner::Gossip(Caller& caller) {
     }
   }
   return done ? std::nullopt : std::optional(pause);
+}
+
+// All of a replacement's neighbours may be lost, so it tries a few more ranks now and then.
+void Joiner::Widen(absl::Duration now) {
+  if (!Mends() || Complete() || now - widened_ < kLongestRetry) return;
+  widened_ = now;
+  const auto has_answered = [](const auto& entry) { return entry.second.heard > 0; };
+  if (std::count_if(contacts_.begin(), contacts_.end(), has_answered) > std::ssize(contacts_) / 2) {
+    return;
+  }
+  const size_t wanted = contacts_.size() + kSmallJob;
+  for (int rank = 0; std::cmp_less(rank, settings_.peers.size()) && contacts_.size() < wanted;
+       ++rank) {
+    if (rank != settings_.rank) contacts_[rank];
+  }
 }
 
 void Joiner::Greet(Caller& caller, int rank, Contact& contact) {
@@ -181,6 +200,15 @@ v1::HelloRequest Joiner::Compose(int rank, const Contact& contact) const {
 }
 
 void Joiner::OnGreeted(int rank, size_t told, const v1::HelloResponse& response) {
+  if (response.running() && Mends() && !Complete()) {
+    found_running_ = true;
+    for (const v1::WorkerCard& message : response.cards()) {
+      const absl::StatusOr<Card> card = Unpack(message);
+      if (card.ok() && std::cmp_less(ToInt(card->rank), settings_.peers.size())) {
+        members_.push_back(*card);
+      }
+    }
+  }
   Contact& contact = contacts_[rank];
   contact.incarnation = Unpack(response.from()).incarnation;
   contact.heard += response.cards_size();
@@ -231,13 +259,24 @@ void Joiner::SayFarewell(Caller& caller, const absl::Status& cause) {
   landed.wait_for(absl::ToChronoNanoseconds(kFarewellLimit));
 }
 
+void Joiner::SetMembers(const std::vector<Card>& members) {
+  const std::lock_guard lock(mutex_);
+  members_ = members;
+}
+
 grpc::Status Joiner::OnHello(const v1::HelloRequest& request, v1::HelloResponse& response) {
   const std::lock_guard lock(mutex_);
   if (grpc::Status verdict = Vet(request); !verdict.ok()) return verdict;
+  *response.mutable_from() = own_;
+  if (IsReplacement(request)) {
+    if (members_.empty()) return {grpc::UNAVAILABLE, "its job is only just starting"};
+    response.set_running(true);
+    for (const Card& member : members_) *response.add_cards() = Pack(member);
+    return grpc::Status::OK;
+  }
   if (request.has_failure() && !Complete()) Fail(Unpack(request.failure()), true);
   const size_t known = log_.size();
   Merge(request.cards());
-  *response.mutable_from() = own_;
   for (size_t i = request.cards_heard(); i < log_.size(); ++i) *response.add_cards() = log_[i];
   if (const auto found = contacts_.find(request.from().rank()); found != contacts_.end()) {
     found->second.told = log_.size();
@@ -261,22 +300,38 @@ grpc::Status Joiner::Vet(const v1::HelloRequest& request) {
   const auto held = cards_.find(rank);
   const bool is_rival =
       held != cards_.end() && log_[held->second].id().incarnation() != request.from().incarnation();
-  if (is_rival && (rank == settings_.rank || Complete())) {
+  if (is_rival && (rank == settings_.rank || (Complete() && !Mends()))) {
     return {grpc::PERMISSION_DENIED,
             absl::StrCat(Name(rank), " is already taken; does another worker have the same rank?")};
   }
+  return request.settings().empty() ? grpc::Status::OK : Compare(request);
+}
+
+bool Joiner::IsReplacement(const v1::HelloRequest& request) const {
+  if (!Mends() || !Complete()) return false;
+  const auto held = cards_.find(request.from().rank());
+  return held == cards_.end() || Unpack(log_[held->second].id()) != Unpack(request.from()) ||
+         (found_running_ && request.from().rank() != settings_.rank);
+}
+
+grpc::Status Joiner::Compare(const v1::HelloRequest& request) {
+  const int rank = request.from().rank();
   const auto contrast = [&](const std::string& name) {
     return absl::StrCat(name, " is ", Shortened(ValueOf(request, name)), " on rank ", rank, " but ",
                         Shortened(shared_.at(name)), " on rank ", settings_.rank);
   };
-  if (request.settings().empty()) return grpc::Status::OK;
-  if (ValueOf(request, "peers") != shared_.at("peers")) return Stranger(request, contrast("peers"));
-  if (request.to().rank() != settings_.rank) {
+  const std::string peers = ValueOf(request, "peers");
+  if (peers != shared_.at("peers")) {
+    // A replacement may have a new address, and old ones for the others.
+    const size_t size = 1 + std::count(peers.begin(), peers.end(), ',');
+    if (!Mends() || size != settings_.peers.size()) return Stranger(request, contrast("peers"));
+    if (!IsReplacement(request)) return {grpc::UNAVAILABLE, contrast("peers")};
+  } else if (request.to().rank() != settings_.rank && !IsReplacement(request)) {
     return Stranger(request, absl::StrCat("ranks ", request.to().rank(), " and ", settings_.rank,
                                           " have the same address"));
   }
   for (const auto& [name, text] : shared_) {
-    if (ValueOf(request, name) != text) return Disagree(rank, contrast(name));
+    if (name != "peers" && ValueOf(request, name) != text) return Disagree(rank, contrast(name));
   }
   return grpc::Status::OK;
 }
@@ -303,9 +358,10 @@ grpc::Status Joiner::Disagree(int rank, const std::string& why) {
 }
 
 void Joiner::Merge(const google::protobuf::RepeatedPtrField<v1::WorkerCard>& cards) {
+  if (Complete()) return;
   for (const v1::WorkerCard& card : cards) {
     const int rank = card.id().rank();
-    if (Complete() || rank == settings_.rank || !Unpack(card).ok() ||
+    if (rank == settings_.rank || !Unpack(card).ok() ||
         std::cmp_greater_equal(rank, settings_.peers.size())) {
       continue;
     }

@@ -31,6 +31,9 @@ class Joiner {
 
   absl::StatusOr<std::vector<Card>> Run(Switchboard& board, Waiter& waiter);
 
+  // Whom a replacement is told about.
+  void SetMembers(const std::vector<Card>& members);
+
   grpc::Status OnHello(const v1::HelloRequest& request, v1::HelloResponse& response);
   grpc::Status OnStranger(const v1::HelloRequest& request, const std::string& why);
 
@@ -56,11 +59,15 @@ class Joiner {
   void OnGreeted(int rank, size_t told, const v1::HelloResponse& response);
   void OnRebuffed(int rank, const grpc::Status& status);
   grpc::Status Vet(const v1::HelloRequest& request);
+  grpc::Status Compare(const v1::HelloRequest& request);
+  bool IsReplacement(const v1::HelloRequest& request) const;
+  void Widen(absl::Duration now);
   grpc::Status Stranger(const v1::HelloRequest& request, const std::string& why);
   grpc::Status Disagree(int rank, const std::string& why);
   void Merge(const google::protobuf::RepeatedPtrField<v1::WorkerCard>& cards);
   void Fail(absl::Status cause, bool tell_peers);
-  bool Complete() const { return cards_.size() == settings_.peers.size(); }
+  bool Complete() const { return found_running_ || cards_.size() == settings_.peers.size(); }
+  bool Mends() const { return settings_.on_failure == OnFailure::kContinue; }
   std::vector<int> Absent() const;
   std::string DescribeAbsent() const;
   std::string Name(int rank) const;
@@ -75,6 +82,9 @@ class Joiner {
   std::vector<v1::WorkerCard> log_;  // In the order in which they came.
   std::map<int, size_t> cards_;      // By rank, its latest card in `log_`.
   std::map<int, Contact> contacts_;
+  absl::Duration widened_;
+  std::vector<Card> members_;   // Of the running job.
+  bool found_running_ = false;  // This worker is a replacement.
   // A worker that listens elsewhere than its entry in `peers` first looks whether that is taken.
   bool may_be_second_;
   absl::Status unbound_;  // Why it does not listen yet.

@@ -129,6 +129,24 @@ TEST(Join, TellsThePeersOfARankThatGivesUp) {
   EXPECT_TRUE(Says(job[0].Joined(), Code::kUnavailable, {"[1] lost rank 1", "left while"}));
 }
 
+TEST(Join, ShowsAReplacementTheRunningJobThroughAnyMember) {
+  Job job(12, {{"on-failure", "continue"}});
+  ASSERT_TRUE(job.Form());
+  const Card survivor = job[3].cards()[3];  // No neighbour of rank 0.
+  job[3].control().SetMembers({survivor});
+  for (int rank = 0; rank < 12; ++rank) {
+    if (rank != 3) job.Stop(rank);
+  }
+  std::string peers = job.AddressOf(12);
+  for (int rank = 1; rank < 12; ++rank) peers += "," + job.AddressOf(rank);
+  Node& replacement = job.Start(0, {{"peers", peers}});
+  ASSERT_EQ(replacement.Joined(), absl::OkStatus());
+  ASSERT_EQ(replacement.cards().size(), 1);
+  EXPECT_EQ(EncodeCard(replacement.cards()[0]), EncodeCard(survivor));
+  replacement.control().Post(survivor, "let me in");
+  EXPECT_EQ(job[3].Events(1), Lines{"0 wrote let me in"});
+}
+
 TEST(Access, BeyondLoopbackNeedsAToken) {
   const Job job(1);
   const std::string everywhere = "0.0.0.0" + job.AddressOf(0).substr(9);

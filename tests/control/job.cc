@@ -18,6 +18,14 @@ std::string Show(const absl::Status& status) {
                       absl::StrJoin(LostRanks(status), ","), "] ", status.message());
 }
 
+// Control takes on-failure=continue whether or not the rest of the worker does.
+Settings Parse(SettingTexts texts) {
+  const bool mends = texts.erase("on-failure") > 0;
+  Settings settings = ParseSettings(texts).value();
+  if (mends) settings.on_failure = OnFailure::kContinue;
+  return settings;
+}
+
 }  // namespace
 
 testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
@@ -27,13 +35,13 @@ testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
   return testing::AssertionResult(matches) << Show(status);
 }
 
-Node::Node(const SettingTexts& texts) : settings_(ParseSettings(texts).value()) {
+Node::Node(const SettingTexts& texts) : settings_(Parse(texts)) {
   static std::atomic<uint8_t> lives = 0;
   const uint8_t life = ++lives;
   auto started = Control::Start(
       settings_, {.incarnation = Incarnation{1000U + life}, .host = "here", .secret = {life}},
       *this, {});
-  if (started.ok()) control_ = *std::move(started);
+  if (started.ok()) control_.swap(*started);
   joining_ = std::async(std::launch::async, [this, status = started.status()] {
     return control_ ? control_->Join(waiter_) : absl::StatusOr<std::vector<Card>>(status);
   });
