@@ -15,7 +15,8 @@ add_executable(ringmend_cli ${sources})
 set_target_properties(ringmend_cli PROPERTIES OUTPUT_NAME ringmend)
 target_compile_definitions(ringmend_cli PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ringmend_cli
-  PRIVATE CLI11::CLI11 ringmend_embedded ringmend_launch ringmend_server)
+  PRIVATE CLI11::CLI11 ringmend_embedded ringmend_launch ringmend_proto ringmend_server
+          ${CMAKE_DL_LIBS})
 # Parsing flags needs no speed, and this halves the time that CLI11 takes to compile.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
 

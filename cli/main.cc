@@ -1,5 +1,7 @@
 // The `ringmend` executable: its flags, and nothing else.
 #include <CLI/CLI.hpp>
+#include <array>
+#include <csignal>
 #include <cstdlib>
 #include <exception>
 #include <iostream>
@@ -7,21 +9,42 @@
 #include <vector>
 
 #include "cli/bench.h"
+#include "cli/doctor.h"
 #include "cli/launch/launch.h"
+#include "cli/launch/process.h"
+#include "collectives/interrupt.h"
+#include "server/cluster.h"
 #include "server/daemon.h"
 #include "server/settings.h"
 
 namespace ringmend {
 namespace {
 
-constexpr char kExamples[] = R"(
-Examples:
-  ringmend run -n 4 -- python train.py --epochs 3
-  ringmend run -n 2 --embedded --failure-timeout 10s -- ./trainer
-  ringmend worker --rank 0 --peers 127.0.0.1:7400,127.0.0.1:7401 --socket /tmp/rank0.sock
+constexpr char kExamples[] = R"(  ringmend run -n 4 -- python train.py --epochs 3
+  ringmend doctor --cluster hosts.txt
   ringmend bench -n 4 --sizes 4K,1M,25M
+  ringmend run --help)";
 
-Each setting is also a variable: RINGMEND_FAILURE_TIMEOUT stands for --failure-timeout.)";
+constexpr char kRunExamples[] = R"(  ringmend run -n 4 -- python train.py --epochs 3
+  ringmend run -n 2 --embedded --failure-timeout 10s -- ./trainer
+  ringmend run -n 8 --nnodes 2 --node-rank 0 --rendezvous n1:7400 --token-file token -- ./trainer)";
+
+constexpr char kWorkerExamples[] =
+    R"(  ringmend worker --rank 0 --peers 127.0.0.1:7400,127.0.0.1:7401 --socket /tmp/rank0.sock
+  ringmend worker --cluster hosts.txt --token-file token --socket /run/ringmend/worker.sock)";
+
+constexpr char kDoctorExamples[] = R"(  ringmend doctor
+  ringmend doctor --cluster hosts.txt --token-file token
+  srun --label ringmend doctor)";
+
+constexpr char kBenchExamples[] = R"(  ringmend bench -n 4 --sizes 4K,1M,25M
+  ringmend bench --embedded --transport tcp --dtype float32,bfloat16 --json)";
+
+std::string Footer(const char* examples) {
+  return std::string("Examples:\n") + examples +
+         "\n\nEach setting is also a variable: RINGMEND_FAILURE_TIMEOUT stands for "
+         "--failure-timeout.";
+}
 
 // Who starts the ranks, and so who says which rank is which.
 enum class Placement : uint8_t { kByUser, kByLauncher };
@@ -49,8 +72,20 @@ void AddSettings(CLI::App& command, Placement placement, SettingTexts& texts) {
 
 // Returns the option for the number of ranks.
 CLI::Option* AddLaunchOptions(CLI::App& command, LaunchOptions& options) {
-  CLI::Option* ranks = command.add_option("-n", options.ranks, "Number of ranks");
-  ranks->type_name("N")->check(CLI::Range(1, static_cast<int>(kMaxPeers)).description(""));
+  const CLI::Validator count = CLI::Range(1, static_cast<int>(kMaxPeers)).description("");
+  CLI::Option* ranks = command.add_option("-n", options.ranks, "Number of ranks on this host");
+  ranks->type_name("N")->check(count);
+  const std::array together = {
+      command.add_option("--nnodes", options.nodes, "Number of hosts, each of which runs this")
+          ->type_name("M")
+          ->check(count),
+      command.add_option("--node-rank", options.node_rank, "This host's number, from 0")
+          ->type_name("I"),
+      command.add_option("--rendezvous", options.rendezvous, "A free port on host 0")
+          ->type_name("HOST:PORT")};
+  together[0]->needs(together[1])->needs(together[2]);
+  together[1]->needs(together[0]);
+  together[2]->needs(together[0]);
   command.add_flag("--embedded", options.embedded,
                    "Host each worker in its trainer's process, and start no daemons");
   AddSettings(command, Placement::kByLauncher, options.settings);
@@ -91,20 +126,30 @@ int Complain(const char* command, absl::string_view message, int exit_code) {
 }
 
 int Worker(const SettingTexts& texts, const std::string& socket) {
-  const absl::StatusOr<Settings> settings = ParseSettings(WithEnvironment(texts));
-  if (!settings.ok()) return Complain("worker", settings.status().message(), kUsageExitCode);
-  const absl::Status status = RunDaemon(*settings, socket);
+  // Before ResolveSettings starts threads, which inherit this.
+  sigset_t stops;
+  sigemptyset(&stops);
+  for (const int signal : {SIGINT, SIGTERM}) sigaddset(&stops, signal);
+  sigprocmask(SIG_BLOCK, &stops, nullptr);
+  SetInterruptPoll([] { return PendingStopSignal() != 0; });
+  const absl::StatusOr<Settings> settings = ResolveSettings(texts);
+  SetInterruptPoll(nullptr);
+
+  const absl::Status status = settings.ok() ? RunDaemon(*settings, socket) : settings.status();
   if (status.ok()) return EXIT_SUCCESS;
   return Complain("worker", status.message(),
                   absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE);
 }
 
 // Outside a job it starts one, whose ranks run the same command line.
-int Bench(const BenchOptions& options, LaunchOptions launch, std::vector<std::string> arguments) {
+int Bench(const BenchOptions& options, LaunchOptions launch, bool ranks_given,
+          std::vector<std::string> arguments) {
   if (const std::string problem = CheckBenchOptions(options); !problem.empty()) {
     return Complain("bench", problem, kUsageExitCode);
   }
-  if (std::getenv("RINGMEND_RANK") != nullptr || std::getenv("RINGMEND_WORKER") != nullptr) {
+  const absl::StatusOr<Place> place = FindPlace(WithEnvironment({}));
+  if (std::getenv("RINGMEND_RANK") != nullptr || std::getenv("RINGMEND_WORKER") != nullptr ||
+      (!ranks_given && (!place.ok() || !place->source.empty()))) {
     for (const auto& [name, text] : launch.settings) {
       setenv(VariableOf(name).c_str(), text.c_str(), /*overwrite=*/1);
     }
@@ -123,25 +168,28 @@ int Main(int argc, char** argv) {
   app.require_subcommand(0, 1);
 
   LaunchOptions job;
-  CLI::App* run = app.add_subcommand("run", "Run a command once for each rank, on this host");
+  CLI::App* run = app.add_subcommand("run", "Run a command once for each rank");
   AddLaunchOptions(*run, job)->required();
   run->add_option("COMMAND", job.command, "The trainer and its arguments, after --")->type_name("");
-  run->positionals_at_end();
+  run->positionals_at_end()->footer(Footer(kRunExamples));
 
   SettingTexts settings;
   std::string socket;
   CLI::App* worker = app.add_subcommand("worker", "Serve one rank of a job as a daemon");
   worker->add_option("--socket", socket, "Unix socket for the trainer; @NAME leaves no file")
       ->type_name("PATH");
-  AddSettings(*worker, Placement::kByUser, settings);
+  AddSettings(*worker->footer(Footer(kWorkerExamples)), Placement::kByUser, settings);
+
+  CLI::App* doctor = app.add_subcommand("doctor", "Check this host and its peers before a job");
+  AddSettings(*doctor->footer(Footer(kDoctorExamples)), Placement::kByUser, settings);
 
   BenchOptions benchmark;
   LaunchOptions bench_job{.ranks = 2};
   CLI::App* bench = app.add_subcommand("bench", "Time collectives over a sweep of sizes");
   AddLaunchOptions(*bench, bench_job)->capture_default_str();
-  AddBenchOptions(*bench, benchmark);
+  AddBenchOptions(*bench->footer(Footer(kBenchExamples)), benchmark);
 
-  app.footer(kExamples);
+  app.footer(Footer(kExamples));
   // CLI11 gives brackets and subcommand names a meaning, so it never sees what follows "--".
   const std::vector<std::string> arguments(argv, argv + argc);
   const auto dashes = std::find(arguments.begin(), arguments.end(), "--");
@@ -160,7 +208,9 @@ int Main(int argc, char** argv) {
     return Launch(job);
   }
   if (*worker && dashes == arguments.end()) return Worker(settings, socket);
-  if (*bench && dashes == arguments.end()) return Bench(benchmark, bench_job, arguments);
+  if (*doctor && dashes == arguments.end()) return RunDoctor(settings);
+  if (*bench && dashes == arguments.end())
+    return Bench(benchmark, bench_job, bench->count("-n") > 0, arguments);
   std::cerr << app.help();
   return kUsageExitCode;
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,7 @@ struct Settings {
   int min_workers = 1;
   std::string token;
   bool insecure = false;
+  std::shared_ptr<void> reservation;  // Keeps the port of `listen` free, if it was not given.
 };
 
 struct SettingSpec {

@@ -7,11 +7,13 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/errors.h"
+#include "server/cluster_rendezvous.h"
 
 namespace ringmend {
 namespace {
 
-constexpr char kHost[] = "127.0.0.1";
 constexpr char kTokenVariable[] = "RINGMEND_TOKEN";
 constexpr char kWorkerVariable[] = "RINGMEND_WORKER";
 
@@ -41,22 +43,37 @@ Environment SharedEnvironment(const SettingTexts& texts) {
 
 }  // namespace
 
+// Adds `rank` and `peers` to `texts`.
+absl::Status Job::Place(SettingTexts& texts) {
+  Meeting meeting = {.address = options_.rendezvous,
+                     .noun = "node",
+                     .index = options_.node_rank,
+                     .count = options_.nodes,
+                     .many_hosts = true};
+  for (int i = 0; i <= options_.ranks; ++i) {
+    absl::StatusOr<ReservedPort> port = ReservedPort::Take();
+    if (!port.ok()) return port.status();
+    meeting.own_ports.push_back(port->number());
+    ports_.push_back(*std::move(port));
+  }
+  const absl::StatusOr<Roster> roster = Rendezvous(meeting, texts);
+  if (!roster.ok()) return roster.status();
+  std::vector<std::string> peers;
+  for (int node = 0; node < options_.nodes; ++node) {
+    if (node == options_.node_rank) texts["rank"] = absl::StrCat(peers.size());
+    peers.insert(peers.end(), (*roster)[node].begin(), (*roster)[node].end() - 1);
+  }
+  texts["peers"] = peers_ = absl::StrJoin(peers, ",");
+  master_ = ParseAddress(roster->front().back()).value();
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   Job job;
   job.options_ = options;
-  for (int rank = 0; rank <= options.ranks; ++rank) {
-    absl::StatusOr<ReservedPort> port = ReservedPort::Take();
-    if (!port.ok()) return absl::ResourceExhaustedError(port.status().message());
-    if (rank < options.ranks) {
-      absl::StrAppend(&job.peers_, rank > 0 ? "," : "", kHost, ":", port->number());
-    }
-    job.ports_.push_back(*std::move(port));
-  }
-
   SettingTexts texts = JobWideSettings(options.settings);
   job.environment_ = SharedEnvironment(texts);
-  texts["rank"] = "0";
-  texts["peers"] = job.peers_;
+  RINGMEND_TRY(job.Place(texts));
   absl::StatusOr<Settings> settings = ParseSettings(texts);
   if (!settings.ok()) return absl::InvalidArgumentError(settings.status().message());
   job.settings_ = *std::move(settings);
@@ -67,7 +84,7 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   if (!id.ok()) return id.status();
   if (!token.ok()) return token.status();
   job.id_ = *id;
-  if (job.settings_.token.empty()) job.environment_[kTokenVariable] = *token;
+  if (options.nodes == 1 && job.settings_.token.empty()) job.environment_[kTokenVariable] = *token;
   return job;
 }
 
@@ -86,18 +103,20 @@ SpawnOptions Job::Trainer(int rank) const {
   } else {
     environment[kWorkerVariable] = "unix:" + SocketOf(rank);
   }
-  for (const char* name : {"RINGMEND_RANK", "RANK", "LOCAL_RANK", "ROLE_RANK"}) {
+  for (const char* name : {"RINGMEND_RANK", "RANK", "ROLE_RANK"}) {
     environment[name] = absl::StrCat(rank);
   }
-  for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"}) {
-    environment[name] = absl::StrCat(options_.ranks);
+  for (const char* name : {"WORLD_SIZE", "ROLE_WORLD_SIZE"}) {
+    environment[name] = absl::StrCat(settings_.peers.size());
   }
-  environment["GROUP_RANK"] = "0";
-  environment["GROUP_WORLD_SIZE"] = "1";
+  environment["LOCAL_RANK"] = absl::StrCat(rank - first_rank());
+  environment["LOCAL_WORLD_SIZE"] = absl::StrCat(options_.ranks);
+  environment["GROUP_RANK"] = absl::StrCat(options_.node_rank);
+  environment["GROUP_WORLD_SIZE"] = absl::StrCat(options_.nodes);
   environment["ROLE_NAME"] = "default";
-  environment["MASTER_ADDR"] = kHost;
-  environment["MASTER_PORT"] = absl::StrCat(ports_.back().number());
-  environment["TORCHELASTIC_RUN_ID"] = id_;
+  environment["MASTER_ADDR"] = master_.host;
+  environment["MASTER_PORT"] = absl::StrCat(master_.port);
+  environment["TORCHELASTIC_RUN_ID"] = options_.nodes == 1 ? id_ : master_.ToString();
   environment["TORCHELASTIC_RESTART_COUNT"] = "0";
   environment["TORCHELASTIC_MAX_RESTARTS"] = "0";
   // There is no agent here to host PyTorch's store, so rank 0 must.

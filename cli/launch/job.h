@@ -6,20 +6,24 @@
 
 #include "absl/status/statusor.h"
 #include "cli/launch/launch.h"
-#include "cli/launch/port.h"
 #include "cli/launch/process.h"
+#include "server/address.h"
+#include "server/port.h"
 #include "server/settings.h"
 
 namespace ringmend {
 
-// Holds the job's ports for as long as it lives, so a rank can be started more than once.
+// Holds this node's ports for as long as it lives, so a rank can be started more than once.
 class Job {
  public:
-  // Takes ports and a token. INVALID_ARGUMENT means that a worker would refuse the settings.
+  // Takes ports and a token, and meets the other nodes, if there are any. INVALID_ARGUMENT means
+  // that a worker would refuse the settings.
   static absl::StatusOr<Job> Plan(const LaunchOptions& options);
 
   const LaunchOptions& options() const { return options_; }
-  const Settings& settings() const { return settings_; }  // Those of rank 0.
+  const Settings& settings() const { return settings_; }  // Those of the first rank.
+  // This node has options().ranks ranks, from this one on.
+  int first_rank() const { return settings_.rank; }
 
   // Commands and environments. The caller connects input and output.
   SpawnOptions Daemon(int rank) const;
@@ -27,11 +31,13 @@ class Job {
 
  private:
   Job() = default;
+  absl::Status Place(SettingTexts& texts);
   std::string SocketOf(int rank) const;
 
   LaunchOptions options_;
   Settings settings_;
-  std::vector<ReservedPort> ports_;  // By rank, and then MASTER_PORT.
+  std::vector<ReservedPort> ports_;  // One for each rank, and then one that may be MASTER_PORT.
+  Address master_;
   std::string id_;
   std::string peers_;
   Environment environment_;  // What all processes share.

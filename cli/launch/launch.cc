@@ -21,6 +21,7 @@
 #include "cli/launch/job.h"
 #include "cli/launch/process.h"
 #include "cli/launch/supervisor.h"
+#include "collectives/interrupt.h"
 
 namespace ringmend {
 namespace {
@@ -37,14 +38,20 @@ void OpenStandardStreams() {
   close(stream);
 }
 
-[[noreturn]] void BecomeSupervisor(const Job& job, pid_t launcher) {
+[[noreturn]] void BecomeSupervisor(const LaunchOptions& options, pid_t launcher) {
   setsid();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   prctl(PR_SET_PDEATHSIG, SIGCHLD);  // It only has to wake up and look.
   // Under another name it outlives `killall -9 ringmend`, and then ends the trainers' children.
   prctl(PR_SET_NAME, "job-supervisor");
   std::signal(SIGPIPE, SIG_IGN);
-  Supervise(job, launcher);
+  if (getppid() != launcher) _exit(EXIT_FAILURE);
+
+  // Meeting other nodes starts threads, so it cannot come before the fork.
+  SetInterruptPoll([] { return PendingStopSignal() != 0; });
+  const absl::StatusOr<Job> job = Job::Plan(options);
+  if (job.ok()) Supervise(*job, launcher);
+  _exit(IsInterrupted(job.status()) ? 128 + PendingStopSignal() : Refuse(job.status()));
 }
 
 // Returns the supervisor's wait status.
@@ -64,9 +71,6 @@ int ForwardSignalsTo(pid_t supervisor) {
 
 int Launch(const LaunchOptions& options) {
   OpenStandardStreams();
-  const absl::StatusOr<Job> job = Job::Plan(options);
-  if (!job.ok()) return Refuse(job.status());
-
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be lost.
   const sigset_t signals = SupervisedSignals();
   sigprocmask(SIG_BLOCK, &signals, nullptr);
@@ -74,7 +78,7 @@ int Launch(const LaunchOptions& options) {
   const pid_t launcher = getpid();
   const pid_t supervisor = fork();
   if (supervisor < 0) return Refuse(absl::ErrnoToStatus(errno, "cannot fork"));
-  if (supervisor == 0) BecomeSupervisor(*job, launcher);
+  if (supervisor == 0) BecomeSupervisor(options, launcher);
 
   const int status = ForwardSignalsTo(supervisor);
   if (WIFSIGNALED(status)) {

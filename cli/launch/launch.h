@@ -1,4 +1,4 @@
-// Runs a whole job on this host.
+// Runs a job, or this host's share of one.
 #pragma once
 
 #include <string>
@@ -12,7 +12,10 @@ namespace ringmend {
 inline constexpr int kUsageExitCode = 2;
 
 struct LaunchOptions {
-  int ranks = 1;
+  int ranks = 1;  // On this node.
+  int nodes = 1;
+  int node_rank = 0;
+  std::string rendezvous;  // HOST:PORT on node 0, if there are several nodes.
   bool embedded = false;
   SettingTexts settings;  // Those left out come from the environment.
   std::vector<std::string> command;

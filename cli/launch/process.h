@@ -38,6 +38,10 @@ void KillChildren();
 int ExitCodeOf(int wait_status);
 std::string DescribeExit(int wait_status);
 
+// A blocked signal that asks this process to stop, or SIGCHLD, which is how a supervisor with no
+// children yet hears of its launcher's death. Zero if none is pending.
+int PendingStopSignal();
+
 // "SIGTERM"
 std::string SignalName(int signal);
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -68,6 +69,8 @@ struct Rank {
   Alarm dismiss_daemon;
 };
 
+using Ranks = std::map<int, Rank>;  // Those of this node.
+
 struct Failure {
   int rank;
   std::string what;
@@ -97,7 +100,6 @@ class Supervisor {
   Supervisor(const Job& job, pid_t parent)
       : job_(job),
         parent_(parent),
-        ranks_(job.options().ranks),
         relay_([this](absl::string_view text) { testimony_.Hear(text); }) {}
 
   [[noreturn]] void Run();
@@ -119,13 +121,12 @@ class Supervisor {
   void EndLeftovers();
 
   std::vector<int> RunningTrainers() const;
-  std::optional<int> Culprit() const;
   void AwaitRelay();
-  int Conclude(const std::vector<Rank>& ranks);
+  int Conclude(const Ranks& ranks);
 
   const Job& job_;
   const pid_t parent_;
-  std::vector<Rank> ranks_;
+  Ranks ranks_;
   std::optional<Failure> first_seen_;
   int stop_signal_ = 0;  // The user's, if it came before any failure.
   bool asked_to_stop_ = false;
@@ -138,11 +139,13 @@ class Supervisor {
 
 void Supervisor::Run() {
   absl::Status started;
-  for (int rank = 0; rank < std::ssize(ranks_) && started.ok(); ++rank) started = StartRank(rank);
+  for (int i = 0; i < job_.options().ranks && started.ok(); ++i) {
+    started = StartRank(job_.first_rank() + i);
+  }
   int exit_code = 0;
   if (started.ok()) {
     while (!RunningTrainers().empty()) Step(kTick);
-    const std::vector<Rank> at_the_end = ranks_;
+    const Ranks at_the_end = ranks_;
     EndLeftovers();
     // The workers' word on who failed may still be in a pipe.
     relay_.Drain();
@@ -177,7 +180,7 @@ absl::Status Supervisor::StartRank(int rank) {
     if (!status.ok()) return status;
   }
   SpawnOptions trainer = job_.Trainer(rank);
-  if (rank == 0) trainer.input = STDIN_FILENO;
+  if (rank == job_.first_rank()) trainer.input = STDIN_FILENO;
   return Start(processes.trainer, std::move(trainer), absl::StrCat("[", rank, "] "),
                job_.options().prefix_stdout);
 }
@@ -223,9 +226,9 @@ bool Supervisor::StepUntil(absl::Duration limit, absl::FunctionRef<bool()> done)
 void Supervisor::Reap() {
   int status = 0;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
-    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-      const bool is_trainer = ranks_[rank].trainer.pid == pid;
-      Child& child = is_trainer ? ranks_[rank].trainer : ranks_[rank].daemon;
+    for (auto& [rank, processes] : ranks_) {
+      const bool is_trainer = processes.trainer.pid == pid;
+      Child& child = is_trainer ? processes.trainer : processes.daemon;
       if (child.pid != pid || !child.running) continue;
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
         child.frozen = WIFSTOPPED(status);
@@ -241,14 +244,14 @@ void Supervisor::Reap() {
 void Supervisor::OnSignal(int signal) {
   if (signal == SIGTSTP || signal == SIGCONT) {
     // SIGTSTP does not stop a process that has no terminal.
-    for (const Rank& rank : ranks_) {
-      rank.trainer.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
-      rank.daemon.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
+    for (const auto& [rank, processes] : ranks_) {
+      processes.trainer.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
+      processes.daemon.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
     }
     return;
   }
   if (signal == SIGUSR1 || signal == SIGUSR2) {
-    for (const Rank& rank : ranks_) rank.trainer.Signal(signal);
+    for (const auto& [rank, processes] : ranks_) processes.trainer.Signal(signal);
     return;
   }
   if (!first_seen_ && stop_signal_ == 0) stop_signal_ = signal;
@@ -282,16 +285,15 @@ void Supervisor::OnDaemonEnded(int rank) {
 }
 
 void Supervisor::OnTick() {
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    Rank& processes = ranks_[rank];
+  for (auto& [rank, processes] : ranks_) {
     if (processes.dismiss_daemon.Rings()) processes.daemon.Dismiss(SIGTERM);
     if (testimony_.AwaitedSince(rank, processes.trainer_ended)) {
       Fail({rank, "its trainer ended without joining the job", EXIT_FAILURE});
     }
   }
   // Survivors may handle their error and exit 0, and a frozen trainer never exits.
-  if (const std::optional<int> culprit = Culprit();
-      culprit && ranks_[*culprit].trainer.frozen && RunningTrainers() == std::vector{*culprit}) {
+  if (const std::optional<int> culprit = testimony_.culprit();
+      culprit && RunningTrainers() == std::vector{*culprit} && ranks_[*culprit].trainer.frozen) {
     Fail(*FaultOf(ranks_[*culprit], *culprit));
   }
   if (stop_trainers_.Rings()) StopTrainers(SIGTERM);
@@ -319,8 +321,13 @@ void Supervisor::StopTrainers(int signal) {
 
 // Daemons have no one left to serve. Other processes, such as a `tee`, may have work to finish.
 void Supervisor::EndLeftovers() {
-  for (const Rank& rank : ranks_) rank.daemon.Signal(SIGSTOP);
-  for (Rank& rank : ranks_) rank.daemon.Dismiss(SIGKILL);
+  // Those with peers on other nodes may still have last words for them.
+  const auto ended = [](const Ranks::value_type& rank) { return !rank.second.daemon.running; };
+  if (job_.options().nodes > 1) {
+    StepUntil(kReportTime, [&] { return std::ranges::all_of(ranks_, ended); });
+  }
+  for (const auto& [rank, processes] : ranks_) processes.daemon.Signal(SIGSTOP);
+  for (auto& [rank, processes] : ranks_) processes.daemon.Dismiss(SIGKILL);
   const auto none_left = [] {
     siginfo_t ignored;
     return waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) != 0;
@@ -332,20 +339,15 @@ void Supervisor::EndLeftovers() {
 
 std::vector<int> Supervisor::RunningTrainers() const {
   std::vector<int> running;
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    if (ranks_[rank].trainer.running) running.push_back(rank);
+  for (const auto& [rank, processes] : ranks_) {
+    if (processes.trainer.running) running.push_back(rank);
   }
   return running;
 }
 
-std::optional<int> Supervisor::Culprit() const {
-  const std::optional<int> culprit = testimony_.culprit();
-  return culprit && *culprit < std::ssize(ranks_) ? culprit : std::nullopt;
-}
-
-int Supervisor::Conclude(const std::vector<Rank>& ranks) {
-  const auto succeeded = [](const Rank& rank) {
-    return rank.trainer.wait_status == 0 && !rank.trainer.dismissed;
+int Supervisor::Conclude(const Ranks& ranks) {
+  const auto succeeded = [](const Ranks::value_type& rank) {
+    return rank.second.trainer.wait_status == 0 && !rank.second.trainer.dismissed;
   };
   if (std::ranges::all_of(ranks, succeeded)) return 0;
   if (stop_signal_ != 0) {
@@ -354,12 +356,14 @@ int Supervisor::Conclude(const std::vector<Rank>& ranks) {
   }
   // Only a failure or a signal has a trainer dismissed, so there was a failure.
   Failure failure = *first_seen_;
-  const int rank = Culprit().value_or(failure.rank);
-  if (const std::optional<Failure> fault = FaultOf(ranks[rank], rank)) {
+  const int rank = testimony_.culprit().value_or(failure.rank);
+  if (!ranks.contains(rank)) {
+    failure.what = "it ran on another node";
+  } else if (const std::optional<Failure> fault = FaultOf(ranks.at(rank), rank)) {
     failure = *fault;
   } else if (rank != failure.rank) {
-    failure.what = ranks[rank].trainer.dismissed ? "the others gave up waiting for it"
-                                                 : "its trainer ended while others needed it";
+    failure.what = ranks.at(rank).trainer.dismissed ? "the others gave up waiting for it"
+                                                    : "its trainer ended while others needed it";
   }
   relay_.Say(absl::StrCat("rank ", rank, " failed first: ", failure.what));
   return failure.exit_code;

@@ -1,4 +1,3 @@
 # Settings, and several workers' gRPC sides in one process.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_test(control_test SOURCES ${sources} LINK ringmend_server ringmend_proto)
-target_sources(control_test PRIVATE ${PROJECT_SOURCE_DIR}/cli/launch/port.cc)

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "cli/launch/port.h"
 #include "gtest/gtest.h"
 #include "server/control.h"
+#include "server/port.h"
 
 namespace ringmend::test {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/launch/port.h"
+#include "server/port.h"
 #include "server/settings.h"
 #include "tests/support/network.h"
 #include "tests/support/process.h"

@@ -22,6 +22,7 @@ class Network {
 
   // Put before a command, this runs it on `host`, under the same pid.
   Command On(int host) const;
+  pid_t PidOf(int host) const { return hosts_.at(host)->pid(); }  // A process that is on it.
 
   // From now on, packets in that one direction vanish without an error.
   void Drop(int from, int to) const;

@@ -17,6 +17,7 @@
 //   sleep for=1s, spin for=1s
 //   pause                    until SIGUSR1
 //   say TEXT, exit code=0
+//   place                    prints "rank R of N"
 //   fork                     a child that sleeps until it is killed
 //   fork-and-call            a child that tries a call, destroys its group and exits
 //   interruptible            SIGINT ends a blocked call, as it does in Python
@@ -171,6 +172,8 @@ bool Script::RunLocal(const Step& step) {
     group_.value().Close();
   } else if (step.verb == "abort") {
     group_.value().Abort("the script said so");
+  } else if (step.verb == "place") {
+    Print(absl::StrCat("rank ", group_.value().rank(), " of ", group_->size()));
   } else if (step.verb == "sleep") {
     absl::SleepFor(step.Time("for"));
   } else if (step.verb == "spin") {
@@ -217,7 +220,8 @@ Tensor Script::Allocate(Group& group, const Shape& shape, DType dtype, bool shar
     return buffers_.emplace_back(*std::move(buffer)).tensor();
   }
   auto bytes = std::make_shared<std::vector<char>>(CountOf(shape) * SizeOf(dtype));
-  return buffers_.emplace_back(bytes, Tensor(bytes->data(), dtype, shape)).tensor();
+  const Tensor tensor(bytes->data(), dtype, shape);
+  return buffers_.emplace_back(bytes, tensor).tensor();
 }
 
 Work Script::Issue(const Step& step, Group& group, const Tensor& tensor) {

@@ -1,9 +1,8 @@
 // Free ports that stay free.
 #pragma once
 
-#include <utility>
-
 #include "absl/status/statusor.h"
+#include "collectives/fd.h"
 
 namespace ringmend {
 
@@ -14,16 +13,12 @@ class ReservedPort {
  public:
   static absl::StatusOr<ReservedPort> Take();
 
-  ReservedPort(ReservedPort&& other) noexcept
-      : socket_(std::exchange(other.socket_, -1)), number_(other.number_) {}
-  ~ReservedPort();
-
   int number() const { return number_; }
 
  private:
-  explicit ReservedPort(int socket) : socket_(socket) {}
+  ReservedPort() = default;
 
-  int socket_;
+  Fd socket_;
   int number_ = 0;
 };
 

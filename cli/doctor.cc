@@ -1,0 +1,212 @@
+#include "cli/doctor.h"
+
+#include <dlfcn.h>
+#include <grpcpp/grpcpp.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstdlib>
+#include <future>
+#include <iostream>
+#include <map>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "collectives/errors.h"
+#include "collectives/fd.h"
+#include "ringmend/v1/peer.grpc.pb.h"
+#include "server/access.h"
+#include "server/address.h"
+#include "server/cluster.h"
+#include "server/join.h"
+
+namespace ringmend {
+namespace {
+
+constexpr std::chrono::seconds kAnswerTime(3);
+constexpr size_t kPeersAtOnce = 64;
+
+enum class Level : uint8_t { kOk, kNote, kProblem };
+
+struct Finding {
+  Level level;
+  std::string text;
+  std::string fix;
+
+  auto operator<=>(const Finding&) const = default;
+};
+
+class Report {
+ public:
+  void Add(absl::string_view topic, const Finding& finding) {
+    constexpr const char* kLevels[] = {"ok", "note", "PROBLEM"};
+    std::cout << absl::StrFormat("%-8s %s: %s\n", kLevels[static_cast<int>(finding.level)], topic,
+                                 finding.text);
+    if (!finding.fix.empty()) std::cout << "         fix: " << finding.fix << '\n';
+    std::cout.flush();
+    sound_ = sound_ && finding.level != Level::kProblem;
+  }
+  bool sound() const { return sound_; }
+
+ private:
+  bool sound_ = true;
+};
+
+// The library's errors carry their own advice.
+Finding Problem(const absl::Status& status) {
+  return {Level::kProblem, std::string(status.message())};
+}
+
+Finding SharedMemory() {
+  constexpr size_t kBytes = size_t{64} << 20;
+  const Fd memory(memfd_create("ringmend-doctor", MFD_CLOEXEC));
+  void* mapped = memory && ftruncate(memory.get(), kBytes) == 0
+                     ? mmap(nullptr, kBytes, PROT_WRITE, MAP_SHARED, memory.get(), 0)
+                     : MAP_FAILED;
+  if (mapped == MAP_FAILED) {
+    return {Level::kProblem, "cannot map 64 MiB: " + std::generic_category().message(errno),
+            "raise ulimit -v and -f, and allow memfd_create in the container's seccomp profile"};
+  }
+  munmap(mapped, kBytes);
+  return {Level::kOk, "available; the size of /dev/shm does not matter"};
+}
+
+Finding OpenFiles(int ranks) {
+  // All-to-all opens a link to every peer, and a launcher has pipes and a port for every rank.
+  const rlim_t wanted = 64 + 5 * static_cast<rlim_t>(ranks);
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const std::string text = absl::StrCat("the limit is ", limit.rlim_cur);
+  if (limit.rlim_cur >= wanted) return {Level::kOk, text};
+  return {Level::kNote, text + ", which a job of this size may reach",
+          absl::StrCat("ulimit -n ", wanted)};
+}
+
+// The library stays loaded. Null if it or the function is absent.
+template <typename Argument>
+auto Function(const char* library, const char* name) {
+  void* handle = dlopen(library, RTLD_NOW);
+  return reinterpret_cast<int (*)(Argument)>(handle != nullptr ? dlsym(handle, name) : nullptr);
+}
+
+Finding Gpu() {
+  const auto start = Function<unsigned>("libcuda.so.1", "cuInit");
+  const auto count = Function<int*>("libcuda.so.1", "cuDeviceGetCount");
+  if (start == nullptr || count == nullptr) {
+    return {Level::kNote, "there is no CUDA driver, so only host tensors work",
+            "for GPU tensors, install NVIDIA's driver and make it visible in the container"};
+  }
+  int devices = 0;
+  if (const int error = start(0); error != 0 || count(&devices) != 0 || devices == 0) {
+    return {Level::kNote, absl::StrCat("the CUDA driver finds no GPU (error ", error, ")"),
+            "check nvidia-smi and CUDA_VISIBLE_DEVICES"};
+  }
+  const auto nccl_version = Function<int*>("libnccl.so.2", "ncclGetVersion");
+  int version = 0;
+  if (nccl_version == nullptr || nccl_version(&version) != 0) {
+    return {Level::kNote, absl::StrCat(devices, " found, but libnccl.so.2 is not on the path"),
+            "install NCCL, or import torch first, which brings its own"};
+  }
+  return {Level::kOk, absl::StrFormat("%d found, with NCCL %d.%d.%d", devices, version / 10000,
+                                      version / 100 % 100, version % 100)};
+}
+
+// The text leaves the address out, so that like findings can be reported together.
+Finding Visit(const Settings& settings, const std::string& address) {
+  if (!Resolve(ParseAddress(address).value().host).ok()) {
+    return {Level::kProblem, "the name does not resolve",
+            "correct it, add it to DNS or /etc/hosts, or write the address in its place"};
+  }
+  grpc::ClientContext context;
+  Sign(settings, context);
+  context.set_deadline(std::chrono::system_clock::now() + kAnswerTime);
+  v1::ProgressResponse response;
+  const grpc::Status status =
+      v1::Peer::NewStub(MakeChannel(settings, address))->Progress(&context, {}, &response);
+  if (status.ok()) return {Level::kOk, "a worker is running"};
+  if (WasRefused(status)) return {Level::kOk, "the host answers, and the port is free"};
+  if (status.error_code() == grpc::UNAUTHENTICATED) {
+    return {Level::kProblem, "a worker is running, and says: " + Explain(status),
+            "use the same token on every host; if that is another job, choose other ports"};
+  }
+  return {Level::kProblem, Explain(status),
+          "see that the host is up, that no firewall drops this port and no other program has it"};
+}
+
+void VisitPeers(const Settings& settings, Report& report) {
+  std::map<Finding, std::vector<int>> ranks;
+  for (size_t first = 0; first < settings.peers.size(); first += kPeersAtOnce) {
+    std::vector<std::future<Finding>> visits;
+    for (size_t rank = first; rank < std::min(first + kPeersAtOnce, settings.peers.size());
+         ++rank) {
+      visits.push_back(
+          std::async(std::launch::async, Visit, std::cref(settings), settings.peers[rank]));
+    }
+    for (size_t i = 0; i < visits.size(); ++i) ranks[visits[i].get()].push_back(first + i);
+  }
+  for (const auto& [finding, alike] : ranks) {
+    const absl::string_view more = alike.size() > 1 ? ", ..." : "";
+    report.Add(absl::StrCat(NameRanks(alike), " (", settings.peers[alike[0]], more, ")"), finding);
+  }
+}
+
+Finding OwnAddress(const Settings& settings) {
+  if (const absl::Status status = CheckReachable(settings); !status.ok()) return Problem(status);
+  grpc::ServerBuilder never_started;
+  const absl::Status status = Listen(settings, settings.listen, never_started);
+  return status.ok() ? Finding{Level::kOk, "can listen on " + settings.listen} : Problem(status);
+}
+
+void CheckJob(SettingTexts texts, const Place& place, Report& report) {
+  const bool meets = !place.rendezvous.empty();
+  const bool listens = meets ? place.rank == 0 : place.rank >= 0;
+  if (place.peers.empty()) {
+    // At most the address of rank 0 is known yet. Without a job, none is ever visited.
+    texts["rank"] = "0";
+    texts["peers"] = meets ? place.rendezvous : "localhost:7400";
+    texts.erase("min-workers");
+  } else {
+    texts.emplace("rank", absl::StrCat(std::max(place.rank, 0)));
+    texts.emplace("peers", absl::StrJoin(place.peers, ","));
+  }
+  const absl::StatusOr<Settings> settings = ParseSettings(texts);
+  if (!settings.ok()) return report.Add("settings", Problem(settings.status()));
+  if (place.size == 0) {
+    return report.Add("job", {Level::kNote, "none is described, so no network was checked",
+                              "give --cluster or --peers, or run this under the job's launcher"});
+  }
+  const std::string job = absl::StrCat(place.size, " ranks, from ", place.source);
+  report.Add("job", place.rank >= 0
+                        ? Finding{Level::kOk, absl::StrCat(job, "; this is rank ", place.rank)}
+                        : Finding{Level::kNote, job + "; nothing says which of them this is",
+                                  "give --rank to have this host's own address checked"});
+  if (listens) report.Add("own address", OwnAddress(*settings));
+  VisitPeers(*settings, report);
+}
+
+}  // namespace
+
+int RunDoctor(const SettingTexts& given) {
+  Report report;
+  report.Add("version", {Level::kOk, absl::StrCat("Ringmend ", RINGMEND_VERSION, ", peer protocol ",
+                                                  kPeerProtocol, ", gRPC ", grpc::Version())});
+  report.Add("shared memory", SharedMemory());
+  report.Add("gpu", Gpu());
+  const SettingTexts texts = WithEnvironment(given);
+  const absl::StatusOr<Place> place = FindPlace(texts);
+  if (place.ok()) {
+    report.Add("open files", OpenFiles(place->size));
+    CheckJob(texts, *place, report);
+  } else {
+    report.Add("job", Problem(place.status()));
+  }
+  return report.sound() ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+}  // namespace ringmend
