@@ -198,7 +198,7 @@ void Detector::Rewire() {
   const auto own = std::find(members_.begin(), members_.end(), self_);
   if (own == members_.end()) return;
   const auto present = [this](size_t position) { return Matters(members_[position]); };
-  for (const size_t position : Neighbours(own - members_.begin(), members_.size(), present)) {
+  for (const size_t position : NeighboursOf(own - members_.begin(), members_.size(), present)) {
     Befriend(members_[position]);
   }
 }

@@ -4,7 +4,7 @@
 
 namespace ringmend {
 
-std::set<size_t> Neighbours(size_t own, size_t size, const std::function<bool(size_t)>& present) {
+std::set<size_t> NeighboursOf(size_t own, size_t size, const std::function<bool(size_t)>& present) {
   std::set<size_t> neighbours;
   for (const bool forwards : {true, false}) {
     bool has_nearest = false;

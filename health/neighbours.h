@@ -13,6 +13,6 @@ inline constexpr size_t kSmallJob = 8;
 // The neighbours of position `own` among `size`: those a power of two away on a ring, and the
 // nearest on each side, leaving out those that are not `present`. The relation is symmetric, and it
 // connects all who are present.
-std::set<size_t> Neighbours(size_t own, size_t size, const std::function<bool(size_t)>& present);
+std::set<size_t> NeighboursOf(size_t own, size_t size, const std::function<bool(size_t)>& present);
 
 }  // namespace ringmend

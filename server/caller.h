@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "absl/time/time.h"
-#include "collectives/grpc/pump.h"
+#include "collectives/grpc/poller.h"
 #include "ringmend/v1/peer.grpc.pb.h"
 #include "server/gate.h"
 #include "server/settings.h"

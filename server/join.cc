@@ -78,7 +78,7 @@ Joiner::Joiner(const Settings& settings, const Card& own)
       may_be_second_(settings.listen != own.address) {
   log_.front().set_started_unix_nanos(absl::GetCurrentTimeNanos());
   const auto everyone = [](size_t /*position*/) { return true; };
-  for (const size_t rank : Neighbours(settings.rank, settings.peers.size(), everyone)) {
+  for (const size_t rank : NeighboursOf(settings.rank, settings.peers.size(), everyone)) {
     contacts_[static_cast<int>(rank)];
   }
   if (may_be_second_) contacts_[settings.rank];

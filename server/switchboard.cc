@@ -46,7 +46,7 @@ class Switchboard::Incoming final : public Completion {
 
   static void Await(Switchboard& board, Method method) {
     auto* call = new Incoming(board, method);
-    grpc::ServerCompletionQueue* queue = board.pump_.queue();
+    grpc::ServerCompletionQueue* queue = board.poller_.queue();
     (board.service_.*method)(&call->context_, &call->request_, &call->writer_, queue, queue,
                              static_cast<Completion*>(call));
   }
@@ -85,8 +85,8 @@ Switchboard::Switchboard(Settings settings, const Secret& secret, Operator& hand
     : settings_(WithStandardServices(std::move(settings))),
       secret_(secret),
       operator_(handler),
-      pump_(builder_.AddCompletionQueue(), "ringmend-peers"),
-      caller_(settings_, pump_.queue(), gate_),
+      poller_(builder_.AddCompletionQueue(), "ringmend-peers"),
+      caller_(settings_, poller_.queue(), gate_),
       hub_(
           builder_,
           [this](const grpc::ServerContext& context, const LinkHello& hello) {
@@ -104,7 +104,7 @@ Switchboard::Switchboard(Settings settings, const Secret& secret, Operator& hand
 
 Switchboard::~Switchboard() {
   if (server_) server_->Shutdown(gpr_inf_past(GPR_CLOCK_MONOTONIC));
-  pump_.Stop();
+  poller_.Stop();
   hub_.Stop();
 }
 

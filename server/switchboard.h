@@ -10,7 +10,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/grpc/hub.h"
-#include "collectives/grpc/pump.h"
+#include "collectives/grpc/poller.h"
 #include "ringmend/v1/peer.grpc.pb.h"
 #include "server/caller.h"
 #include "server/gate.h"
@@ -63,7 +63,7 @@ class Switchboard {
   Gate gate_;
   v1::Peer::AsyncService service_;
   grpc::ServerBuilder builder_;
-  Pump pump_;
+  Poller poller_;
   Caller caller_;
   GrpcHub hub_;
   std::unique_ptr<grpc::Server> server_;

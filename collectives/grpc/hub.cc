@@ -49,7 +49,7 @@ class Dialled final : public Wire {
 class GrpcHub::Arrival final : public Wire, private Completion {
  public:
   explicit Arrival(GrpcHub& hub) : hub_(hub) {
-    grpc::ServerCompletionQueue* queue = hub.pump_.queue();
+    grpc::ServerCompletionQueue* queue = hub.poller_.queue();
     hub.service_.RequestCall(&context_, &call_, queue, queue, static_cast<Completion*>(this));
   }
 
@@ -82,13 +82,13 @@ GrpcHub::GrpcHub(grpc::ServerBuilder& builder, Guard guard, Signer signer, LinkS
     : guard_(std::move(guard)),
       signer_(std::move(signer)),
       sink_(std::move(sink)),
-      pump_(builder.AddCompletionQueue(), "ringmend-links") {
+      poller_(builder.AddCompletionQueue(), "ringmend-links") {
   builder.RegisterAsyncGenericService(&service_);
 }
 
 void GrpcHub::Stop() {
   Close(absl::ZeroDuration());
-  pump_.Stop();
+  poller_.Stop();
 }
 
 void GrpcHub::Serve() {
@@ -98,7 +98,7 @@ void GrpcHub::Serve() {
 
 std::unique_ptr<Link> GrpcHub::Dial(const std::shared_ptr<grpc::Channel>& channel, int64_t peer,
                                     const LinkHello& hello) {
-  return Open(std::make_unique<Dialled>(channel, hello, signer_, pump_.queue()), peer);
+  return Open(std::make_unique<Dialled>(channel, hello, signer_, poller_.queue()), peer);
 }
 
 void GrpcHub::Abandon(int64_t peer) {

@@ -11,7 +11,7 @@
 #include <mutex>
 
 #include "absl/time/time.h"
-#include "collectives/grpc/pump.h"
+#include "collectives/grpc/poller.h"
 #include "collectives/link.h"
 
 namespace ringmend {
@@ -68,7 +68,7 @@ class GrpcHub {
   std::map<Stream*, Entry> streams_;  // Those that have not ended.
   bool closed_ = false;
 
-  Pump pump_;
+  Poller poller_;
 };
 
 }  // namespace ringmend

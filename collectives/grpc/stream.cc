@@ -30,7 +30,7 @@ class Stream::Handle final : public Link {
     std::unique_lock lock(stream_->mutex_);
     bytes = bytes.first(std::min(bytes.size(), stream_->credit_));
     if (stream_->ended_ || bytes.empty()) return 0;
-    // The frame is filled outside the lock, so that the pump is not held up by the copy.
+    // The frame is filled outside the lock, so that the poller is not held up by the copy.
     OutgoingFrame frame;
     std::deque<OutgoingFrame>& outbox = stream_->outbox_;
     if (!outbox.empty() && outbox.back().size() < kLargestPayload) {

@@ -17,12 +17,12 @@
 
 #include "collectives/fd.h"
 #include "collectives/grpc/frame.h"
-#include "collectives/grpc/pump.h"
+#include "collectives/grpc/poller.h"
 #include "collectives/link.h"
 
 namespace ringmend {
 
-// Either end of a call whose operations complete on a Pump.
+// Either end of a call whose operations complete on a Poller.
 class Wire {
  public:
   virtual ~Wire() = default;

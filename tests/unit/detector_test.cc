@@ -35,10 +35,10 @@ TEST(Neighbours, AreSymmetricFewAndConnectedWhoeverIsAbsent) {
       for (std::vector<size_t> queue = {0}; !queue.empty();) {
         const size_t own = queue.back();
         queue.pop_back();
-        const std::set<size_t> neighbours = Neighbours(own, size, present);
+        const std::set<size_t> neighbours = NeighboursOf(own, size, present);
         EXPECT_LE(neighbours.size(), 2 * std::bit_width(size));
         for (const size_t other : neighbours) {
-          EXPECT_TRUE(present(other) && Neighbours(other, size, present).contains(own));
+          EXPECT_TRUE(present(other) && NeighboursOf(other, size, present).contains(own));
           if (reached.insert(other).second) queue.push_back(other);
         }
       }

@@ -1,4 +1,4 @@
-#include "collectives/grpc/pump.h"
+#include "collectives/grpc/poller.h"
 
 #include <pthread.h>
 
@@ -6,7 +6,7 @@
 
 namespace ringmend {
 
-Pump::Pump(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name)
+Poller::Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name)
     : queue_(std::move(queue)), thread_([this, name] {
         pthread_setname_np(pthread_self(), name);
         void* tag = nullptr;
@@ -14,7 +14,7 @@ Pump::Pump(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name)
         while (queue_->Next(&tag, &ok)) static_cast<Completion*>(tag)->Done(ok);
       }) {}
 
-void Pump::Stop() {
+void Poller::Stop() {
   if (!thread_.joinable()) return;
   queue_->Shutdown();
   thread_.join();

@@ -8,23 +8,23 @@
 
 namespace ringmend {
 
-// The tag of every operation on a Pump's queue.
+// The tag of every operation on a Poller's queue.
 class Completion {
  public:
-  // Runs on the pump's thread, and must not block.
+  // Runs on the poller's thread, and must not block.
   virtual void Done(bool ok) = 0;
 
  protected:
   ~Completion() = default;
 };
 
-class Pump {
+class Poller {
  public:
   // `name` is the thread's.
-  Pump(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name);
-  Pump(const Pump&) = delete;
-  Pump& operator=(const Pump&) = delete;
-  ~Pump() { Stop(); }
+  Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name);
+  Poller(const Poller&) = delete;
+  Poller& operator=(const Poller&) = delete;
+  ~Poller() { Stop(); }
 
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
