@@ -1,0 +1,61 @@
+// A trainer's hold on its daemon: a thread that trades heartbeats with it, and a pool of sessions.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/session.h"
+
+namespace ringmend {
+
+// Thread-safe.
+class Attachment {
+ public:
+  // See ConnectDaemon. The job may still be forming when it returns.
+  static absl::StatusOr<std::shared_ptr<Attachment>> Connect(
+      const std::string& socket, const std::map<std::string, std::string>& settings,
+      absl::Duration patience);
+  ~Attachment() { Detach(); }
+
+  int rank() const { return welcome_.rank(); }
+  // Waits for the job's members.
+  absl::StatusOr<Outcome> AwaitJoined();
+
+  // Lends `request` a session, and returns the daemon's answer. If there is none, this rank is out.
+  absl::StatusOr<Outcome> With(absl::FunctionRef<absl::Status(Session&)> request);
+
+  void Abort(const std::string& reason);
+  // Hangs up. No request may be pending.
+  void Detach();
+
+ private:
+  Attachment(std::string socket, std::unique_ptr<Wire> wire, v1::local::Welcome welcome);
+  void Listen();
+  absl::StatusOr<Session*> TakeSession();
+  // These return the first cause.
+  absl::Status End(const absl::Status& cause);
+  absl::Status LoseDaemon(const absl::Status& seen);
+
+  const std::string socket_;
+  const std::unique_ptr<Wire> wire_;
+  const v1::local::Welcome welcome_;
+  Waiter waiter_;
+
+  absl::Mutex mutex_;
+  std::optional<absl::StatusOr<Outcome>> joined_ ABSL_GUARDED_BY(mutex_);
+  absl::Status end_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<Session>> sessions_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Session*> idle_ ABSL_GUARDED_BY(mutex_);
+
+  std::thread thread_;
+};
+
+}  // namespace ringmend

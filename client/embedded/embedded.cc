@@ -1,0 +1,92 @@
+#include "client/embedded/embedded.h"
+
+#include <atomic>
+#include <mutex>
+#include <utility>
+
+#include "client/fork.h"
+#include "collectives/interrupt.h"
+#include "server/worker.h"
+
+namespace ringmend {
+namespace {
+
+// The worker, which stops when the whole job's group is closed, though groups may live on.
+struct Host {
+  Host() { ++running; }
+  Host(const Host&) = delete;
+  Host& operator=(const Host&) = delete;
+  ~Host() { Stop(); }
+
+  void Stop() {
+    std::unique_lock lock(mutex);
+    const std::unique_ptr<Worker> stopping = std::move(worker);
+    lock.unlock();
+    if (stopping) stopping->Close(Worker::kWorld);
+    if (!std::exchange(stopped, true)) --running;
+  }
+
+  // gRPC does not survive a fork while it runs.
+  static inline std::atomic<int> running = 0;
+  static inline std::atomic<pid_t> process = 0;
+
+  std::mutex mutex;
+  std::unique_ptr<Worker> worker;
+  bool stopped = false;
+};
+
+class Embedded final : public Backend {
+ public:
+  Embedded(std::shared_ptr<Host> host, std::shared_ptr<Team> team)
+      : host_(std::move(host)),
+        rank_(host_->worker->settings().rank),
+        id_(team->id()),
+        members_(team->members()),
+        team_(std::move(team)) {}
+
+  int rank() const override { return rank_; }
+  Members members() const override { return members_; }
+  absl::StatusOr<Outcome> Run(const Call& call) override { return team_->Run(call, nullptr); }
+
+  absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
+    absl::StatusOr<std::shared_ptr<Team>> team = host_->worker->Subgroup(id_, std::move(ranks));
+    if (!team.ok()) return team.status();
+    return std::make_unique<Embedded>(host_, *std::move(team));
+  }
+
+  void Close() override {
+    team_.reset();
+    if (id_ == Worker::kWorld) return host_->Stop();
+    host_->worker->Close(id_);
+  }
+
+  void Abort(const std::string& reason) override {
+    const std::lock_guard lock(host_->mutex);
+    if (host_->worker) host_->worker->Abort(reason);
+  }
+
+ private:
+  const std::shared_ptr<Host> host_;
+  const int rank_;
+  const GroupId id_;
+  const Members members_;
+  std::shared_ptr<Team> team_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
+  if (Host::running > 0 && Host::process != getpid()) return Birthplace::Elsewhere();
+  Host::process = getpid();
+  auto host = std::make_shared<Host>();
+  absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(std::move(settings));
+  if (!worker.ok()) return worker.status();
+  host->worker = *std::move(worker);
+  if (const absl::Status joined = host->worker->Join(); !joined.ok()) {
+    if (IsInterrupted(joined)) host->worker->Abort(std::string(joined.message()));
+    return joined;
+  }
+  return std::make_unique<Embedded>(host, host->worker->Find(Worker::kWorld));
+}
+
+}  // namespace ringmend

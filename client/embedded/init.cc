@@ -1,0 +1,58 @@
+// Init and Connect, which choose a backend.
+#include <cstdlib>
+#include <string>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "client/embedded/embedded.h"
+#include "client/group_impl.h"
+#include "client/remote.h"
+#include "ringmend/ringmend.h"
+#include "server/settings.h"
+
+namespace ringmend {
+namespace {
+
+constexpr std::string_view kScheme = "unix:";
+
+absl::StatusOr<Group> GroupOf(absl::StatusOr<std::unique_ptr<Backend>> backend) {
+  if (!backend.ok()) return backend.status();
+  return Group::Impl::ForJob(*std::move(backend));
+}
+
+// A client has no place in a job of its own, but its settings can be checked without one.
+absl::StatusOr<Settings> ParseWithoutPlace(SettingTexts texts) {
+  for (const SettingSpec& spec : SettingSpecs()) {
+    if (spec.per_rank) texts.erase(std::string(spec.name));
+  }
+  texts.erase("min-workers");
+  texts["rank"] = "0";
+  texts["peers"] = "127.0.0.1:1";
+  return ParseSettings(texts);
+}
+
+}  // namespace
+
+absl::StatusOr<Group> Init(const Options& options) {
+  const char* daemon = std::getenv("RINGMEND_WORKER");
+  if (daemon != nullptr && *daemon != '\0') return Connect(daemon, options);
+  absl::StatusOr<Settings> settings = ParseSettings(WithEnvironment(options));
+  if (!settings.ok()) return settings.status();
+  return GroupOf(StartEmbedded(*std::move(settings)));
+}
+
+absl::StatusOr<Group> Connect(std::string_view address, const Options& options) {
+  if (!address.starts_with(kScheme)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the daemon's address \"", absl::CEscape(std::string(address)),
+                     "\" must be unix:PATH or unix:@NAME, as given to its --socket"));
+  }
+  const SettingTexts texts = WithEnvironment(options);
+  const absl::StatusOr<Settings> own = ParseWithoutPlace(texts);
+  if (!own.ok()) return own.status();
+  return GroupOf(
+      ConnectDaemon(std::string(address.substr(kScheme.size())), texts, own->join_timeout));
+}
+
+}  // namespace ringmend

@@ -1,0 +1,154 @@
+// The public methods of Group, each turned into a Call.
+#include <string>
+#include <utility>
+
+#include "client/group_impl.h"
+#include "collectives/errors.h"
+#include "collectives/shm/region.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+static_assert(kAnyRank == kAnySource);
+
+// These take the tensors out of their lists.
+Call InPlace(Verb verb, TensorList& tensors, const CallOptions& options, int root,
+             ReduceOp op = ReduceOp::kSum) {
+  return {verb, op, root, 0, options.timeout, std::move(tensors).Release()};
+}
+
+Call WithParts(Verb verb, TensorList& outputs, TensorList& inputs, const CallOptions& options,
+               int root = 0, ReduceOp op = ReduceOp::kSum) {
+  return {verb,
+          op,
+          root,
+          0,
+          options.timeout,
+          std::move(outputs).Release(),
+          std::move(inputs).Release()};
+}
+
+Call Transfer(Verb verb, TensorList& tensors, int peer, int tag, const CallOptions& options) {
+  return {verb, ReduceOp::kSum, peer, tag, options.timeout, std::move(tensors).Release()};
+}
+
+}  // namespace
+
+Group::Group(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Group::Group(Group&&) noexcept = default;
+
+Group& Group::operator=(Group&& other) noexcept {
+  const Group held(std::exchange(impl_, std::move(other.impl_)));
+  return *this;
+}
+
+Group::~Group() {
+  if (!impl_) return;
+  impl_->Close();
+  // In a forked child, its destructor would wait for threads that are not there.
+  if (!impl_->birthplace().here()) new std::shared_ptr<Impl>(std::move(impl_));
+}
+
+int Group::rank() const { return impl_->rank(); }
+Members Group::members() const { return impl_->members(); }
+int Group::index() const { return IndexOf(members(), rank()); }
+int Group::size() const { return static_cast<int>(members().size()); }
+
+absl::StatusOr<Outcome> Group::AllReduce(TensorList tensors, ReduceOp op, CallOptions options) {
+  return impl_->Run(InPlace(Verb::kAllReduce, tensors, options, 0, op));
+}
+Work Group::AllReduceAsync(TensorList tensors, ReduceOp op, CallOptions options) {
+  return impl_->Start(InPlace(Verb::kAllReduce, tensors, options, 0, op));
+}
+
+absl::StatusOr<Outcome> Group::Broadcast(TensorList tensors, int root, CallOptions options) {
+  return impl_->Run(InPlace(Verb::kBroadcast, tensors, options, root));
+}
+Work Group::BroadcastAsync(TensorList tensors, int root, CallOptions options) {
+  return impl_->Start(InPlace(Verb::kBroadcast, tensors, options, root));
+}
+
+absl::StatusOr<Outcome> Group::Reduce(TensorList tensors, int root, ReduceOp op,
+                                      CallOptions options) {
+  return impl_->Run(InPlace(Verb::kReduce, tensors, options, root, op));
+}
+Work Group::ReduceAsync(TensorList tensors, int root, ReduceOp op, CallOptions options) {
+  return impl_->Start(InPlace(Verb::kReduce, tensors, options, root, op));
+}
+
+absl::StatusOr<Outcome> Group::AllGather(TensorList parts, TensorList input, CallOptions options) {
+  return impl_->Run(WithParts(Verb::kAllGather, parts, input, options));
+}
+Work Group::AllGatherAsync(TensorList parts, TensorList input, CallOptions options) {
+  return impl_->Start(WithParts(Verb::kAllGather, parts, input, options));
+}
+
+absl::StatusOr<Outcome> Group::ReduceScatter(TensorList output, TensorList parts, ReduceOp op,
+                                             CallOptions options) {
+  return impl_->Run(WithParts(Verb::kReduceScatter, output, parts, options, 0, op));
+}
+Work Group::ReduceScatterAsync(TensorList output, TensorList parts, ReduceOp op,
+                               CallOptions options) {
+  return impl_->Start(WithParts(Verb::kReduceScatter, output, parts, options, 0, op));
+}
+
+absl::StatusOr<Outcome> Group::Gather(TensorList parts, TensorList input, int root,
+                                      CallOptions options) {
+  return impl_->Run(WithParts(Verb::kGather, parts, input, options, root));
+}
+Work Group::GatherAsync(TensorList parts, TensorList input, int root, CallOptions options) {
+  return impl_->Start(WithParts(Verb::kGather, parts, input, options, root));
+}
+
+absl::StatusOr<Outcome> Group::Scatter(TensorList output, TensorList parts, int root,
+                                       CallOptions options) {
+  return impl_->Run(WithParts(Verb::kScatter, output, parts, options, root));
+}
+Work Group::ScatterAsync(TensorList output, TensorList parts, int root, CallOptions options) {
+  return impl_->Start(WithParts(Verb::kScatter, output, parts, options, root));
+}
+
+absl::StatusOr<Outcome> Group::AllToAll(TensorList output_parts, TensorList input_parts,
+                                        CallOptions options) {
+  return impl_->Run(WithParts(Verb::kAllToAll, output_parts, input_parts, options));
+}
+Work Group::AllToAllAsync(TensorList output_parts, TensorList input_parts, CallOptions options) {
+  return impl_->Start(WithParts(Verb::kAllToAll, output_parts, input_parts, options));
+}
+
+absl::StatusOr<Outcome> Group::Barrier(CallOptions options) {
+  return impl_->Run({.timeout = options.timeout});
+}
+Work Group::BarrierAsync(CallOptions options) { return impl_->Start({.timeout = options.timeout}); }
+
+absl::StatusOr<Outcome> Group::Send(TensorList tensors, int to, int tag, CallOptions options) {
+  return impl_->Run(Transfer(Verb::kSend, tensors, to, tag, options));
+}
+Work Group::SendAsync(TensorList tensors, int to, int tag, CallOptions options) {
+  return impl_->Start(Transfer(Verb::kSend, tensors, to, tag, options));
+}
+
+absl::StatusOr<Outcome> Group::Recv(TensorList tensors, int from, int tag, CallOptions options) {
+  return impl_->Run(Transfer(Verb::kRecv, tensors, from, tag, options));
+}
+Work Group::RecvAsync(TensorList tensors, int from, int tag, CallOptions options) {
+  return impl_->Start(Transfer(Verb::kRecv, tensors, from, tag, options));
+}
+
+absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks) {
+  return impl_->Subgroup(std::move(ranks));
+}
+
+absl::StatusOr<Buffer> Group::Empty(Shape shape, DType dtype) {
+  if (!impl_->birthplace().here()) return Birthplace::Elsewhere();
+  RINGMEND_TRY(CheckShape(shape, dtype));
+  auto region = Region::Create(CountOf(shape) * SizeOf(dtype), Region::Use::kLend);
+  if (!region.ok()) return region.status();
+  return Buffer(*region, Tensor((*region)->data(), dtype, std::move(shape)));
+}
+
+void Group::Close() { impl_->Close(); }
+void Group::Abort(std::string_view reason) { impl_->Abort(std::string(reason)); }
+
+}  // namespace ringmend

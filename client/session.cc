@@ -1,0 +1,177 @@
+#include "client/session.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "collectives/errors.h"
+#include "collectives/layout.h"
+#include "collectives/socket.h"
+#include "collectives/stage.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+namespace local = v1::local;
+
+// A call whose private tensors fit in here, after the room, takes one round trip.
+constexpr size_t kWholeBytes = size_t{2} << 20;
+constexpr size_t kCacheLine = 64;
+
+size_t Padded(size_t size) { return (size + kCacheLine - 1) / kCacheLine * kCacheLine; }
+
+const local::Tensor& EntryOf(const local::Run& run, size_t number) {
+  const int index = static_cast<int>(number);
+  return index < run.outputs_size() ? run.outputs(index) : run.inputs(index - run.outputs_size());
+}
+
+bool Fits(const local::Page& page, const Call& call) {
+  if (page.tensor() >= call.tensor_count()) return false;
+  const Tensor& tensor = call.tensor(page.tensor());
+  const size_t size = BytesOf(tensor);
+  const bool whole_elements = (page.offset() | page.size()) % SizeOf(tensor.dtype) == 0;
+  return whole_elements && page.size() <= std::min(size, kRoomBytes) &&
+         page.offset() <= size - page.size() && page.at() <= kRoomBytes - page.size();
+}
+
+absl::Status Malformed() { return absl::UnavailableError("it sent a malformed reply"); }
+
+}  // namespace
+
+absl::StatusOr<Outcome> OutcomeOf(const local::Done& done) {
+  std::vector<int> ranks(done.ranks().begin(), done.ranks().end());
+  if (done.code() == 0) return Outcome{Members(std::move(ranks))};
+  return Blaming({static_cast<absl::StatusCode>(done.code()), done.message()}, ranks);
+}
+
+Session::Session(Fd socket, std::shared_ptr<Region> staging)
+    : wire_(std::move(socket)), staging_(std::move(staging)) {}
+
+absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& socket, uint64_t key) {
+  // Not for kLend, which would zero pages that the daemon may have lent when this session ends.
+  auto staging = Region::Create(kRoomBytes + kWholeBytes, Region::Use::kLink);
+  if (!staging.ok()) return staging.status();
+  absl::StatusOr<Fd> connection = ConnectUnix(socket);
+  if (!connection.ok()) return absl::UnavailableError(connection.status().message());
+  std::unique_ptr<Session> session(new Session(*std::move(connection), *staging));
+  if (!session->wire_.TrustedPeer()) return absl::UnavailableError("another user has its socket");
+  local::Request request;
+  request.mutable_attach()->set_key(key);
+  request.mutable_attach()->set_region((*staging)->id());
+  RINGMEND_TRY(session->Send(request, (*staging)->fd()));
+  (*staging)->CloseFile();
+  return session;
+}
+
+absl::Status Session::Send(const local::Request& request, int attached) {
+  request.SerializeToString(&bytes_);
+  return wire_.Send(bytes_, waiter_, attached);
+}
+
+absl::Status Session::Receive() {
+  const absl::StatusOr<absl::string_view> message = wire_.Receive(waiter_);
+  if (!message.ok()) return message.status();
+  return reply_.ParseFromArray(message->data(), static_cast<int>(message->size()))
+             ? absl::OkStatus()
+             : Malformed();
+}
+
+absl::Status Session::Ask(const local::Request& request) {
+  RINGMEND_TRY(Send(request));
+  RINGMEND_TRY(Receive());
+  return reply_.has_done() ? absl::OkStatus() : Malformed();
+}
+
+absl::Status Session::Run(uint64_t group, const Call& call, int rank) {
+  absl::Status status = Encode(group, call, rank);
+  if (status.ok()) status = Converse(call, rank);
+  for (const std::shared_ptr<Region>& home : homes_) {
+    // A daemon that is only frozen may wake, and go on writing.
+    if (!status.ok() && home) home->Privatize();
+  }
+  homes_.clear();
+  return status;
+}
+
+absl::Status Session::Share(const std::shared_ptr<Region>& region) {
+  if (!shared_.emplace(region->id(), region).second) return absl::OkStatus();
+  local::Request request;
+  request.mutable_share()->set_region(region->id());
+  std::erase_if(shared_, [&](const auto& entry) {
+    if (!entry.second.expired()) return false;
+    request.mutable_share()->add_freed(entry.first);
+    return true;
+  });
+  return Send(request, region->fd());
+}
+
+absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
+  size_t private_bytes = 0;
+  for (size_t number = 0; number < call.tensor_count(); ++number) {
+    const Tensor& tensor = call.tensor(number);
+    const Bytes bytes(static_cast<const std::byte*>(tensor.data), BytesOf(tensor));
+    homes_.push_back(IsDense(tensor) && !bytes.empty() ? Region::Find(bytes) : nullptr);
+    if (!homes_.back()) private_bytes += Padded(bytes.size());
+  }
+
+  local::Run& run = *request_.mutable_run();
+  run.Clear();
+  run.set_group(group);
+  run.set_verb(static_cast<uint32_t>(call.verb));
+  run.set_op(static_cast<uint32_t>(call.op));
+  run.set_root(call.root);
+  run.set_tag(call.tag);
+  if (call.timeout) run.set_timeout_nanos(std::max<int64_t>(1, ToInt64Nanoseconds(*call.timeout)));
+  for (size_t number = 0, at = kRoomBytes; number < call.tensor_count(); ++number) {
+    const Tensor& tensor = call.tensor(number);
+    local::Tensor& entry = number < call.outputs.size() ? *run.add_outputs() : *run.add_inputs();
+    entry.set_dtype(static_cast<uint32_t>(tensor.dtype));
+    entry.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
+    std::shared_ptr<Region>& home = homes_[number];
+    if (home) {
+      RINGMEND_TRY(Share(home));
+      entry.set_offset(static_cast<std::byte*>(tensor.data) - home->data());
+    } else if (private_bytes <= kWholeBytes) {
+      home = staging_;
+      entry.set_offset(at);
+      if (Reads(call, rank, number)) Pack(tensor, 0, {home->data() + at, BytesOf(tensor)});
+      at += Padded(BytesOf(tensor));
+    }
+    if (home) entry.set_region(home->id());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::Converse(const Call& call, int rank) {
+  RINGMEND_TRY(Send(request_));
+  RINGMEND_TRY(Receive());
+  while (reply_.has_paging()) {
+    RINGMEND_TRY(Swap(call, rank));
+    RINGMEND_TRY(Receive());
+  }
+  if (!reply_.has_done()) return Malformed();
+  for (size_t number = 0; done().code() == 0 && number < call.tensor_count(); ++number) {
+    if (homes_[number] != staging_ || !Writes(call, rank, number)) continue;
+    const Tensor& tensor = call.tensor(number);
+    Unpack(tensor, 0,
+           {staging_->data() + EntryOf(request_.run(), number).offset(), BytesOf(tensor)});
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Session::Swap(const Call& call, int rank) {
+  std::byte* room = staging_->data();
+  for (const local::Page& page : reply_.paging().stores()) {
+    if (!Fits(page, call) || !Writes(call, rank, page.tensor())) return Malformed();
+    Unpack(call.tensor(page.tensor()), page.offset(), {room + page.at(), page.size()});
+  }
+  for (const local::Page& page : reply_.paging().loads()) {
+    if (!Fits(page, call)) return Malformed();
+    Pack(call.tensor(page.tensor()), page.offset(), {room + page.at(), page.size()});
+  }
+  local::Request answer;
+  answer.set_swapped(true);
+  return Send(answer);
+}
+
+}  // namespace ringmend

@@ -1,0 +1,58 @@
+#include <string>
+#include <utility>
+
+#include "client/work_state.h"
+#include "collectives/interrupt.h"
+
+namespace ringmend {
+
+void Work::State::Complete(const absl::StatusOr<Outcome>& outcome) {
+  std::vector<Callback> waiting;
+  {
+    absl::MutexLock lock(&mutex);
+    result = outcome;
+    done = true;
+    waiting.swap(callbacks);
+  }
+  for (const Callback& callback : waiting) callback(outcome);
+}
+
+Work::Work(std::shared_ptr<State> state) : state_(std::move(state)) {}
+Work::Work(Work&&) noexcept = default;
+
+Work& Work::operator=(Work&& other) noexcept {
+  const Work held(std::exchange(state_, std::move(other.state_)));
+  return *this;
+}
+
+Work::~Work() {
+  if (state_) Wait().IgnoreError();
+}
+
+absl::StatusOr<Outcome> Work::Wait() const {
+  if (!state_->birthplace.here()) return Birthplace::Elsewhere();
+  while (!Done(kInterruptInterval)) {
+    if (!InterruptRequested()) continue;
+    if (const auto backend = state_->backend.lock()) {
+      backend->Abort(std::string(Interrupted().message()));
+    }
+  }
+  return state_->result;
+}
+
+bool Work::Done(absl::Duration patience) const {
+  if (!state_->birthplace.here()) return true;
+  absl::MutexLock lock(&state_->mutex);
+  return state_->done || (patience > absl::ZeroDuration() &&
+                          state_->mutex.AwaitWithTimeout(absl::Condition(&state_->done), patience));
+}
+
+void Work::OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const {
+  if (state_->birthplace.here()) {
+    absl::MutexLock lock(&state_->mutex);
+    if (!state_->done) return state_->callbacks.push_back(std::move(callback));
+  }
+  callback(Wait());
+}
+
+}  // namespace ringmend

@@ -1,0 +1,30 @@
+// What a Work and the thread that runs its call share.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "client/backend.h"
+#include "client/fork.h"
+#include "ringmend/ringmend.h"
+
+namespace ringmend {
+
+struct Work::State {
+  using Callback = std::function<void(const absl::StatusOr<Outcome>&)>;
+
+  // Sets the result, once, and runs the callbacks.
+  void Complete(const absl::StatusOr<Outcome>& outcome);
+
+  const Birthplace birthplace;
+  std::weak_ptr<Backend> backend;  // For leaving the job, if a wait is interrupted.
+
+  absl::Mutex mutex;
+  bool done ABSL_GUARDED_BY(mutex) = false;
+  absl::StatusOr<Outcome> result;  // Constant once it is done.
+  std::vector<Callback> callbacks ABSL_GUARDED_BY(mutex);
+};
+
+}  // namespace ringmend

@@ -1,0 +1,84 @@
+#include "server/daemon.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <memory>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/interrupt.h"
+#include "collectives/waiter.h"
+#include "server/local_server.h"
+#include "server/seat.h"
+#include "server/worker.h"
+
+namespace ringmend {
+namespace {
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGINT);
+  sigaddset(&signals, SIGTERM);
+  return signals;
+}
+
+// Returns when there is nothing left to serve.
+void Attend(Seat& seat, Worker& worker) {
+  const sigset_t signals = StopSignals();
+  const timespec no_wait{};
+  const absl::Duration patience = seat.settings().failure_timeout;
+  absl::Duration deadline = absl::InfiniteDuration();
+  absl::Duration unclaimed_deadline = absl::InfiniteDuration();
+  while (!seat.AwaitVacated(kInterruptInterval) && Uptime() < deadline) {
+    if (const int signal = sigtimedwait(&signals, nullptr, &no_wait); signal > 0) {
+      seat.Lose(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
+      return;
+    }
+    const bool never_joined = !seat.joined().value_or(absl::OkStatus()).ok();
+    if (seat.claimed()) {
+      // A trainer learns of a failed job from its next call, and of a failed join at once.
+      if (never_joined) deadline = std::min(deadline, Uptime() + patience);
+    } else if (never_joined || Uptime() > unclaimed_deadline) {
+      return;
+    } else if (!worker.failure().ok()) {
+      unclaimed_deadline = std::min(unclaimed_deadline, Uptime() + patience);
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+
+  Seat seat(settings);
+  std::unique_ptr<LocalServer> local;
+  if (!socket.empty()) {
+    auto started = LocalServer::Start(socket, seat);
+    if (!started.ok()) return started.status();
+    local = *std::move(started);
+  }
+  const absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(settings);
+  if (!worker.ok()) {
+    seat.SetJoined(worker.status());
+    if (seat.claimed()) seat.AwaitVacated(settings.failure_timeout);
+    return worker.status();
+  }
+  seat.SetWorker(worker->get());
+
+  std::thread joining([&] { seat.SetJoined((*worker)->Join()); });
+  Attend(seat, **worker);
+  joining.join();
+
+  absl::Status result = seat.joined().value_or(absl::OkStatus());
+  result.Update((*worker)->failure());
+  (*worker)->Close(Worker::kWorld);
+  local.reset();
+  return result;
+}
+
+}  // namespace ringmend

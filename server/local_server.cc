@@ -1,0 +1,152 @@
+#include "server/local_server.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "collectives/interrupt.h"
+#include "collectives/socket.h"
+#include "ringmend/v1/local.pb.h"
+#include "server/local_session.h"
+
+namespace ringmend {
+namespace {
+
+namespace local = v1::local;
+
+constexpr size_t kMostConnections = 1024;
+
+bool Parse(absl::string_view message, local::Request& request) {
+  return request.ParseFromArray(message.data(), static_cast<int>(message.size()));
+}
+
+absl::Status Admit(const local::Hello& hello, Seat& seat) {
+  if (hello.version() != RINGMEND_VERSION) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the daemon is Ringmend " RINGMEND_VERSION ", but its client is ",
+                     hello.version(), "; start the daemon from the client's release"));
+  }
+  return seat.Claim({hello.settings().begin(), hello.settings().end()});
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const std::string& name,
+                                                                Seat& seat) {
+  RINGMEND_TRY(UnixAddress::Parse(name).status());
+  if (ConnectUnix(name).ok()) {
+    return absl::AlreadyExistsError(
+        absl::StrCat("cannot listen on unix:", name, ": it is already in use by another daemon"));
+  }
+  const bool has_file = name[0] != '@';
+  if (struct stat facts{};
+      has_file && lstat(name.c_str(), &facts) == 0 && S_ISSOCK(facts.st_mode)) {
+    unlink(name.c_str());
+  }
+  absl::StatusOr<Fd> listener = ListenUnix(name);
+  if (!listener.ok()) return listener.status();
+  if (has_file) chmod(name.c_str(), S_IRUSR | S_IWUSR);
+  return std::unique_ptr<LocalServer>(new LocalServer(name, *std::move(listener), seat));
+}
+
+LocalServer::LocalServer(std::string name, Fd listener, Seat& seat)
+    : name_(std::move(name)), listener_(std::move(listener)), seat_(seat) {
+  getentropy(&key_, sizeof key_);
+  thread_ = std::thread([this] { Accept(); });
+}
+
+LocalServer::~LocalServer() {
+  const absl::Status stopping = absl::CancelledError("its daemon is stopping");
+  waiter_.Abort(stopping);
+  thread_.join();
+  if (name_[0] != '@') unlink(name_.c_str());
+  for (Connection& connection : connections_) connection.waiter.Abort(stopping);
+  for (Connection& connection : connections_) connection.thread.join();
+}
+
+void LocalServer::Accept() {
+  for (pollfd fd{.fd = listener_.get(), .events = POLLIN}; waiter_.Sleep({&fd, 1}).ok();) {
+    connections_.remove_if([](Connection& connection) {
+      if (!connection.over) return false;
+      connection.thread.join();
+      return true;
+    });
+    if (fd.revents == 0) continue;
+    Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!socket && errno != EAGAIN) waiter_.Sleep().IgnoreError();
+    if (!socket || connections_.size() == kMostConnections) continue;
+    Connection& connection = connections_.emplace_back(std::move(socket));
+    connection.thread = std::thread([this, &connection] {
+      Serve(connection);
+      connection.over = true;
+    });
+  }
+}
+
+void LocalServer::Serve(Connection& connection) {
+  Wire& wire = connection.wire;
+  Waiter& waiter = connection.waiter;
+  const auto refuse = [&](const absl::Status& why) { SendDone(wire, waiter, why).IgnoreError(); };
+  if (!wire.TrustedPeer()) {
+    return refuse(absl::PermissionDeniedError("the daemon serves only the user who started it"));
+  }
+  local::Request request;
+  const absl::StatusOr<absl::string_view> first = wire.Receive(waiter);
+  if (!first.ok() || !Parse(*first, request)) return;
+
+  if (request.has_hello()) {
+    const absl::Status admitted = Admit(request.hello(), seat_);
+    return admitted.ok() ? ServeTrainer(connection) : refuse(admitted);
+  }
+  if (request.attach().key() != key_ || seat_.joined() != absl::OkStatus()) return;
+  const absl::Status end = ServeSession(seat_.worker(), wire, waiter, request.attach().region());
+  if (absl::IsInvalidArgument(end)) {
+    seat_.Lose(absl::StrCat("its daemon cannot serve its trainer: ", end.message()));
+  }
+}
+
+void LocalServer::ServeTrainer(Connection& connection) {
+  const Settings& settings = seat_.settings();
+  Wire& wire = connection.wire;
+  local::Reply reply;
+  local::Welcome& welcome = *reply.mutable_welcome();
+  welcome.set_rank(settings.rank);
+  welcome.set_key(key_);
+  welcome.set_beat_nanos(absl::ToInt64Nanoseconds(settings.probe_interval));
+  welcome.set_silence_nanos(absl::ToInt64Nanoseconds(settings.failure_timeout));
+  absl::Status end = wire.Send(reply.SerializeAsString(), connection.waiter);
+
+  std::atomic<bool> over = false;
+  std::thread herald([&] {
+    std::optional<absl::Status> joined;
+    while (!joined && !over) joined = seat_.AwaitJoined(kInterruptInterval);
+    if (!joined) return;
+    Waiter waiter([](absl::Duration) { return absl::CancelledError("no room"); });
+    if (!joined->ok()) return SendDone(wire, waiter, *joined).IgnoreError();
+    const std::shared_ptr<Team> world = seat_.worker().Find(Worker::kWorld);
+    SendDone(wire, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
+  });
+  const auto hear = [&](absl::string_view message) {
+    local::Request request;
+    if (!Parse(message, request) || !request.has_abort()) {
+      return absl::InvalidArgumentError("it sent a malformed request");
+    }
+    seat_.Lose(request.abort());
+    return absl::OkStatus();
+  };
+  if (end.ok()) {
+    end =
+        wire.Converse({settings.probe_interval, settings.failure_timeout}, connection.waiter, hear);
+  }
+  seat_.Lose(absl::StrCat("its trainer was lost: ", end.message()));
+  over = true;
+  herald.join();
+  seat_.Vacate();
+}
+
+}  // namespace ringmend

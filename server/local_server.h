@@ -1,0 +1,50 @@
+// A daemon's Unix socket, with a thread for each connection. See proto/ringmend/v1/local.proto.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "collectives/fd.h"
+#include "collectives/shm/wire.h"
+#include "collectives/waiter.h"
+#include "server/seat.h"
+
+namespace ringmend {
+
+class LocalServer {
+ public:
+  // `name` is a path or "@NAME". A file that an earlier daemon left is replaced; a live one is not.
+  static absl::StatusOr<std::unique_ptr<LocalServer>> Start(const std::string& name, Seat& seat);
+  // Waits for its threads, so any call that they run must have been aborted.
+  ~LocalServer();
+
+ private:
+  struct Connection {
+    explicit Connection(Fd socket) : wire(std::move(socket)) {}
+
+    Wire wire;
+    Waiter waiter;
+    std::atomic<bool> over = false;
+    std::thread thread;
+  };
+
+  LocalServer(std::string name, Fd listener, Seat& seat);
+  void Accept();
+  void Serve(Connection& connection);
+  void ServeTrainer(Connection& connection);
+
+  const std::string name_;
+  const Fd listener_;
+  Seat& seat_;
+  uint64_t key_ = 0;
+  Waiter waiter_;
+  std::list<Connection> connections_;  // For the accepting thread alone, until it has ended.
+  std::thread thread_;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,61 @@
+// Opens the best link to each peer. Of two workers the lower rank dials, and the link waits at the
+// other until a call asks for it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "collectives/acceptor.h"
+#include "collectives/router.h"
+#include "server/control.h"
+#include "server/crowd.h"
+#include "server/settings.h"
+
+namespace ringmend {
+
+// Thread-safe, once Listen has returned.
+class Mesh {
+ public:
+  explicit Mesh(const Settings& settings) : settings_(settings) {}
+
+  // Opens the sockets that the `transport` setting needs, and fills in the card. After an error
+  // the card is still good for all other transports.
+  absl::Status Listen();
+  void StopListening();
+  const Card& card() const { return card_; }
+
+  // Fails if `transport` cannot join this worker to one of `cards`.
+  absl::Status CheckReach(const std::vector<Card>& cards) const;
+  // `cards` are those of the whole job, in any order, and must include every member's.
+  Placement Place(const Members& members, const std::vector<Card>& cards) const;
+
+  // Both ends name the same `channel`. An error is the waiter's, or a LinkFailure.
+  absl::StatusOr<std::unique_ptr<Link>> Open(Control& control, const Card& peer, uint64_t channel,
+                                             Waiter& waiter);
+  void Park(const LinkHello& hello, std::unique_ptr<Link> link);
+
+ private:
+  bool UsesShm() const;
+  absl::StatusOr<std::unique_ptr<Link>> Dial(Control& control, const Card& peer,
+                                             const LinkHello& hello, Waiter& waiter);
+
+  const Settings& settings_;
+  Card card_;
+  Crowd crowd_;
+
+  absl::Mutex mutex_;
+  // By channel and dialler.
+  std::map<std::pair<uint64_t, int64_t>, std::unique_ptr<Link>> parked_ ABSL_GUARDED_BY(mutex_);
+  std::set<Incarnation> without_tcp_ ABSL_GUARDED_BY(mutex_);
+
+  std::unique_ptr<Acceptor> shm_;
+  std::unique_ptr<Acceptor> tcp_;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,65 @@
+// One group, as its worker runs it.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "collectives/call.h"
+#include "collectives/stage.h"
+#include "server/control.h"
+#include "server/crowd.h"
+#include "server/finishes.h"
+#include "server/matchbox.h"
+#include "server/mesh.h"
+#include "server/settings.h"
+
+namespace ringmend {
+
+// What the teams of one worker share.
+struct Site {
+  explicit Site(Settings given) : settings(std::move(given)) {}
+
+  const Settings settings;
+  Mesh mesh{settings};
+  Crowd crowd;  // Is nudged by every letter, finish and failure.
+  Matchbox matchbox;
+  Finishes finishes;
+  std::unique_ptr<Control> control;
+  std::vector<Card> cards;  // By rank, as they were when this worker joined.
+  // Takes this rank out of the job.
+  std::function<void(const std::string& reason)> leave;
+};
+
+// Thread-safe. Its worker must outlive it.
+class Team {
+ public:
+  virtual ~Team() = default;
+
+  virtual GroupId id() const = 0;
+  virtual Members members() const = 0;
+
+  // Runs a call that CheckCall accepts, on the calling thread. Collectives run one at a time;
+  // transfers run beside them and beside each other.
+  virtual absl::StatusOr<Outcome> Run(const Call& call, Pager* pager) = 0;
+
+  // The rest is for the worker.
+
+  // Shows that data moves between all members, before the first call.
+  virtual absl::Status Prove() = 0;
+  // Fails pending and later calls. The first cause sticks.
+  virtual void Abort(const absl::Status& cause) = 0;
+  // Some rank has finished.
+  virtual void Nudge() = 0;
+  // After Abort: waits for a pending collective, and closes the links.
+  virtual void Disband() = 0;
+
+  virtual Sequence begun() const = 0;
+  virtual Sequence completed() const = 0;
+  // "all_reduce (call 7)" while one is pending, and otherwise empty.
+  virtual std::string Pending() const = 0;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,141 @@
+#include "server/team_strict.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+
+namespace ringmend {
+namespace {
+
+// Too many to ride with the roll call.
+constexpr int64_t kProofElements = 8192;
+
+}  // namespace
+
+StrictTeam::StrictTeam(Site& site, GroupId id, Members members)
+    : site_(site),
+      id_(id),
+      members_(std::move(members)),
+      waiter_([this](absl::Duration waited) { return Oversee(waited); }),
+      host_(NewCommunicator(members_, static_cast<uint64_t>(id), waiter_)) {}
+
+std::unique_ptr<HostCommunicator> StrictTeam::NewCommunicator(const Members& members,
+                                                              uint64_t channel, Waiter& waiter) {
+  const auto open = [this, channel, &waiter](int rank) {
+    return site_.mesh.Open(*site_.control, site_.cards[rank], channel, waiter);
+  };
+  return std::make_unique<HostCommunicator>(site_.mesh.Place(members, site_.cards), open, waiter);
+}
+
+absl::StatusOr<Outcome> StrictTeam::Run(const Call& call, Pager* pager) {
+  if (call.tensor_count() > 0 && call.tensor(0).device.type != DeviceType::kHost) {
+    return absl::InvalidArgumentError("this build of Ringmend takes no GPU tensors");
+  }
+  if (IsTransfer(call.verb)) return Transfer(call, pager);
+  const std::lock_guard lock(running_);
+  if (waiter_.aborted()) return waiter_.status();
+  const Sequence sequence = Next(begun());
+  const absl::Status status = RunCollective(call, sequence, pager);
+  if (status.ok()) return Outcome{members_};
+  return Extended(
+      status, absl::StrCat("; in call ", static_cast<uint64_t>(sequence), ", ", Describe(call)));
+}
+
+// The proof is call zero, so that the user's calls count from one.
+absl::Status StrictTeam::Prove() {
+  std::vector<int32_t> ones(kProofElements, 1);
+  const Call call{.verb = Verb::kAllReduce,
+                  .timeout = site_.settings.join_timeout,
+                  .outputs = {Tensor(ones.data(), DType::kInt32, {kProofElements})}};
+  const std::lock_guard lock(running_);
+  if (waiter_.aborted()) return waiter_.status();
+  RINGMEND_TRY(RunCollective(call, Sequence{}, nullptr));
+  if (std::ranges::count(ones, std::ssize(members_)) == kProofElements) return absl::OkStatus();
+  return Fail(absl::DataLossError("the first all-reduce gave a wrong sum"));
+}
+
+absl::Status StrictTeam::RunCollective(const Call& call, Sequence sequence, Pager* pager) {
+  verb_.store(call.verb, std::memory_order_relaxed);
+  begun_.store(sequence, std::memory_order_relaxed);
+  patience_ = Patience(site_.settings, call);
+  const absl::Status status = host_->Run(call, static_cast<uint64_t>(sequence), pager);
+  if (!status.ok()) return Fail(AwaitVerdict(status, waiter_));
+  completed_.store(sequence, std::memory_order_relaxed);
+  return absl::OkStatus();
+}
+
+absl::Status StrictTeam::Oversee(absl::Duration waited) {
+  std::vector<int> gone = site_.finishes.Before(id_, begun(), members_);
+  if (!gone.empty()) {
+    // Any others may have finished only because the first one's finish failed their calls.
+    gone.resize(1);
+    return HasFinished(gone);
+  }
+  return patience_.Check(waited, [this] {
+    return site_.control->Late(id_, begun(), {members_.begin(), members_.end()});
+  });
+}
+
+absl::Status StrictTeam::HasFinished(const std::vector<int>& ranks) const {
+  const std::string text = ranks.size() == 1
+                               ? absl::StrCat(" has finished (", site_.cards[ranks[0]].address, ")")
+                               : " have finished";
+  return Blaming(absl::UnavailableError(NameRanks(ranks) + text), ranks);
+}
+
+// A broken link only says that the peer has stopped, which it also does on hearing of a failure
+// elsewhere. News of the real cause is then on its way.
+absl::Status StrictTeam::AwaitVerdict(const absl::Status& failure, Waiter& waiter) {
+  const std::optional<int> peer = PeerOfLinkFailure(failure);
+  if (!peer) return failure;
+  site_.control->Suspect(Rank{*peer});
+  const absl::Duration deadline = Uptime() + 3 * site_.settings.failure_timeout;
+  while (Uptime() < deadline) {
+    waiter.Restart();
+    RINGMEND_TRY(waiter.Sleep());
+  }
+  const std::string seen = absl::StrCat("it answers probes, but rank ", site_.settings.rank,
+                                        " cannot exchange data with it: ", failure.message());
+  site_.control->AnnounceLoss(Rank{*peer}, seen);
+  return Blaming(
+      absl::UnavailableError(absl::StrCat(
+          "lost ", NameWorker(site_.settings, *peer, site_.cards[*peer].address), ": ", seen)),
+      {*peer});
+}
+
+// Ends the group, tells whoever would not find out otherwise, and returns the first cause.
+absl::Status StrictTeam::Fail(const absl::Status& failure) {
+  if (waiter_.aborted()) return waiter_.status();
+  Abort(failure);
+  if (absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure)) {
+    site_.control->AnnounceFailure(id_, failure);
+  } else if (!absl::IsUnavailable(failure)) {
+    site_.leave(std::string(failure.message()));
+    return waiter_.status();
+  }
+  Log(site_.settings.rank, failure.message());
+  return waiter_.status();
+}
+
+void StrictTeam::Abort(const absl::Status& cause) {
+  waiter_.Abort(cause);
+  site_.crowd.Nudge();
+}
+
+void StrictTeam::Disband() {
+  const std::lock_guard running(running_);
+  host_.reset();
+  absl::MutexLock lock(&lanes_mutex_);
+  lanes_.clear();
+}
+
+std::string StrictTeam::Pending() const {
+  const Sequence sequence = begun();
+  if (sequence == completed() || waiter_.aborted()) return "";
+  return absl::StrCat(NameOf(verb_.load(std::memory_order_relaxed)), " (call ",
+                      static_cast<uint64_t>(sequence), ")");
+}
+
+}  // namespace ringmend

@@ -1,0 +1,68 @@
+// A group under on-failure=abort: its first failure is its end.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+
+#include "absl/synchronization/mutex.h"
+#include "collectives/host_communicator.h"
+#include "collectives/waiter.h"
+#include "server/patience.h"
+#include "server/team.h"
+
+namespace ringmend {
+
+class StrictTeam final : public Team {
+ public:
+  StrictTeam(Site& site, GroupId id, Members members);
+
+  GroupId id() const override { return id_; }
+  Members members() const override { return members_; }
+  absl::StatusOr<Outcome> Run(const Call& call, Pager* pager) override;
+  absl::Status Prove() override;
+  void Abort(const absl::Status& cause) override;
+  void Nudge() override { waiter_.Nudge(); }
+  void Disband() override;
+  Sequence begun() const override { return begun_.load(std::memory_order_relaxed); }
+  Sequence completed() const override { return completed_.load(std::memory_order_relaxed); }
+  std::string Pending() const override;
+
+ private:
+  // The transfers from one member to another.
+  struct Lane;
+
+  std::unique_ptr<HostCommunicator> NewCommunicator(const Members& members, uint64_t channel,
+                                                    Waiter& waiter);
+  absl::Status RunCollective(const Call& call, Sequence sequence, Pager* pager);
+  absl::Status Oversee(absl::Duration waited);
+  absl::Status HasFinished(const std::vector<int>& ranks) const;
+  absl::Status AwaitVerdict(const absl::Status& failure, Waiter& waiter);
+  absl::Status Fail(const absl::Status& failure);
+
+  // In team_transfer.cc.
+  absl::StatusOr<Outcome> Transfer(const Call& call, Pager* pager);
+  absl::Status OverseeMatch(const Call& call, Patience& patience, absl::Duration waited);
+  absl::Status Carry(const Call& call, int peer, uint64_t ticket, Pager* pager);
+  std::shared_ptr<Lane> LaneWith(Verb verb, int peer);
+
+  Site& site_;
+  const GroupId id_;
+  const Members members_;
+  Waiter waiter_;  // Of collectives. Its abort is the group's.
+  std::atomic<Sequence> begun_{};
+  std::atomic<Sequence> completed_{};
+  std::atomic<Verb> verb_{};
+
+  std::mutex running_;  // Held through a collective. Guards these two.
+  std::unique_ptr<HostCommunicator> host_;
+  Patience patience_;
+
+  absl::Mutex lanes_mutex_;
+  std::map<std::pair<Verb, int>, std::shared_ptr<Lane>> lanes_ ABSL_GUARDED_BY(lanes_mutex_);
+};
+
+}  // namespace ringmend

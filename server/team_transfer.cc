@@ -1,0 +1,114 @@
+// Send and receive. Once the two are matched, they are a broadcast in a group of two.
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "collectives/signature.h"
+#include "server/team_strict.h"
+
+namespace ringmend {
+namespace {
+
+constexpr Sequence kEver{std::numeric_limits<uint64_t>::max()};
+
+}  // namespace
+
+struct StrictTeam::Lane {
+  Lane(StrictTeam& team, int sender, int receiver, int peer)
+      : waiter([this, &team, peer](absl::Duration waited) {
+          if (team.waiter_.aborted()) return team.waiter_.status();
+          // Until the link breaks, what the peer sent before it finished may still come.
+          const std::vector<int> gone =
+              broken ? team.site_.finishes.Before(team.id_, kEver, Members({peer}))
+                     : std::vector<int>();
+          if (!gone.empty()) return team.HasFinished(gone);
+          return patience.Check(waited, [peer] { return std::vector{peer}; });
+        }),
+        communicator(team.NewCommunicator(
+            Members({std::min(sender, receiver), std::max(sender, receiver)}),
+            Mix(Mix(static_cast<uint64_t>(team.id_), sender + 1), receiver + 1), waiter)) {}
+
+  std::atomic<uint64_t> issued = 0;   // Tickets, by the receiver.
+  std::atomic<uint64_t> serving = 0;  // Its holder owns the rest.
+  Patience patience;
+  bool broken = false;
+  Waiter waiter;
+  const std::unique_ptr<HostCommunicator> communicator;
+};
+
+std::shared_ptr<StrictTeam::Lane> StrictTeam::LaneWith(Verb verb, int peer) {
+  const int rank = site_.settings.rank;
+  absl::MutexLock lock(&lanes_mutex_);
+  std::shared_ptr<Lane>& lane = lanes_[{verb, peer}];
+  if (!lane) {
+    lane = verb == Verb::kSend ? std::make_shared<Lane>(*this, rank, peer, peer)
+                               : std::make_shared<Lane>(*this, peer, rank, peer);
+  }
+  return lane;
+}
+
+absl::StatusOr<Outcome> StrictTeam::Transfer(const Call& call, Pager* pager) {
+  if (waiter_.aborted()) return waiter_.status();
+  const bool sends = call.verb == Verb::kSend;
+  Matchbox::Slip slip{.tag = call.tag, .group = id_};
+  if (sends) site_.control->Post(Rank{call.root}, slip.AsLetter());
+
+  Patience patience(site_.settings, call);
+  Waiter waiter([&](absl::Duration waited) { return OverseeMatch(call, patience, waited); });
+  std::optional<Matchbox::Arrival> match;
+  absl::Status status = site_.crowd.Await(waiter, [&] {
+    const Matchbox::Kind kind = sends ? Matchbox::Kind::kAccept : Matchbox::Kind::kOffer;
+    match = site_.matchbox.Take(kind, id_, call.root, call.tag);
+    return match && IndexOf(members_, match->from) >= 0;
+  });
+
+  if (status.ok() && match) {
+    if (!sends) {
+      slip.kind = Matchbox::Kind::kAccept;
+      slip.ticket = LaneWith(call.verb, match->from)->issued++;
+      site_.control->Post(Rank{match->from}, slip.AsLetter());
+    }
+    status = Carry(call, match->from, sends ? match->slip.ticket : slip.ticket, pager);
+    if (status.ok()) return Outcome{sends ? members_ : Members({match->from})};
+  }
+  // Members that remain may go on with transfers among themselves, after one has finished.
+  if (match || !absl::IsUnavailable(status)) status = Fail(status);
+  return Extended(status, absl::StrCat("; in ", Describe(call)));
+}
+
+absl::Status StrictTeam::OverseeMatch(const Call& call, Patience& patience, absl::Duration waited) {
+  if (waiter_.aborted()) return waiter_.status();
+  std::vector<int> awaited = {call.root};
+  if (call.root == kAnySource) {
+    awaited.assign(members_.begin(), members_.end());
+    std::erase(awaited, site_.settings.rank);
+  }
+  if (site_.finishes.Before(id_, kEver, Members(awaited)).size() == awaited.size()) {
+    return HasFinished(awaited);
+  }
+  return patience.Check(waited, [&] { return awaited; });
+}
+
+absl::Status StrictTeam::Carry(const Call& call, int peer, uint64_t ticket, Pager* pager) {
+  const std::shared_ptr<Lane> lane = LaneWith(call.verb, peer);
+  if (lane->serving != ticket) {
+    // The transfers ahead have their own timeouts, and a failure of one ends the group.
+    Waiter waiter([this](absl::Duration) { return waiter_.status(); });
+    RINGMEND_TRY(site_.crowd.Await(waiter, [&] { return lane->serving == ticket; }));
+  }
+  {
+    const Crowd::Place place(site_.crowd, lane->waiter);
+    lane->patience = Patience(site_.settings, call);
+    const absl::Status status = lane->communicator->Run(call, ticket + 1, pager);
+    lane->broken = !status.ok();
+    if (lane->broken) return AwaitVerdict(status, lane->waiter);
+  }
+  ++lane->serving;
+  site_.crowd.Nudge();
+  return absl::OkStatus();
+}
+
+}  // namespace ringmend

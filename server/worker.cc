@@ -1,0 +1,202 @@
+#include "server/worker.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/errors.h"
+#include "collectives/signature.h"
+#include "server/team_strict.h"
+
+namespace ringmend {
+namespace {
+
+absl::Status Closed() { return absl::CancelledError("the group is closed"); }
+
+absl::Status CheckSubset(const std::vector<int>& ranks, const Members& parent, int own) {
+  const auto refuse = [](int rank, absl::string_view problem) {
+    return absl::InvalidArgumentError(absl::StrCat("subgroup: rank ", rank, problem));
+  };
+  for (const int rank : ranks) {
+    if (IndexOf(parent, rank) < 0) return refuse(rank, " is not in this group");
+  }
+  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
+    return refuse(*twice, " is listed twice");
+  }
+  if (std::ranges::binary_search(ranks, own)) return absl::OkStatus();
+  return refuse(own, " is not among the ranks, and only they make the subgroup");
+}
+
+}  // namespace
+
+Worker::Worker(Settings settings) : site_(std::move(settings)) {
+  site_.leave = [this](const std::string& reason) { Abort(reason); };
+}
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(Settings settings,
+                                                      const std::vector<grpc::Service*>& services) {
+  std::unique_ptr<Worker> worker(new Worker(std::move(settings)));
+  Site& site = worker->site_;
+  const absl::Status listening = site.mesh.Listen();
+  // An address that cannot be bound is better explained by this.
+  auto control = Control::Start(site.settings, site.mesh.card(), *worker, services);
+  if (!control.ok()) return control.status();
+  site.control = *std::move(control);
+  RINGMEND_TRY(listening);
+  return worker;
+}
+
+Worker::~Worker() {
+  std::map<GroupId, std::shared_ptr<Team>> teams;
+  {
+    absl::MutexLock lock(&mutex_);
+    teams.swap(teams_);
+  }
+  if (site_.control) site_.control->Flush();
+  // Links go first, so that stopping the server delivers what they still hold.
+  for (const auto& [id, team] : teams) team->Disband();
+  site_.mesh.StopListening();
+  site_.control.reset();
+}
+
+absl::Status Worker::Join() {
+  absl::StatusOr<std::vector<Card>> cards = site_.control->Join(joining_);
+  if (!cards.ok()) return cards.status();
+  RINGMEND_TRY(site_.mesh.CheckReach(*cards));
+  site_.cards = *std::move(cards);
+
+  std::vector<int> ranks(site_.cards.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::shared_ptr<Team> world;
+  {
+    absl::MutexLock lock(&mutex_);
+    world = AddTeam(kWorld, Members(std::move(ranks)));
+  }
+  RINGMEND_TRY(world->Prove());
+  site_.control->SetReady();
+  return absl::OkStatus();
+}
+
+std::shared_ptr<Team> Worker::AddTeam(GroupId id, Members members) {
+  auto team = std::make_shared<StrictTeam>(site_, id, std::move(members));
+  if (const auto node = group_failures_.extract(id)) team->Abort(node.mapped());
+  if (!failure_.ok()) team->Abort(failure_);
+  return teams_[id] = team;
+}
+
+std::shared_ptr<Team> Worker::Find(GroupId group) {
+  absl::MutexLock lock(&mutex_);
+  const auto found = teams_.find(group);
+  return found == teams_.end() || completed_.contains(group) ? nullptr : found->second;
+}
+
+absl::StatusOr<std::shared_ptr<Team>> Worker::Subgroup(GroupId parent, std::vector<int> ranks) {
+  const std::shared_ptr<Team> team = Find(parent);
+  if (!team) return Closed();
+  std::ranges::sort(ranks);
+  RINGMEND_TRY(CheckSubset(ranks, team->members(), site_.settings.rank));
+  auto hash = static_cast<uint64_t>(parent);
+  for (const int rank : ranks) hash = Mix(hash, rank);
+
+  absl::MutexLock lock(&mutex_);
+  RINGMEND_TRY(failure_);
+  if (gone_) return Closed();
+  return AddTeam(GroupId{Mix(hash, subgroups_[hash]++)}, Members(std::move(ranks)));
+}
+
+void Worker::Close(GroupId group) {
+  Finish finish{.all = group == kWorld};
+  std::shared_ptr<Team> subgroup;
+  bool announce = false;
+  {
+    absl::MutexLock lock(&mutex_);
+    for (const auto& [id, team] : teams_) {
+      if (!finish.all && id != group) continue;
+      team->Abort(Closed());
+      finish.completed[id] = completed_[id] = team->completed();
+    }
+    // The world's links stay until the worker stops.
+    if (finish.all) {
+      finish.completed = completed_;
+    } else if (auto node = teams_.extract(group)) {
+      subgroup = node.mapped();
+    }
+    announce = !gone_ && (finish.all || subgroup);
+    gone_ = gone_ || finish.all;
+  }
+  if (announce) site_.control->AnnounceFinish(finish);
+  if (subgroup) subgroup->Disband();
+}
+
+void Worker::Abort(const std::string& reason) {
+  {
+    absl::MutexLock lock(&mutex_);
+    if (std::exchange(gone_, true)) return;
+  }
+  const absl::Status cause = absl::CancelledError(absl::StrCat("this rank has left: ", reason));
+  FailJob(cause);
+  site_.control->AnnounceLoss(Rank{site_.settings.rank}, reason);
+}
+
+absl::Status Worker::failure() const {
+  absl::MutexLock lock(&mutex_);
+  return failure_;
+}
+
+void Worker::FailJob(const absl::Status& cause) {
+  absl::MutexLock lock(&mutex_);
+  if (!failure_.ok()) return;
+  failure_ = cause;
+  std::vector<std::string> pending;
+  for (const auto& [id, team] : teams_) {
+    if (std::string call = team->Pending(); !call.empty()) pending.push_back(std::move(call));
+  }
+  // Before any call can fail, since a launcher may end this process as soon as one does.
+  Log(site_.settings.rank, absl::StrCat(cause.message(), pending.empty() ? "" : "; pending: ",
+                                        absl::StrJoin(pending, ", ")));
+  joining_.Abort(cause);
+  for (const auto& [id, team] : teams_) team->Abort(cause);
+}
+
+void Worker::OnLost(Rank /*rank*/, const absl::Status& cause) {
+  {
+    absl::MutexLock lock(&mutex_);
+    if (gone_) return;
+  }
+  FailJob(cause);
+}
+
+void Worker::OnFinished(Rank rank, const Finish& finish) {
+  site_.finishes.Add(rank, finish);
+  site_.crowd.Nudge();
+  absl::MutexLock lock(&mutex_);
+  for (const auto& [id, team] : teams_) team->Nudge();
+}
+
+void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = teams_.find(group); found != teams_.end()) {
+    found->second->Abort(cause);
+  } else {
+    group_failures_.emplace(group, cause);
+  }
+}
+
+void Worker::OnLetter(Rank from, const std::string& letter) {
+  if (site_.matchbox.Deliver(ToInt(from), letter)) site_.crowd.Nudge();
+}
+
+void Worker::OnLink(const LinkHello& hello, std::unique_ptr<Link> link) {
+  site_.mesh.Park(hello, std::move(link));
+}
+
+Sequence Worker::Begun(GroupId group) {
+  absl::MutexLock lock(&mutex_);
+  if (const auto found = teams_.find(group); found != teams_.end()) return found->second->begun();
+  const auto closed = completed_.find(group);
+  return closed == completed_.end() ? Sequence{} : closed->second;
+}
+
+}  // namespace ringmend
