@@ -15,7 +15,7 @@ bool Scheduler::OnOwnThread() { return on_own_thread; }
 
 bool Scheduler::TryEnter(const Lane& lane) {
   const std::lock_guard lock(mutex_);
-  if (closed_ || lanes_.size() > kMostLanes) return false;
+  if (closed_ || IsFull(lane)) return false;
   if (std::exchange(lanes_[lane].busy, true)) return false;
   ++busy_lanes_;
   return true;
@@ -34,7 +34,7 @@ void Scheduler::Leave(const Lane& lane) {
 absl::Status Scheduler::Submit(const Lane& lane, std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   if (closed_) return absl::CancelledError("the group is closed");
-  if (lanes_.size() > kMostLanes && !lanes_.contains(lane)) {
+  if (IsFull(lane)) {
     return absl::InvalidArgumentError(
         absl::StrCat("sends and receives are pending for the limit of ", kMostLanes,
                      " different peers and tags"));

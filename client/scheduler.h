@@ -57,6 +57,9 @@ class Scheduler {
   };
   using Entry = std::map<Lane, Queue>::iterator;
 
+  bool IsFull(const Lane& lane) const {
+    return lanes_.size() > kMostLanes && !lanes_.contains(lane);
+  }
   void Dispatch(Entry entry);
   void Retire(Entry entry);
   void Serve();

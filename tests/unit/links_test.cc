@@ -1,0 +1,134 @@
+#include <cstring>
+#include <thread>
+#include <vector>
+
+#include "collectives/pump.h"
+#include "collectives/shm/region.h"
+#include "collectives/shm/segment.h"
+#include "collectives/shm/wire.h"
+#include "collectives/socket.h"
+#include "gtest/gtest.h"
+#include "tests/unit/link_pair.h"
+
+namespace ringmend::test {
+namespace {
+
+constexpr size_t kLoan = size_t{64} << 10;
+
+std::shared_ptr<Region> Filled(int value) {
+  std::shared_ptr<Region> region = Region::Create(kLoan, Region::Use::kLend).value();
+  std::memset(region->data(), value, kLoan);
+  return region;
+}
+
+absl::Status ReadAll(Link& link, MutableBytes out, Waiter& waiter) {
+  Pump pump(waiter, /*may_spin=*/false);
+  size_t done = 0;
+  return pump.Run([&] { return pump.Read({7, &link}, out, done); });
+}
+
+class Links : public testing::TestWithParam<LinkKind> {};
+INSTANTIATE_TEST_SUITE_P(, Links, testing::Values(LinkKind::kShm, LinkKind::kTcp));
+
+TEST_P(Links, DeliverWhatWasWrittenBeforeThePeerWentAndThenBreak) {
+  LinkPair pair = NewLinkPair(GetParam());
+  const int sent = 1234;
+  ASSERT_EQ(pair[0]->Write(BytesIn(sent)), sizeof sent);
+  pair[0].reset();
+
+  Waiter waiter;
+  int received = 0;
+  ASSERT_EQ(ReadAll(*pair[1], WritableBytesIn(received), waiter), absl::OkStatus());
+  EXPECT_EQ(received, sent);
+  EXPECT_EQ(PeerOfLinkFailure(ReadAll(*pair[1], WritableBytesIn(received), waiter)), 7);
+}
+
+TEST_P(Links, AnAbortEndsAWaitWithItsCause) {
+  const LinkPair pair = NewLinkPair(GetParam());
+  std::promise<void> asleep;
+  bool told = false;
+  Waiter waiter([&](absl::Duration) {
+    if (!std::exchange(told, true)) asleep.set_value();
+    return absl::OkStatus();
+  });
+  const std::jthread aborter([&] {
+    asleep.get_future().wait();
+    waiter.Abort(absl::UnavailableError("first"));
+    waiter.Abort(absl::UnavailableError("second"));
+  });
+  int received = 0;
+  EXPECT_EQ(ReadAll(*pair[1], WritableBytesIn(received), waiter), absl::UnavailableError("first"));
+}
+
+TEST(TcpLink, IsRefusedWithTheWrongSecret) {
+  const TcpListener listener =
+      ListenTcp("127.0.0.1", {1}, [](const LinkHello&, std::unique_ptr<Link>) { FAIL(); }).value();
+  Waiter waiter;
+  const auto link = DialTcp("127.0.0.1", listener.port, {.secret = {2}}, absl::Seconds(30), waiter);
+  EXPECT_EQ(link.status().code(), absl::StatusCode::kNotFound);
+}
+
+TEST(ShmLink, LendsSharedMemoryInPlace) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  const std::shared_ptr<Region> region = Filled(1);
+  ASSERT_EQ(pair[0]->Lend({region->data(), kLoan}), kLoan);
+  region->data()[0] = std::byte{9};
+  EXPECT_EQ(pair[1]->Peek(kLoan)[0], std::byte{9});
+  EXPECT_FALSE(pair[0]->Flushed());
+  EXPECT_TRUE(pair[1]->Consume(kLoan));
+  EXPECT_TRUE(pair[0]->Flushed());
+}
+
+TEST(ShmLink, AReadOfRevokedMemoryDoesNotCount) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  const std::shared_ptr<Region> region = Filled(1);
+  ASSERT_EQ(pair[0]->Lend({region->data(), kLoan}), kLoan);
+  ASSERT_EQ(pair[1]->Peek(kLoan).size(), kLoan);
+  pair[0]->Revoke();
+  EXPECT_FALSE(pair[1]->Consume(kLoan));
+  EXPECT_TRUE(pair[1]->Broken());
+}
+
+TEST(ShmLink, LendsMoreRegionsThanItKeepsMapped) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  std::vector<std::shared_ptr<Region>> regions;
+  for (size_t i = 0; i < shm::kShelves + 3; ++i) regions.push_back(Filled(static_cast<int>(i)));
+  for (size_t turn = 0; turn < 2 * regions.size(); ++turn) {
+    const size_t i = turn % regions.size();
+    ASSERT_EQ(pair[0]->Lend({regions[i]->data(), kLoan}), kLoan);
+    std::vector<std::byte> out(kLoan);
+    ASSERT_EQ(pair[1]->Read(out), kLoan);
+    ASSERT_EQ(out.back(), static_cast<std::byte>(i));
+  }
+}
+
+TEST(Region, APrivateCopyKeepsItsBytesAndIsOutOfOthersReach) {
+  const std::shared_ptr<Region> region = Filled(5);
+  const auto other = Region::Adopt(Fd(dup(region->fd())), Region::Use::kLink).value();
+  region->Privatize();
+  other->data()[0] = std::byte{6};
+  EXPECT_EQ(region->data()[0], std::byte{5});
+  EXPECT_EQ(Region::Find({region->data(), kLoan}), nullptr);
+}
+
+TEST(Wire, CarriesLongMessagesAndFilesAndRefusesOversizedOnes) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  Wire near{Fd(ends[0])};
+  Wire far{Fd(ends[1])};
+  const std::string message(size_t{3} << 20, 'x');
+  const std::shared_ptr<Region> region = Filled(4);
+  const std::jthread sender([&] {
+    Waiter waiter;
+    EXPECT_EQ(near.Send(message, waiter, region->fd()), absl::OkStatus());
+    const uint32_t length = Wire::kMaxMessageBytes + 1;
+    for (pollfd fd{ends[0], POLLOUT}; SendSome(ends[0], BytesIn(length)) == 0;) poll(&fd, 1, 100);
+  });
+  Waiter waiter;
+  EXPECT_TRUE(far.Receive(waiter).value() == message);
+  EXPECT_EQ(Region::Adopt(far.TakeFile(), Region::Use::kBorrow).value()->data()[0], std::byte{4});
+  EXPECT_EQ(far.Receive(waiter).status().message(), "it sent a message that is over the limit");
+}
+
+}  // namespace
+}  // namespace ringmend::test
