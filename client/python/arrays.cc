@@ -1,0 +1,155 @@
+#include "client/python/arrays.h"
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/types.h"
+
+namespace ringmend::python {
+namespace {
+
+namespace nb = nanobind;
+using Array = nb::ndarray<nb::ro>;
+using Code = nb::dlpack::dtype_code;
+
+struct Element {
+  Code code;
+  int bits;
+  DType dtype;
+};
+
+constexpr Element kElements[] = {
+    {Code::Float, 32, DType::kFloat32},
+    {Code::Bfloat, 16, DType::kBFloat16},
+    {Code::Float, 16, DType::kFloat16},
+    {Code::Float, 64, DType::kFloat64},
+    {Code::Int, 64, DType::kInt64},
+    {Code::Int, 32, DType::kInt32},
+    {Code::Int, 16, DType::kInt16},
+    {Code::Int, 8, DType::kInt8},
+    {Code::UInt, 64, DType::kUInt64},
+    {Code::UInt, 32, DType::kUInt32},
+    {Code::UInt, 16, DType::kUInt16},
+    {Code::UInt, 8, DType::kUInt8},
+    {Code::Bool, 8, DType::kBool},
+    {Code::Complex, 64, DType::kComplex64},
+    {Code::Complex, 128, DType::kComplex128},
+};
+
+std::optional<DType> DTypeFrom(nb::dlpack::dtype type) {
+  for (const Element& element : kElements) {
+    if (static_cast<Code>(type.code) == element.code && type.bits == element.bits &&
+        type.lanes == 1) {
+      return element.dtype;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Device> DeviceOf(const Array& array) {
+  switch (array.device_type()) {
+    case nb::device::cpu::value:
+    case nb::device::cuda_host::value:
+      return Device{};
+    case nb::device::cuda::value:
+      return Device{DeviceType::kCuda, array.device_id()};
+    default:
+      return std::nullopt;
+  }
+}
+
+// An invalid array if `object` offers neither DLPack nor the buffer protocol.
+Array Import(nb::handle object, bool& read_only) {
+  nb::ndarray<> writable;
+  read_only = !nb::try_cast(object, writable, /*convert=*/false);
+  if (!read_only) return Array(writable);
+  Array readable;
+  nb::try_cast(object, readable, /*convert=*/false);
+  return readable;
+}
+
+// Empty if it has none.
+std::string DTypeText(nb::handle object) {
+  return nb::str(nb::getattr(object, "dtype", nb::str(""))).c_str();
+}
+
+bool IsDense(const Array& array) {
+  int64_t expected = 1;
+  for (size_t axis = array.ndim(); axis-- > 0;) {
+    if (array.shape(axis) != 1 && array.stride(axis) != expected) return false;
+    expected *= array.shape_ptr()[axis];
+  }
+  return true;
+}
+
+[[noreturn]] void Refuse(const std::string& label, const std::string& why) {
+  throw nb::type_error(absl::StrCat(label, " ", why).c_str());
+}
+
+}  // namespace
+
+std::string Arrays::Label::Text() const {
+  return index < 0 ? name : absl::StrCat(name, "[", index, "]");
+}
+
+Tensor Arrays::BorrowOne(nb::handle object, Label label) {
+  Tensor tensor;
+  Array array = Import(object, tensor.read_only);
+  std::optional<DType> dtype;
+  if (array.is_valid()) {
+    dtype = DTypeFrom(array.dtype());
+  } else if (DTypeText(object) == "bfloat16") {
+    // NumPy exports only its own types, and its bfloat16 comes from ml_dtypes.
+    array = Import(object.attr("view")("uint16"), tensor.read_only);
+    dtype = DType::kBFloat16;
+  }
+  if (!array.is_valid() || !dtype) {
+    const std::string type = nb::inst_name(object).c_str();
+    const std::string elements = DTypeText(object);
+    if (elements.empty() && !array.is_valid()) {
+      Refuse(label.Text(), absl::StrCat("must be an array, not ", type));
+    }
+    Refuse(label.Text(), absl::StrCat("cannot be used in place: its type or layout is not "
+                                      "supported (",
+                                      type, " ", elements, ")"));
+  }
+  const std::optional<Device> device = DeviceOf(array);
+  if (!device) Refuse(label.Text(), "is neither in host memory nor on a CUDA device");
+  if (array.data() == nullptr && array.size() != 0)
+    Refuse(label.Text(), "has no memory of its own");
+  // torch conjugates lazily, with a flag that DLPack drops.
+  if (static_cast<Code>(array.dtype().code) == Code::Complex && nb::hasattr(object, "is_conj") &&
+      nb::cast<bool>(object.attr("is_conj")())) {
+    Refuse(label.Text(), "is a conjugate view: call resolve_conj() first");
+  }
+
+  tensor.data = const_cast<void*>(array.data());
+  tensor.dtype = *dtype;
+  tensor.device = *device;
+  tensor.shape.assign(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  if (!IsDense(array)) tensor.strides.assign(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  held_.push_back(std::move(array));
+  return tensor;
+}
+
+TensorList Arrays::Borrow(nb::handle argument, const char* name) {
+  if (!nb::isinstance<nb::list>(argument) && !nb::isinstance<nb::tuple>(argument)) {
+    return BorrowOne(argument, {name, -1});
+  }
+  std::vector<Tensor> tensors;
+  for (nb::handle item : argument) {
+    tensors.push_back(BorrowOne(item, {name, static_cast<int>(tensors.size())}));
+  }
+  return tensors;
+}
+
+nb::ndarray<nb::numpy, uint8_t> BytesAsArray(Buffer buffer, size_t size) {
+  void* data = buffer.data();
+  const nb::capsule owner(new Buffer(std::move(buffer)),
+                          [](void* held) noexcept { delete static_cast<Buffer*>(held); });
+  return {data, {size}, owner};
+}
+
+}  // namespace ringmend::python

@@ -1,0 +1,106 @@
+// ringmend._core, which the package wraps. Its types are in ringmend/_core.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "client/python/arrays.h"
+#include "client/python/blocking.h"
+#include "client/python/calls.h"
+#include "collectives/types.h"
+#include "ringmend/ringmend.h"
+
+namespace ringmend::python {
+namespace {
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+std::vector<int> AsList(const Members& members) { return {members.begin(), members.end()}; }
+
+void Abort(Group& group, std::string_view reason) {
+  Blocking([&] { group.Abort(reason); });
+}
+
+void Close(Group& group) {
+  // Closing waits for pending calls, and the one that the handler interrupted cannot go on.
+  if (InSignalHandler()) return Abort(group, "closed by a signal handler");
+  Blocking([&] { group.Close(); });
+  PendingCall::Sweep();
+}
+
+auto Empty(Group& group, const std::vector<int64_t>& extents, const std::string& dtype) {
+  const DType type = ValueOrRaise(ParseDType(dtype));
+  Buffer buffer = Await([&] { return group.Empty(Shape(extents.begin(), extents.end()), type); });
+  const size_t size = BytesOf(buffer.tensor());
+  return BytesAsArray(std::move(buffer), size);
+}
+
+void BindResults(nb::module_& module) {
+  nb::class_<Outcome>(module, "Outcome", "What a call returns.")
+      .def_prop_ro(
+          "members", [](const Outcome& outcome) { return AsList(outcome.members); },
+          "The ranks whose input is in the result. After recv, the sender alone.")
+      .def("__repr__", [](const Outcome& outcome) {
+        return absl::StrCat("Outcome(members=[", absl::StrJoin(outcome.members, ", "), "])");
+      });
+
+  nb::class_<PendingCall>(module, "Work",
+                          "A call in progress. It owns its arrays until it is done.")
+      .def("wait", &PendingCall::Wait, "Waits, and returns the Outcome or raises the call's error.")
+      .def(
+          "done", [](const PendingCall& call) { return call.Done(0); },
+          "Whether wait() would return or raise at once.")
+      .def("_done_within", &PendingCall::Done);
+}
+
+void BindGroup(nb::module_& module) {
+  nb::enum_<Verb>(module, "Verb")
+      .value("ALL_REDUCE", Verb::kAllReduce)
+      .value("BROADCAST", Verb::kBroadcast)
+      .value("REDUCE", Verb::kReduce)
+      .value("ALL_GATHER", Verb::kAllGather)
+      .value("REDUCE_SCATTER", Verb::kReduceScatter)
+      .value("GATHER", Verb::kGather)
+      .value("SCATTER", Verb::kScatter)
+      .value("ALL_TO_ALL", Verb::kAllToAll)
+      .value("BARRIER", Verb::kBarrier)
+      .value("SEND", Verb::kSend)
+      .value("RECV", Verb::kRecv);
+
+  nb::class_<Group>(module, "Group")
+      .def_prop_ro("rank", &Group::rank)
+      .def_prop_ro("members", [](const Group& group) { return AsList(group.members()); })
+      .def_prop_ro("index", &Group::index)
+      .def_prop_ro("size", &Group::size)
+      .def("run", &Run, "verb"_a, "out"_a.none(), "x"_a.none(), "op"_a, "peer"_a, "tag"_a,
+           "timeout"_a.none(), "async_op"_a)
+      .def("subgroup",
+           [](Group& group, const std::vector<int>& ranks) {
+             return Await([&] { return group.Subgroup(ranks); });
+           })
+      .def("empty", &Empty)
+      .def("close", &Close)
+      .def("abort", &Abort);
+
+  module.def("init", [](const Options& options) { return Await([&] { return Init(options); }); });
+  module.def("connect", [](std::string_view address, const Options& options) {
+    return Await([&] { return Connect(address, options); });
+  });
+}
+
+}  // namespace
+}  // namespace ringmend::python
+
+NB_MODULE(_core, module) {
+  // Daemon threads and forked children rightly hold objects until the process ends.
+  nanobind::set_leak_warnings(false);
+  module.attr("VERSION") = RINGMEND_VERSION;
+  module.attr("ANY_RANK") = ringmend::kAnyRank;
+  ringmend::python::BindResults(module);
+  ringmend::python::BindGroup(module);
+}

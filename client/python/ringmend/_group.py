@@ -1,0 +1,285 @@
+"""Group: the calls, and leaving the job."""
+
+from __future__ import annotations
+
+import atexit
+import operator
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
+
+from ringmend import _core
+from ringmend._core import Outcome, Verb, Work
+from ringmend._errors import Error
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+    from typing_extensions import Buffer, Required, TypedDict, Unpack
+
+    class _DLPack(Protocol):
+        def __dlpack__(self) -> Any: ...
+
+    Array = _DLPack | Buffer
+    Arrays = Array | Sequence[Array]
+    Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
+
+    class _Now(TypedDict, total=False):
+        timeout: float | None
+        async_op: Literal[False]
+
+    class _Later(TypedDict, total=False):
+        timeout: float | None
+        async_op: Required[Literal[True]]
+
+
+# Groups stay open until they are closed, so that the garbage collector never tells peers that this
+# rank has finished.
+_open: list[Group] = []
+
+
+class Group:
+    """The ranks of a job, or some of them. It comes from `init`, `connect` or `subgroup`.
+
+    Every member must make the same collective calls in the same order. Any thread may make them.
+    Each call takes `timeout`, the seconds to wait for a live but late rank, and `async_op`, with
+    which it returns a Work in place of its Outcome.
+
+    Roots and peers are ranks, not positions. An argument with *parts* is one array that holds an
+    equal part for each member, or a list of one array for each, whose sizes may differ.
+    """
+
+    __module__ = "ringmend"
+
+    def __init__(self, native: _core.Group, root: Group | None = None) -> None:
+        self._native = native
+        self._run = native.run
+        self._root = root or self
+        _open.append(self)
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the job. It never changes, and is the same in every group."""
+        return self._native.rank
+
+    @property
+    def members(self) -> list[int]:
+        """The group's ranks, in ascending order."""
+        return self._native.members
+
+    @property
+    def index(self) -> int:
+        """This rank's position in `members`. Shard data by this and `size`."""
+        return self._native.index
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return self._native.size
+
+    @overload
+    def all_reduce(self, x: Arrays, op: Op = "sum", **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def all_reduce(self, x: Arrays, op: Op = "sum", **how: Unpack[_Later]) -> Work: ...
+    def all_reduce(
+        self, x: Arrays, op: Op = "sum", *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Replaces `x`, an array or a list of any mix of types, by its reduction over members."""
+        return self._run(Verb.ALL_REDUCE, None, x, op, 0, 0, timeout, async_op)
+
+    @overload
+    def broadcast(self, x: Arrays, root: int = 0, **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def broadcast(self, x: Arrays, root: int = 0, **how: Unpack[_Later]) -> Work: ...
+    def broadcast(
+        self, x: Arrays, root: int = 0, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Replaces `x` by the root's."""
+        return self._run(Verb.BROADCAST, None, x, "sum", root, 0, timeout, async_op)
+
+    @overload
+    def reduce(self, x: Arrays, root: int = 0, op: Op = "sum", **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def reduce(self, x: Arrays, root: int = 0, op: Op = "sum", **how: Unpack[_Later]) -> Work: ...
+    def reduce(
+        self,
+        x: Arrays,
+        root: int = 0,
+        op: Op = "sum",
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like all_reduce, but writes only the root's `x`."""
+        return self._run(Verb.REDUCE, None, x, op, root, 0, timeout, async_op)
+
+    @overload
+    def all_gather(self, out: Arrays, x: Array, **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def all_gather(self, out: Arrays, x: Array, **how: Unpack[_Later]) -> Work: ...
+    def all_gather(
+        self, out: Arrays, x: Array, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Fills the parts of `out` with each member's `x`."""
+        return self._run(Verb.ALL_GATHER, out, x, "sum", 0, 0, timeout, async_op)
+
+    @overload
+    def reduce_scatter(
+        self, out: Array, x: Arrays, op: Op = "sum", **how: Unpack[_Now]
+    ) -> Outcome: ...
+    @overload
+    def reduce_scatter(
+        self, out: Array, x: Arrays, op: Op = "sum", **how: Unpack[_Later]
+    ) -> Work: ...
+    def reduce_scatter(
+        self,
+        out: Array,
+        x: Arrays,
+        op: Op = "sum",
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Fills `out` with the reduction of this rank's part of every member's `x`."""
+        return self._run(Verb.REDUCE_SCATTER, out, x, op, 0, 0, timeout, async_op)
+
+    @overload
+    def gather(
+        self, out: Arrays | None, x: Array, root: int = 0, **how: Unpack[_Now]
+    ) -> Outcome: ...
+    @overload
+    def gather(
+        self, out: Arrays | None, x: Array, root: int = 0, **how: Unpack[_Later]
+    ) -> Work: ...
+    def gather(
+        self,
+        out: Arrays | None,
+        x: Array,
+        root: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Like all_gather, but only the root has an `out`."""
+        return self._run(Verb.GATHER, out, x, "sum", root, 0, timeout, async_op)
+
+    @overload
+    def scatter(
+        self, out: Array, x: Arrays | None, root: int = 0, **how: Unpack[_Now]
+    ) -> Outcome: ...
+    @overload
+    def scatter(
+        self, out: Array, x: Arrays | None, root: int = 0, **how: Unpack[_Later]
+    ) -> Work: ...
+    def scatter(
+        self,
+        out: Array,
+        x: Arrays | None,
+        root: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Fills `out` with this rank's part of the root's `x`."""
+        return self._run(Verb.SCATTER, out, x, "sum", root, 0, timeout, async_op)
+
+    @overload
+    def all_to_all(self, out: Arrays, x: Arrays, **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def all_to_all(self, out: Arrays, x: Arrays, **how: Unpack[_Later]) -> Work: ...
+    def all_to_all(
+        self, out: Arrays, x: Arrays, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any:
+        """Sends each member its part of `x`, and fills its part of `out` with what it sent."""
+        return self._run(Verb.ALL_TO_ALL, out, x, "sum", 0, 0, timeout, async_op)
+
+    @overload
+    def barrier(self, **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def barrier(self, **how: Unpack[_Later]) -> Work: ...
+    def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
+        """Returns once every member has called it."""
+        return self._run(Verb.BARRIER, None, None, "sum", 0, 0, timeout, async_op)
+
+    @overload
+    def send(self, x: Arrays, to: int, tag: int = 0, **how: Unpack[_Now]) -> Outcome: ...
+    @overload
+    def send(self, x: Arrays, to: int, tag: int = 0, **how: Unpack[_Later]) -> Work: ...
+    def send(
+        self,
+        x: Arrays,
+        to: int,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Is done once rank `to` has received `x`. Messages with one tag keep their order."""
+        return self._run(Verb.SEND, None, x, "sum", to, tag, timeout, async_op)
+
+    @overload
+    def recv(
+        self, x: Arrays, source: int | None = None, tag: int = 0, **how: Unpack[_Now]
+    ) -> Outcome: ...
+    @overload
+    def recv(
+        self, x: Arrays, source: int | None = None, tag: int = 0, **how: Unpack[_Later]
+    ) -> Work: ...
+    def recv(
+        self,
+        x: Arrays,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        """Fills `x` from rank `source`, or from any. The outcome's one member is the sender."""
+        peer = _core.ANY_RANK if source is None else source
+        return self._run(Verb.RECV, None, x, "sum", peer, tag, timeout, async_op)
+
+    def subgroup(self, ranks: Iterable[int]) -> Group:
+        """A group of some members, with its own order of calls. Only `ranks` call this."""
+        return Group(self._native.subgroup([operator.index(rank) for rank in ranks]), self._root)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
+        """A zeroed NumPy array in shared memory, which saves copies. It may outlive the group."""
+        import numpy as np  # Not above: it starts threads, and a torch script never needs it.
+
+        element = np.dtype(dtype)
+        extents = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+        return self._native.empty(extents, str(element)).view(element).reshape(extents)
+
+    def close(self) -> None:
+        """Waits for pending calls, and tells the other members that this rank has finished.
+
+        Closing the group that `init` or `connect` returned also closes its subgroups.
+        """
+        try:
+            self._native.close()
+        finally:
+            _open[:] = [group for group in _open if self not in (group, group._root)]
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # A rank that failed has not "finished", and its pending calls may never be matched. The
+        # library's own errors are left out: peers already know them, and who is to blame.
+        if self is self._root and error is not None and not isinstance(error, Error | SystemExit):
+            reason = f"it raised {type(error).__name__}: {error}".removesuffix(": ")[:200]
+            self._native.abort(reason.encode(errors="replace").decode())
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<ringmend.Group rank={self.rank} members={self.members}>"
+
+
+@atexit.register
+def leave_all() -> None:
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for group in [group for group in _open if group is group._root]:
+        group.__exit__(None, uncaught, None)
+
+
+os.register_at_fork(after_in_child=_open.clear)

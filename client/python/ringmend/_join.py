@@ -1,0 +1,53 @@
+"""Joining a job, with settings as Python values."""
+
+import numbers
+import os
+from datetime import timedelta
+
+from ringmend import _core
+from ringmend._group import Group
+
+
+def init(**settings: object) -> Group:
+    """Joins the job: through the daemon that RINGMEND_WORKER names, or else embedded.
+
+    Each setting is a keyword, such as `rank=0, peers=["a:7400", "b:7400"], failure_timeout=5`.
+    Durations are seconds. One that is left out, or None, comes from its RINGMEND_ variable or has
+    its default. Returns once every rank has joined.
+    """
+    return Group(_core.init(_options(settings)))
+
+
+def connect(address: str, **settings: object) -> Group:
+    """Joins through the daemon at `address`, which is "unix:PATH" or "unix:@NAME".
+
+    A setting that contradicts the daemon's is an error.
+    """
+    return Group(_core.connect(address, _options(settings)))
+
+
+def _options(settings: dict[str, object]) -> dict[str, str]:
+    return {
+        name.replace("_", "-"): _text(name, value)
+        for name, value in settings.items()
+        if value is not None
+    }
+
+
+def _text(name: str, value: object) -> str:
+    """`value` as it would be written on the command line."""
+    match value:
+        case bool():
+            return "true" if value else "false"
+        case timedelta():
+            return _text(name, value.total_seconds())
+        case numbers.Real() if name.endswith(("timeout", "interval")):
+            return f"{float(value):.9f}".rstrip("0").rstrip(".") + "s"
+        case str() | numbers.Real():
+            return str(value)
+        case os.PathLike():
+            return os.fsdecode(value)
+        case list() | tuple():
+            return ",".join(_text(name, item) for item in value)
+        case _:
+            raise TypeError(f"the setting {name} cannot be a {type(value).__name__}")
