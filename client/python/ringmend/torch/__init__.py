@@ -1,0 +1,21 @@
+"""The "ringmend" backend of torch.distributed. Importing this module registers it.
+
+import ringmend.torch
+torch.distributed.init_process_group("ringmend")
+"""
+
+import torch.distributed as dist
+
+from ringmend.torch._create import create_process_group as _create_process_group
+
+__all__: list[str] = []
+
+
+def _register() -> None:
+    """Also the entry point by which newer versions of torch find the backend without an import."""
+    dist.Backend.register_backend(
+        "ringmend", _create_process_group, extended_api=True, devices=["cpu"]
+    )
+
+
+_register()

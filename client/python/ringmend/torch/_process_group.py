@@ -1,0 +1,339 @@
+"""c10d's ProcessGroup over a Ringmend group.
+
+It is written in Python because a C++ backend would be tied to one build of torch.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+from torch._C import _to_dlpack
+
+import ringmend
+from ringmend._core import ANY_RANK, Verb
+from ringmend.torch._sparse import all_reduce_sparse
+from ringmend.torch._work import Completer, Transfer, Work
+
+_OPS = {
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.AVG: "avg",
+    dist.ReduceOp.PRODUCT: "prod",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max",
+    dist.ReduceOp.BAND: "band",
+    dist.ReduceOp.BOR: "bor",
+    dist.ReduceOp.BXOR: "bxor",
+    dist.ReduceOp.PREMUL_SUM: "sum",
+}
+
+# What a blocking call returns. Its caller only ever waits for it.
+_DONE = Work()
+
+Tensors = Sequence[Tensor]
+Method = Callable[..., Work]
+
+
+def _takes(options_type: type[Any]) -> Callable[[Method], Method]:
+    """Marks a method whose last argument is an `options_type`.
+
+    torch also accepts shorter forms, such as `allreduce(tensor)` and `broadcast(tensor, root=0)`.
+    Its own binding expands those, and calls the method again.
+    """
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def expand(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
+            if "opts" in kwargs or (args and isinstance(args[-1], options_type)):
+                return method(self, *args, **kwargs)
+            return getattr(dist.ProcessGroup, method.__name__)(self, *args, **kwargs)
+
+        return expand
+
+    return decorate
+
+
+def _export(tensor: Tensor) -> object:
+    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # The result of a functional collective.
+    # Several times faster than __dlpack__, which also refuses parameters.
+    return _to_dlpack(tensor)
+
+
+def _reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]:
+    """The name of the options' reduction, and the inputs as it needs them."""
+    op = opts.reduceOp
+    kind = op.op
+    if kind == dist.ReduceOp.PREMUL_SUM:
+        factor = op.__getstate__()[1]
+        inputs = [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
+    return _OPS[kind], inputs
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """`ranks` holds the Ringmend rank of each of torch's group ranks."""
+
+    # torch asks these of whatever _get_backend returns.
+    supports_coalescing = False
+    supports_splitting = False
+
+    def __init__(
+        self, group: ringmend.Group, ranks: list[int], store: c10d.Store, timeout: float | None
+    ) -> None:
+        super().__init__(ranks.index(group.rank), len(ranks))
+        self.group = group
+        self._run = group._run
+        self._ranks = ranks
+        self._ascending = ranks == sorted(ranks)
+        self._store = store
+        self._timeout = timeout
+        self._completer = Completer()
+        self._batch: list[Work] | None = None
+        self._name = self._description = ""
+
+    # Starting calls
+
+    def _call(
+        self, verb: Verb, out: Tensors, x: Tensors, opts: Any, op: str = "sum", root: int = 0
+    ) -> Work:
+        """Makes one collective call. `out` is empty for one that works in place."""
+        limit = opts.timeout.total_seconds()  # Negative unless it was set.
+        async_op = getattr(opts, "asyncOp", True)
+        call = self._run(
+            verb,
+            [_export(tensor) for tensor in out] if out else None,
+            _export(x[0]) if len(x) == 1 else [_export(tensor) for tensor in x],
+            op,
+            root,
+            0,
+            limit if limit > 0 else self._timeout,
+            async_op,
+        )
+        return self._note(Work([call], out or x, self._completer)) if async_op else _DONE
+
+    def _transfer(self, verb: Verb, tensors: Tensors, peer: int, tag: int) -> Work:
+        exported = [_export(tensor) for tensor in tensors]
+        call = self._run(verb, None, exported, "sum", peer, tag, self._timeout, True)
+        return self._note(Transfer(call, tensors, self._ranks))
+
+    def _note(self, work: Work) -> Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _merge(self, works: Sequence[Work]) -> Work:
+        calls = [call for work in works for call in work.calls]
+        outputs = [tensor for work in works for tensor in work.outputs]
+        ordered = not any(isinstance(work, Transfer) for work in works)
+        return Work(calls, outputs, self._completer if ordered else None)
+
+    def _rank_of(self, group_rank: int) -> int:
+        if not 0 <= group_rank < len(self._ranks):
+            raise ValueError(f"there is no rank {group_rank} in a group of {len(self._ranks)}")
+        return self._ranks[group_rank]
+
+    def _parts(self, parts: Tensors) -> Tensors:
+        """One part for each group rank, put in the order of Ringmend's ranks."""
+        if len(parts) != len(self._ranks):
+            raise ValueError(
+                f"a group of {len(self._ranks)} needs as many tensors, but got {len(parts)}"
+            )
+        if self._ascending:
+            return parts
+        return [parts[i] for i in sorted(range(len(parts)), key=self._ranks.__getitem__)]
+
+    def _equal_parts(self, whole: Tensor) -> Tensors:
+        if self._ascending:
+            return [whole]
+        return self._parts(whole.view(len(self._ranks), -1).unbind())
+
+    def _rows(self, whole: Tensor, counts: Sequence[int]) -> Tensors:
+        size = len(self._ranks)
+        if not counts and len(whole) % size:
+            raise ValueError(f"{len(whole)} rows do not divide equally among {size} ranks")
+        return self._parts(whole.detach().split(list(counts) or [len(whole) // size] * size))
+
+    # Collectives
+
+    @_takes(c10d.AllreduceOptions)
+    def allreduce(self, tensors: Tensors, opts: Any) -> Work:
+        op, tensors = _reduction(opts, tensors, in_place=True)
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            all_reduce_sparse(self.group, tensors[0], op, self._timeout)
+            return Work(outputs=tensors)
+        return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
+
+    @_takes(c10d.AllreduceCoalescedOptions)
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
+        op, tensors = _reduction(opts, tensors, in_place=True)
+        return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
+
+    @_takes(c10d.BroadcastOptions)
+    def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+        return self._call(Verb.BROADCAST, (), tensors, opts, root=self._rank_of(opts.rootRank))
+
+    @_takes(c10d.ReduceOptions)
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        root = self._rank_of(opts.rootRank)
+        op, tensors = _reduction(opts, tensors, in_place=root == self.group.rank)
+        return self._call(Verb.REDUCE, (), tensors, opts, op, root)
+
+    @_takes(c10d.AllgatherOptions)
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        return self._merge(
+            [
+                _showing(parts, self._call(Verb.ALL_GATHER, self._parts(parts), [x], opts))
+                for parts, x in zip(outputs, inputs, strict=True)
+            ]
+        )
+
+    @_takes(c10d.AllgatherOptions)
+    def allgather_coalesced(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        # Here `outputs` has a list for each rank, where allgather has one for each input.
+        return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)
+
+    @_takes(c10d.AllgatherOptions)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        work = self._call(Verb.ALL_GATHER, self._equal_parts(output), [input], opts)
+        return _showing([output], work)
+
+    @_takes(c10d.AllgatherOptions)
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._merge([self.all_gather_single(out, x, opts) for out, x in pairs])
+
+    @_takes(c10d.GatherOptions)
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
+        root = self._rank_of(opts.rootRank)
+        if root != self.group.rank:
+            return self._call(Verb.GATHER, (), inputs, opts, root=root)
+        work = self._call(Verb.GATHER, self._parts(outputs[0]), inputs, opts, root=root)
+        return _showing(outputs[0], work)
+
+    @_takes(c10d.GatherOptions)
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        root = self._rank_of(opts.rootRank)
+        parts = self._equal_parts(output) if root == self.group.rank else ()
+        return _showing([output], self._call(Verb.GATHER, parts, [input], opts, root=root))
+
+    @_takes(c10d.ScatterOptions)
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        root = self._rank_of(opts.rootRank)
+        parts = self._parts(inputs[0]) if root == self.group.rank else ()
+        return self._call(Verb.SCATTER, outputs, parts, opts, root=root)
+
+    @_takes(c10d.ReduceScatterOptions)
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._merge([self._reduce_scatter(out, self._parts(x), opts) for out, x in pairs])
+
+    @_takes(c10d.ReduceScatterOptions)
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
+        return self._reduce_scatter(output, self._equal_parts(input), opts)
+
+    @_takes(c10d.ReduceScatterOptions)
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        pairs = zip(outputs, inputs, strict=True)
+        return self._merge([self.reduce_scatter_single(out, x, opts) for out, x in pairs])
+
+    def _reduce_scatter(self, output: Tensor, parts: Tensors, opts: Any) -> Work:
+        op, parts = _reduction(opts, parts, in_place=False)
+        return self._call(Verb.REDUCE_SCATTER, [output], parts, opts, op)
+
+    @_takes(c10d.AllToAllOptions)
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
+        work = self._call(Verb.ALL_TO_ALL, self._parts(outputs), self._parts(inputs), opts)
+        return _showing(outputs, work)
+
+    @_takes(c10d.AllToAllOptions)
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Any
+    ) -> Work:
+        out, x = self._rows(output, out_rows), self._rows(input, in_rows)
+        return _showing([output], self._call(Verb.ALL_TO_ALL, out, x, opts))
+
+    @_takes(c10d.BarrierOptions)
+    def barrier(self, opts: Any) -> Work:
+        return self._call(Verb.BARRIER, (), (), opts)
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        """Every barrier names all the ranks that are late for it."""
+        self.group.barrier(timeout=timeout.total_seconds() if timeout else self._timeout)
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        return self._transfer(Verb.SEND, tensors, self._rank_of(dstRank), tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
+        return self._transfer(Verb.RECV, tensors, self._rank_of(srcRank), tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self._transfer(Verb.RECV, tensors, ANY_RANK, tag)
+
+    def start_coalescing(self, device: torch.device) -> None:
+        self._batch = []
+
+    def end_coalescing(self, device: torch.device) -> Work:
+        batch, self._batch = self._batch or [], None
+        return self._merge(batch)
+
+    # The same methods, as older versions of torch or its C++ side name them.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+    recvAnysource = recv_anysource
+    _start_coalescing = start_coalescing
+    _end_coalescing = end_coalescing
+
+    # What torch would otherwise ask of a C++ backend
+
+    def getBackendName(self) -> str:
+        return "ringmend"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> c10d.Store:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # While it sets a group up, torch takes any device as a sign of a C++ backend to hook into.
+        return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._timeout = timeout.total_seconds()
+
+    def shutdown(self) -> None:
+        self.group.close()
+        self._completer.stop()
+
+    def abort(self) -> None:
+        self.group._native.abort("its process group was aborted")
+        self.shutdown()
+
+
+def _showing(outputs: Tensors, work: Work) -> Work:
+    """`work`, whose result is `outputs` as the caller gave them."""
+    if work is not _DONE:
+        work.outputs = outputs
+    return work

@@ -1,0 +1,188 @@
+"""torch's Work and Future over Ringmend's calls."""
+
+import atexit
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import ringmend
+from ringmend._group import leave_all
+
+_SIGNAL_CHECK_SECONDS = 0.1
+_CALLBACK_PATIENCE_SECONDS = 10
+
+
+class Completer:
+    """A thread that completes futures, and so runs their callbacks, in the order of their calls.
+
+    Callbacks may start collectives, which then have the same order on every rank. The library's
+    own threads never take the GIL, so a busy interpreter holds up no transfer.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="ringmend-futures", daemon=True)
+        self._first_use = threading.Lock()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        # A callback that waits for a further future, as PowerSGD's do, would wait for itself.
+        if threading.current_thread() is self._thread:
+            task()
+            return
+        self._tasks.put(task)
+        if self._first_use.acquire(blocking=False):
+            self._thread.start()
+            atexit.register(self._stop_at_exit)
+
+    def stop(self) -> None:
+        """For when no call is pending any more."""
+        atexit.unregister(self._stop_at_exit)
+        self._tasks.put(None)
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(_CALLBACK_PATIENCE_SECONDS)
+
+    def _stop_at_exit(self) -> None:
+        # A thread that is inside torch when the interpreter shuts down aborts the process.
+        leave_all()
+        self.stop()
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # It holds the call's tensors.
+
+
+class Work(dist.Work):
+    """Some calls that are in progress, or none, and the tensors that they write."""
+
+    def __init__(
+        self,
+        calls: Sequence[ringmend.Work] = (),
+        outputs: Sequence[torch.Tensor] = (),
+        completer: Completer | None = None,
+    ) -> None:
+        super().__init__()
+        self.calls = calls
+        self.outputs = outputs
+        self._completer = completer
+        self._future: _Future | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:  # torch passes zero for no limit.
+            self._wait_within(timeout.total_seconds())
+        for call in self.calls:
+            call.wait()
+        return True
+
+    def _wait_within(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for call in self.calls:
+            while not call._done_within(min(deadline - time.monotonic(), _SIGNAL_CHECK_SECONDS)):
+                if time.monotonic() >= deadline:
+                    raise ringmend.TimeoutError(f"the call is still pending after {seconds:g}s")
+
+    def is_completed(self) -> bool:
+        return all(call.done() for call in self.calls)
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        return _error_of([call for call in self.calls if call.done()])
+
+    def result(self) -> list[torch.Tensor]:
+        return list(self.outputs)
+
+    def get_future(self) -> "_Future":
+        if self._future is None:
+            self._future = _Future(self.calls)
+            self._complete_later(self._future)
+        return self._future
+
+    def _complete_later(self, future: "_Future") -> None:
+        calls, outputs = self.calls, self.result()
+        in_backward = bool(calls) and torch._C._current_graph_task_id() != -1
+        if in_backward:
+            _raise_from_backward(calls)
+
+        def complete() -> None:
+            error = _error_of(calls)
+            # DDP reads an exception in a future as if it were tensors, and crashes.
+            if error is None or in_backward:
+                future.set_result(outputs)
+            else:
+                future.set_exception(error)
+
+        if self._completer is not None:
+            self._completer.submit(complete)
+        elif self.is_completed():
+            complete()
+        else:
+            threading.Thread(target=complete, name="ringmend-future", daemon=True).start()
+
+
+class Transfer(Work):
+    """A send or a receive. It may stay pending while later calls finish, so it has no Completer."""
+
+    def __init__(
+        self, call: ringmend.Work, tensors: Sequence[torch.Tensor], ranks: Sequence[int]
+    ) -> None:
+        super().__init__([call], tensors)
+        self._ranks = ranks
+
+    def source_rank(self) -> int:
+        return self._ranks.index(self.calls[0].wait().members[0])
+
+    _source_rank = source_rank
+
+
+class _Future(torch.futures.Future[Any]):
+    def __init__(self, calls: Sequence[ringmend.Work]) -> None:
+        super().__init__()
+        self._calls = calls
+
+    def wait(self) -> Any:
+        for call in self._calls:  # Unlike torch's wait, this one notices Ctrl-C.
+            call.wait()
+        return super().wait()
+
+
+def _error_of(calls: Sequence[ringmend.Work]) -> Exception | None:
+    """Waits for all of `calls`, and returns the first error."""
+    first = None
+    for call in calls:
+        try:
+            call.wait()
+        except Exception as error:
+            first = first or error
+    return first
+
+
+def _raise_from_backward(calls: Sequence[ringmend.Work]) -> None:
+    """Makes the running backward pass wait for `calls` at its end, and raise their error.
+
+    DDP queues its own last step with the engine after the last bucket has started. The wait comes
+    before that step, where Ctrl-C can still end it. The error is queued anew and so comes after
+    it, which leaves DDP ready for another iteration.
+    """
+    engine: Any = torch.autograd.Variable._execution_engine
+
+    def wait() -> None:
+        try:
+            for call in calls:
+                call.wait()
+        except BaseException as caught:
+            error = caught
+
+            def fail() -> None:
+                raise error
+
+            engine.queue_callback(fail)
+
+    engine.queue_callback(wait)

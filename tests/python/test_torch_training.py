@@ -1,0 +1,172 @@
+"""DDP, FSDP2 and DeviceMesh: the same weights as over Gloo, overlap, and lost ranks."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import die, processes, signal_soon
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch_jobs import run_torch
+
+import ringmend
+
+
+def network(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 31), *middle, nn.Tanh(), nn.Linear(31, 17), nn.Linear(17, 1))
+
+
+def train(model, rank, steps=6, batch=lambda: torch.randn(16, 8)):
+    """Returns the weights."""
+    torch.manual_seed(rank + 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(batch()) - 1).square().mean().backward()
+        optimizer.step()
+    return weights_of(model)
+
+
+def weights_of(model):
+    whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+    return torch.cat([p.detach().flatten() for p in whole]).numpy()
+
+
+def ddp(rank):
+    model = DistributedDataParallel(network(nn.BatchNorm1d(31)), bucket_cap_mb=0.001)
+    return train(model, rank)
+
+
+def fsdp(rank, shape=None):
+    shape = shape or (dist.get_world_size(),)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    model = network()
+    for module in (model[0], model[2], model):
+        fully_shard(module, mesh=mesh)
+    return train(model, rank)
+
+
+def hybrid_fsdp(rank):
+    return fsdp(rank, (2, 2))
+
+
+def ddp_with_uneven_inputs(rank):
+    model = DistributedDataParallel(network(), find_unused_parameters=True)
+    with model.join():
+        train(model, rank, steps=[5, 5, 5, 3][rank])
+    return weights_of(model)
+
+
+def ddp_with_sparse_gradients(rank):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Sequential(nn.Embedding(50, 8, sparse=True), network()))
+    return train(model, rank, batch=lambda: torch.randint(50, [16]))
+
+
+def ddp_with_power_sgd(rank):
+    """Its hook starts collectives, and waits for them, inside the callbacks of futures."""
+    model = DistributedDataParallel(network())
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return train(model, rank)
+
+
+@pytest.mark.parametrize(
+    ("training", "size"),
+    [
+        *((training, size) for training in (ddp, fsdp) for size in (2, 3)),
+        (hybrid_fsdp, 4),
+        (ddp_with_uneven_inputs, 4),
+        (ddp_with_sparse_gradients, 3),
+        (ddp_with_power_sgd, 2),
+    ],
+)
+def test_same_weights_as_over_gloo(training, size):
+    expected = run_torch(training, size, backend="gloo")[0]
+    for daemons in (False, True):
+        first, *others = run_torch(training, size, daemons)
+        print(f"largest difference from Gloo: {np.abs(first - expected).max():.1e}")
+        np.testing.assert_allclose(first, expected, rtol=0, atol=1e-6)
+        assert all(np.array_equal(first, other) for other in others)
+
+
+def test_buckets_are_reduced_while_backward_goes_on():
+    rank_0_reached_the_first_layer = processes.Event()
+
+    def rank(me):
+        model = DistributedDataParallel(network(), bucket_cap_mb=0.0001)
+        train(model, me, steps=2)  # DDP settles on its buckets.
+        futures = []
+
+        def reduce(_state, bucket):
+            futures.append(default_hooks.allreduce_hook(None, bucket))
+            return futures[-1]
+
+        def in_the_first_layer(_gradient):
+            # Rank 1 has not begun, so starting the earlier buckets did not wait for it...
+            assert not futures[0].done()
+            rank_0_reached_the_first_layer.set()
+            futures[0].wait()  # ...and they finish with no help from this thread.
+
+        model.register_comm_hook(None, reduce)
+        loss = model(torch.ones(1, 8)).sum()
+        if me == 0:
+            model.module[0].weight.register_hook(in_the_first_layer)
+        else:
+            rank_0_reached_the_first_layer.wait()
+        loss.backward()
+        return len(futures)
+
+    assert min(run_torch(rank, 2)) > 1
+
+
+def wrap_in_ddp_with_a_hook(model):
+    model = DistributedDataParallel(model)
+    model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    return model
+
+
+def wrap_in_fsdp(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (3,)))
+
+
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, wrap_in_ddp_with_a_hook, wrap_in_fsdp])
+def test_backward_raises_the_loss_of_a_rank(daemons, wrap):
+    forward_done = processes.Barrier(3)
+
+    def rank(me):
+        model = wrap(network())
+        train(model, me, steps=2)
+        loss = model(torch.ones(1, 8)).sum()
+        forward_done.wait()
+        if me == 1:
+            die()
+        with pytest.raises(ringmend.PeerLostError, match="rank 1") as caught:
+            loss.backward()
+        if wrap is not wrap_in_fsdp:
+            # Not "expected to have finished reduction in the prior iteration".
+            with pytest.raises(ringmend.PeerLostError, match="rank 1"):
+                train(model, me, steps=1)
+        return caught.value.ranks
+
+    assert run_torch(rank, daemons=daemons, killed=[1]) == [[1], None, [1]]
+
+
+def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_peer():
+    def rank(me):
+        model = DistributedDataParallel(network())
+        if me == 0:
+            loss = model(torch.ones(1, 8)).sum()
+            with pytest.raises(KeyboardInterrupt):
+                signal_soon()
+                loss.backward()
+        else:
+            with pytest.raises(ringmend.PeerLostError, match="rank 0"):
+                dist.recv(torch.ones(1), 0)
+
+    run_torch(rank, 2)

@@ -1,0 +1,65 @@
+"""Runs PyTorch's own distributed_test suite, from the installed torch, over one backend.
+
+    python torch_suite.py gloo|ringmend [--ranks 3] [--report FILE] [PATTERN...]
+
+The report maps each test's name to "passed", "skipped" or "failed".
+"""
+
+import argparse
+import collections
+import json
+import multiprocessing
+import os
+import sys
+import unittest
+from pathlib import Path
+
+
+def load(backend, ranks, patterns):
+    # The suite reads these, and the sets of features, while it is imported.
+    os.environ.update(BACKEND=backend, WORLD_SIZE=str(ranks), OMP_NUM_THREADS="1")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from torch.testing._internal.common_distributed import DistTestCases
+
+    if backend == "ringmend":
+        import ringmend.torch  # noqa: F401
+
+        for feature in ("ddp", "subgroup", "plugin"):
+            DistTestCases.backend_feature[feature].add(backend)
+
+    # Ranks are forked, so what the tests import lazily is loaded once, here.
+    import torch._dynamo  # noqa: F401
+    from torch.testing._internal.distributed import distributed_test
+
+    class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
+        def setUp(self):
+            super().setUp()
+            self._start_processes(multiprocessing.get_context("fork").Process)
+
+    loader = unittest.TestLoader()
+    loader.testNamePatterns = patterns or None
+    return loader.loadTestsFromTestCase(Suite)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend", choices=["gloo", "ringmend"])
+    parser.add_argument("patterns", nargs="*", help="shell patterns, such as '*all_gather*'")
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--report", type=Path)
+    args = parser.parse_intermixed_args()
+
+    suite = load(args.backend, args.ranks, args.patterns)
+    outcomes = {test._testMethodName: "passed" for test in suite}
+    result = unittest.TextTestRunner(verbosity=2).run(suite)
+    outcomes.update((test._testMethodName, "skipped") for test, _ in result.skipped)
+    outcomes.update((test._testMethodName, "failed") for test, _ in result.failures + result.errors)
+    if args.report:
+        args.report.write_text(json.dumps(outcomes, indent=1) + "\n")
+    counts = collections.Counter(outcomes.values())
+    print(f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped")
+    return 0 if result.wasSuccessful() and counts["passed"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
