@@ -12,6 +12,7 @@
 #include <system_error>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
@@ -27,6 +28,24 @@ constexpr size_t kLongestExplanation = 400;
 
 // gRPC tears itself down with its last object, which takes long and may wait for a frozen peer.
 void KeepGrpcRunning() { [[maybe_unused]] static const bool kStarted = (grpc_init(), true); }
+
+// Without an authority, a worker trusts the certificates in its own chain.
+std::shared_ptr<grpc::ChannelCredentials> CallerCredentials(const Settings& settings) {
+  const std::string& trusted = settings.tls_ca.empty() ? settings.tls_cert : settings.tls_ca;
+  if (trusted.empty()) return grpc::InsecureChannelCredentials();
+  return grpc::SslCredentials(
+      {trusted, settings.tls_key, settings.tls_key.empty() ? "" : settings.tls_cert});
+}
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const Settings& settings) {
+  if (settings.tls_cert.empty()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      settings.tls_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                              : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = settings.tls_ca;
+  options.pem_key_cert_pairs = {{settings.tls_key, settings.tls_cert}};
+  return grpc::SslServerCredentials(options);
+}
 
 // gRPC does not say why it cannot bind, so the address is tried here first. Returns an errno.
 int TryBinding(const Address& numeric) {
@@ -56,8 +75,7 @@ absl::Status CannotListen(const std::string& address, int error) {
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> MakeChannel(const Settings& /*settings*/,
-                                           const std::string& address) {
+std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address) {
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -69,7 +87,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Settings& /*settings*/,
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   // Without a scheme, a host named "unix" would be taken for one.
   const std::string target = "dns:///" + absl::StrReplaceAll(address, {{"%", "%25"}});
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(target, CallerCredentials(settings), arguments);
 }
 
 absl::Status Listen(const Settings& settings, const std::string& address,
@@ -79,11 +97,11 @@ absl::Status Listen(const Settings& settings, const std::string& address,
   if (!parsed.ok()) return parsed.status();
   const absl::StatusOr<std::vector<std::string>> hosts = Resolve(parsed->host);
   if (!hosts.ok()) return hosts.status();
-  if (settings.token.empty() && !settings.insecure &&
+  if (settings.token.empty() && settings.tls_ca.empty() && !settings.insecure &&
       !std::all_of(hosts->begin(), hosts->end(), IsLoopback)) {
     return absl::InvalidArgumentError(absl::StrCat(
         "anyone who reaches ", address, " could join this job: give every worker the same token ",
-        "with RINGMEND_TOKEN or token-file, or set insecure"));
+        "with RINGMEND_TOKEN or token-file, use mutual TLS, or set insecure"));
   }
 
   // A name may also stand for addresses that this host lacks, such as ::1 without IPv6.
@@ -99,7 +117,7 @@ absl::Status Listen(const Settings& settings, const std::string& address,
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   for (const std::string& numeric : usable) {
-    builder.AddListeningPort(numeric, grpc::InsecureServerCredentials());
+    builder.AddListeningPort(numeric, ServerCredentials(settings));
   }
   return absl::OkStatus();
 }
@@ -140,7 +158,16 @@ std::string Explain(const grpc::Status& status) {
   if (WasRefused(status)) return "connection refused";
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) return "no answer";
   if (status.error_code() == grpc::UNIMPLEMENTED) return "another kind of gRPC server is there";
-  return status.error_message().substr(0, kLongestExplanation);
+  const std::string text = status.error_message().substr(0, kLongestExplanation);
+  // A refused handshake looks like this from one side or the other.
+  const bool may_be_tls =
+      absl::StartsWith(text, "failed to connect") &&
+      (absl::StrContains(absl::AsciiStrToLower(text), "handshake") ||
+       absl::StrContains(text, "Socket closed") || absl::StrContains(text, "peer certificate"));
+  return may_be_tls
+             ? text +
+                   "; do both sides' tls settings match, and does the certificate name this host?"
+             : text;
 }
 
 }  // namespace ringmend

@@ -11,6 +11,7 @@
 #include "collectives/interrupt.h"
 #include "collectives/waiter.h"
 #include "server/local_server.h"
+#include "server/plain_service.h"
 #include "server/seat.h"
 #include "server/worker.h"
 
@@ -62,7 +63,9 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
     if (!started.ok()) return started.status();
     local = *std::move(started);
   }
-  const absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(settings);
+  const std::unique_ptr<PlainService> plain = PlainService::Make(seat);
+  const absl::StatusOr<std::unique_ptr<Worker>> worker =
+      Worker::Start(settings, {plain->service()});
   if (!worker.ok()) {
     seat.SetJoined(worker.status());
     if (seat.claimed()) seat.AwaitVacated(settings.failure_timeout);
@@ -77,6 +80,7 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   absl::Status result = seat.joined().value_or(absl::OkStatus());
   result.Update((*worker)->failure());
   (*worker)->Close(Worker::kWorld);
+  plain->Stop();
   local.reset();
   return result;
 }

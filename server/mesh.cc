@@ -54,7 +54,9 @@ absl::Status Mesh::Listen() {
     if (!acceptor.ok()) return acceptor.status();
     shm_ = *std::move(acceptor);
   }
-  if (settings_.transport == Transport::kAuto || settings_.transport == Transport::kTcp) {
+  // A tcp link is not encrypted.
+  const bool prefers_tcp = settings_.transport == Transport::kAuto && settings_.tls_cert.empty();
+  if (prefers_tcp || settings_.transport == Transport::kTcp) {
     auto listener = ListenTcp(HostOf(settings_.listen), card_.secret, sink);
     if (absl::IsNotFound(listener.status()) && settings_.transport == Transport::kAuto) {
       Log(settings_.rank, absl::StrCat(listener.status().message(),

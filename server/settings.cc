@@ -10,6 +10,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -23,6 +24,7 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kLongestToken = 1024;
+constexpr size_t kLongestPem = size_t{1} << 20;
 constexpr size_t kLongestQuote = 200;
 constexpr absl::Duration kShortestDuration = absl::Milliseconds(1);
 constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
@@ -113,16 +115,46 @@ absl::Status ParseToken(absl::string_view text, Settings& settings) {
   return absl::OkStatus();
 }
 
-absl::Status ParseTokenFile(absl::string_view path, Settings& settings) {
+// Its first `most` bytes, without a byte-order mark.
+absl::StatusOr<std::string> ReadFile(absl::string_view path, size_t most) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(std::string(path).c_str(), "re"),
                                                    std::fclose);
-  std::string text(2 * kLongestToken, '\0');
+  std::string text(most, '\0');
   if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
   if (!file || std::ferror(file.get()) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", Quoted(path)));
   }
-  return ParseToken(absl::StripAsciiWhitespace(absl::StripPrefix(text, "\xEF\xBB\xBF")), settings);
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
+
+absl::Status ParseTokenFile(absl::string_view path, Settings& settings) {
+  const absl::StatusOr<std::string> text = ReadFile(path, 2 * kLongestToken);
+  return text.ok() ? ParseToken(absl::StripAsciiWhitespace(*text), settings) : text.status();
+}
+
+template <std::string Settings::*kField>
+absl::Status ParsePemFile(absl::string_view path, Settings& settings) {
+  const absl::StatusOr<std::string> text = ReadFile(path, kLongestPem);
+  if (!text.ok()) return text.status();
+  if (text->size() == kLongestPem) return Invalid(Quoted(path), " is a mebibyte or more");
+  const bool is_key = kField == &Settings::tls_key;
+  if (!absl::StrContains(*text, is_key ? "PRIVATE KEY-----" : "CERTIFICATE-----")) {
+    return Invalid(Quoted(path), " holds no ", is_key ? "private key" : "certificate", " in PEM");
+  }
+  if (is_key && absl::StrContains(*text, "ENCRYPTED")) {
+    return Invalid(Quoted(path), " has a passphrase; remove it with `openssl pkey`");
+  }
+  settings.*kField = *text;
+  return absl::OkStatus();
+}
+
+template <std::string Settings::*kField>
+std::string ShowText(const Settings& settings) {
+  return settings.*kField;
+}
+
+template <std::string Settings::*kField>
+constexpr Codec kPemFile = {ParsePemFile<kField>, ShowText<kField>};
 
 absl::Status ParseInsecure(absl::string_view text, Settings& settings) {
   if (absl::SimpleAtob(text, &settings.insecure)) return absl::OkStatus();
@@ -136,8 +168,6 @@ absl::Status ParseNothing(absl::string_view /*text*/, Settings& /*settings*/) {
 
 std::string ShowNothing(const Settings& /*settings*/) { return ""; }
 std::string ShowPeers(const Settings& settings) { return absl::StrJoin(settings.peers, ","); }
-std::string ShowListen(const Settings& settings) { return settings.listen; }
-std::string ShowToken(const Settings& settings) { return settings.token; }
 std::string ShowInsecure(const Settings& settings) { return settings.insecure ? "true" : "false"; }
 
 // Who has to agree on a setting.
@@ -166,7 +196,7 @@ constexpr std::array kTable = {
           {ParseNothing, ShowNothing}},
     Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
           Scope::kWorker,
-          {ParseListen, ShowListen}},
+          {ParseListen, ShowText<&Settings::listen>}},
     Entry{{"on-failure", "MODE", "abort", "What a lost worker means: abort or continue", false},
           Scope::kJob,
           kChoice<OnFailure, &Settings::on_failure, kOnFailureNames>},
@@ -190,11 +220,20 @@ constexpr std::array kTable = {
           kNumber<&Settings::min_workers, 1>},
     Entry{{"token", "TOKEN", "", "The job's shared secret", false},
           Scope::kSecret,
-          {ParseToken, ShowToken}},
+          {ParseToken, ShowText<&Settings::token>}},
     Entry{{"token-file", "PATH", "", "File with the job's secret; or set RINGMEND_TOKEN", false},
           Scope::kSecret,
-          {ParseTokenFile, ShowToken}},
-    Entry{{"insecure", "", "false", "Listen beyond loopback without a token", false},
+          {ParseTokenFile, ShowText<&Settings::token>}},
+    Entry{{"tls-cert", "PATH", "", "This worker's certificate chain, which turns TLS on", false},
+          Scope::kSecret,
+          kPemFile<&Settings::tls_cert>},
+    Entry{{"tls-key", "PATH", "", "The private key of tls-cert", false},
+          Scope::kSecret,
+          kPemFile<&Settings::tls_key>},
+    Entry{{"tls-ca", "PATH", "", "Authority of all certificates, which makes TLS mutual", false},
+          Scope::kSecret,
+          kPemFile<&Settings::tls_ca>},
+    Entry{{"insecure", "", "false", "Listen beyond loopback with no token or mutual TLS", false},
           Scope::kWorker,
           {ParseInsecure, ShowInsecure}},
 };
@@ -231,6 +270,14 @@ absl::Status CheckTogether(const Settings& settings) {
   if (std::cmp_greater(settings.min_workers, size)) {
     return Invalid("min-workers: ", settings.min_workers, " is more than the job's ", size);
   }
+  if (settings.tls_cert.empty() != settings.tls_key.empty() ||
+      (settings.tls_cert.empty() && !settings.tls_ca.empty())) {
+    return Invalid(settings.tls_cert.empty() ? "tls-cert" : "tls-key",
+                   " is not set, and TLS needs both tls-cert and tls-key");
+  }
+  if (!settings.tls_cert.empty() && settings.transport == Transport::kTcp) {
+    return Invalid("transport: tcp would send tensors in the clear; with TLS, use auto or grpc");
+  }
   if (2 * settings.probe_interval > settings.failure_timeout) {
     return Invalid("probe-interval: ", absl::FormatDuration(settings.probe_interval),
                    " is more than half of failure-timeout, which is ",
@@ -266,7 +313,7 @@ std::string VariableOf(absl::string_view name) {
 SettingTexts WithEnvironment(SettingTexts given) {
   const bool has_token = given.contains("token") || given.contains("token-file");
   for (const Entry& entry : kTable) {
-    if (has_token && entry.scope == Scope::kSecret) continue;
+    if (has_token && absl::StartsWith(entry.spec.name, "token")) continue;
     // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
     const char* text = std::getenv(VariableOf(entry.spec.name).c_str());
     if (text != nullptr && *text != '\0') given.emplace(entry.spec.name, text);
@@ -274,7 +321,7 @@ SettingTexts WithEnvironment(SettingTexts given) {
   return given;
 }
 
-absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
+absl::StatusOr<Settings> ParseCallerSettings(const SettingTexts& texts) {
   if (texts.contains("token") && texts.contains("token-file")) {
     return Invalid("token-file: RINGMEND_TOKEN or token is set as well; use one of them");
   }
@@ -287,8 +334,14 @@ absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
   if (!texts.contains("probe-interval")) {
     settings.probe_interval = std::min(settings.probe_interval, settings.failure_timeout / 4);
   }
-  RINGMEND_TRY(CheckTogether(settings));
-  if (settings.listen.empty()) settings.listen = settings.peers[settings.rank];
+  return settings;
+}
+
+absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
+  absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
+  if (!settings.ok()) return settings;
+  RINGMEND_TRY(CheckTogether(*settings));
+  if (settings->listen.empty()) settings->listen = settings->peers[settings->rank];
   return settings;
 }
 
@@ -310,7 +363,7 @@ absl::Status CheckAgrees(const Settings& settings, const SettingTexts& texts) {
     if (entry.scope == Scope::kProcess || ours == theirs) continue;
     return absl::FailedPreconditionError(
         entry.scope == Scope::kSecret
-            ? absl::StrCat(name, ": the client's token is not its daemon's")
+            ? absl::StrCat(name, ": the client's is not its daemon's")
             : absl::StrCat(name, " is ", theirs, " for the client but ", ours, " for its daemon"));
   }
   return absl::OkStatus();

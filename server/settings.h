@@ -32,6 +32,10 @@ struct Settings {
   absl::Duration join_timeout;
   int min_workers = 1;
   std::string token;
+  // The PEM files' contents. TLS is on if there is a certificate, and mutual if there is a CA.
+  std::string tls_cert;
+  std::string tls_key;
+  std::string tls_ca;
   bool insecure = false;
   std::shared_ptr<void> reservation;  // Keeps the port of `listen` free, if it was not given.
 };
@@ -60,6 +64,9 @@ SettingTexts WithEnvironment(SettingTexts given);
 
 // Fills in defaults and validates. An error names the setting. The environment is not read.
 absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts);
+
+// The same for a tool that only calls workers, and so needs no rank or peers.
+absl::StatusOr<Settings> ParseCallerSettings(const SettingTexts& texts);
 
 // The settings that every worker of a job must share, in a canonical spelling.
 SettingTexts SharedSettings(const Settings& settings);

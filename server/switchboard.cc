@@ -2,6 +2,8 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/support/server_interceptor.h>
 
 #include <chrono>
 #include <future>
@@ -9,6 +11,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/errors.h"
 #include "server/access.h"
@@ -18,6 +21,46 @@ namespace {
 
 // gRPC cannot stop while a write to a frozen peer is stuck. It is then left to finish by itself.
 constexpr std::chrono::milliseconds kLongestShutdown(700);
+// For a client to get the answer to its last call.
+constexpr std::chrono::milliseconds kGrace(250);
+// Of the blocking services. Probes and links need none of them.
+constexpr int kMostThreads = 128;
+
+// The reflection service has no place for a check of its own. The health service stays open, since
+// the probes of Kubernetes cannot send a token.
+class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  explicit ReflectionGuard(const Settings& settings) : settings_(settings) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(
+      grpc::experimental::ServerRpcInfo* info) override {
+    const bool is_guarded =
+        info->method() != nullptr && absl::StartsWith(info->method(), "/grpc.reflection.");
+    return is_guarded ? new Check(settings_, *info->server_context()) : nullptr;
+  }
+
+ private:
+  class Check final : public grpc::experimental::Interceptor {
+   public:
+    Check(const Settings& settings, grpc::ServerContextBase& context)
+        : settings_(settings), context_(context) {}
+
+    void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
+      using Hook = grpc::experimental::InterceptionHookPoints;
+      if (batch->QueryInterceptionHookPoint(Hook::POST_RECV_INITIAL_METADATA) &&
+          !Authorize(settings_, context_).ok()) {
+        context_.TryCancel();
+      }
+      batch->Proceed();
+    }
+
+   private:
+    const Settings& settings_;
+    grpc::ServerContextBase& context_;
+  };
+
+  const Settings& settings_;
+};
 
 absl::string_view Text(const Secret& secret) {
   return {reinterpret_cast<const char*>(secret.data()), secret.size()};
@@ -85,6 +128,7 @@ Switchboard::Switchboard(Settings settings, const Secret& secret, Operator& hand
     : settings_(WithStandardServices(std::move(settings))),
       secret_(secret),
       operator_(handler),
+      grace_(services.empty() ? std::chrono::milliseconds(0) : kGrace),
       poller_(builder_.AddCompletionQueue(), "ringmend-peers"),
       caller_(settings_, poller_.queue(), gate_),
       hub_(
@@ -98,12 +142,16 @@ Switchboard::Switchboard(Settings settings, const Secret& secret, Operator& hand
           [this](const LinkHello& hello, std::unique_ptr<Link> link) {
             gate_.Pass([&] { operator_.Connect(hello, std::move(link)); });
           }) {
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
+  guards.push_back(std::make_unique<ReflectionGuard>(settings_));
+  builder_.experimental().SetInterceptorCreators(std::move(guards));
+  builder_.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
   builder_.RegisterService(&service_);
   for (grpc::Service* service : services) builder_.RegisterService(service);
 }
 
 Switchboard::~Switchboard() {
-  if (server_) server_->Shutdown(gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  if (server_) server_->Shutdown(std::chrono::system_clock::now() + grace_);
   poller_.Stop();
   hub_.Stop();
 }
@@ -113,8 +161,10 @@ absl::Status Switchboard::Open() {
   RINGMEND_TRY(Listen(settings_, settings_.listen, builder_));
   server_ = builder_.BuildAndStart();
   if (!server_) {
-    return absl::FailedPreconditionError(absl::StrCat("cannot listen on ", settings_.listen,
-                                                      "; is another worker running on this port?"));
+    return absl::FailedPreconditionError(absl::StrCat(
+        "cannot listen on ", settings_.listen,
+        settings_.tls_cert.empty() ? "; is another worker running on this port?"
+                                   : "; is tls-key the key of tls-cert, and is tls-ca valid?"));
   }
   server_->GetHealthCheckService()->SetServingStatus(false);
   using Service = v1::Peer::AsyncService;

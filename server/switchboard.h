@@ -4,7 +4,7 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include <functional>
+#include <chrono>
 #include <memory>
 #include <vector>
 
@@ -60,6 +60,7 @@ class Switchboard {
   const Settings settings_;
   const Secret secret_;
   Operator& operator_;
+  const std::chrono::milliseconds grace_;
   Gate gate_;
   v1::Peer::AsyncService service_;
   grpc::ServerBuilder builder_;

@@ -172,6 +172,18 @@ TEST(Access, EveryPeerCallNeedsTheTokenAndNonsenseHarmsNoOne) {
   EXPECT_EQ(job[0].Events(1), Lines{"1 wrote still here"});
 }
 
+TEST(Reflection, ListsServicesToThoseWithTheToken) {
+  Job job(1);
+  ASSERT_TRUE(job.Form());
+  const std::string method = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo";
+  const std::string list_services = "\x3a\x01*";
+  std::string response;
+  EXPECT_FALSE(CallRaw(job[0], {}, method, list_services, &response).ok());
+  EXPECT_EQ(response, "");
+  EXPECT_TRUE(CallRaw(job[0], job[0].settings(), method, list_services, &response).ok());
+  EXPECT_NE(response.find("ringmend.v1.Peer"), std::string::npos);
+}
+
 TEST(Health, ServesOnceReady) {
   Job job(1);
   ASSERT_TRUE(job.Form());

@@ -61,6 +61,8 @@ TEST(Settings, ThatAreWrongAreNamed) {
       {"token-file", "/no/such/file", "No such file"},
       {"token-file", "/dev/null", "empty"},
       {"token-file", "/dev/zero", "over 1024"},
+      {"tls-cert", "/dev/null", "no certificate"},
+      {"tls-key", "/dev/zero", "mebibyte"},
       {"failure_timeout", "1s", "there are rank, peers"},
   };
   for (const auto& [name, text, hint] : cases) {
@@ -87,7 +89,7 @@ TEST(Settings, OfAClientMustAgreeWithItsDaemon) {
   EXPECT_EQ(CheckAgrees(daemon, {{"rank", "0"}}),
             absl::FailedPreconditionError("rank is 0 for the client but 1 for its daemon"));
   EXPECT_EQ(CheckAgrees(daemon, {{"token", "psst"}}),
-            absl::FailedPreconditionError("token: the client's token is not its daemon's"));
+            absl::FailedPreconditionError("token: the client's is not its daemon's"));
 }
 
 }  // namespace

@@ -1,0 +1,270 @@
+#include "server/plain_service.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <set>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "collectives/errors.h"
+#include "collectives/interrupt.h"
+#include "ringmend/v1/collectives.grpc.pb.h"
+#include "server/access.h"
+#include "server/gate.h"
+#include "server/plain_call.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kMostPendingCalls = 64;
+constexpr size_t kMostBytesHeld = size_t{4} << 30;
+constexpr size_t kResponseBytes = size_t{1} << 20;
+// Clients refuse more than 8 KiB of metadata, and the message is part of it.
+constexpr size_t kLongestMessage = 1500;
+constexpr size_t kMostRanksListed = 512;
+// A blocking handler is not told that its client has gone, and has to ask.
+constexpr absl::Duration kClientPoll = absl::Milliseconds(20);
+
+using RunStream = grpc::ServerReaderWriter<v1::RunResponse, v1::RunRequest>;
+
+thread_local grpc::ServerContext* running_call = nullptr;
+
+absl::Status Stopping() { return absl::AbortedError("the daemon is stopping"); }
+absl::Status NoSuchGroup() {
+  return absl::InvalidArgumentError("group: there is no such open group");
+}
+
+class SeatService final : public PlainService, private v1::Collectives::Service {
+ public:
+  explicit SeatService(Seat& seat) : seat_(seat), settings_(seat.settings()) {}
+
+  grpc::Service* service() override { return this; }
+  void Stop() override { gate_.Close(); }
+
+ private:
+  grpc::Status Attach(grpc::ServerContext* context, const v1::AttachRequest* request,
+                      grpc::ServerWriter<v1::AttachResponse>* writer) override {
+    return Answer(*context, [&] {
+      RINGMEND_TRY(seat_.Claim({}));
+      absl::Status status = Host(*context, request->heartbeats(), *writer);
+      if (!status.ok()) gate_.Pass([&] { seat_.Lose(std::string(status.message())); });
+      seat_.Vacate();
+      return status;
+    });
+  }
+
+  grpc::Status Run(grpc::ServerContext* context, RunStream* stream) override {
+    return Answer(*context, [&] { return Serve(*context, *stream); });
+  }
+
+  grpc::Status Subgroup(grpc::ServerContext* context, const v1::SubgroupRequest* request,
+                        v1::SubgroupResponse* response) override {
+    return AnswerWithWorker(*context, request->session(), [&](Worker& worker) {
+      const auto team = worker.Subgroup(GroupId{request->parent()},
+                                        {request->ranks().begin(), request->ranks().end()});
+      if (team.ok()) response->set_group(static_cast<uint64_t>((*team)->id()));
+      return team.status();
+    });
+  }
+
+  grpc::Status Close(grpc::ServerContext* context, const v1::CloseRequest* request,
+                     v1::CloseResponse* /*response*/) override {
+    return AnswerWithWorker(*context, request->session(), [&](Worker& worker) {
+      const GroupId group{request->group()};
+      if (!worker.Find(group)) return NoSuchGroup();
+      worker.Close(group);
+      if (group == Worker::kWorld) closed_ = true;
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Heartbeat(grpc::ServerContext* context, const v1::HeartbeatRequest* request,
+                         v1::HeartbeatResponse* /*response*/) override {
+    return AnswerWithWorker(*context, request->session(), [&](Worker&) {
+      beaten_ = true;
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Answer(grpc::ServerContext& context, absl::FunctionRef<absl::Status()> handler);
+  absl::Status WithWorker(uint64_t session, absl::FunctionRef<absl::Status(Worker&)> action);
+  grpc::Status AnswerWithWorker(grpc::ServerContext& context, uint64_t session,
+                                absl::FunctionRef<absl::Status(Worker&)> action) {
+    return Answer(context, [&] { return WithWorker(session, action); });
+  }
+
+  absl::Status Host(grpc::ServerContext& context, bool heartbeats,
+                    grpc::ServerWriter<v1::AttachResponse>& writer);
+  absl::Status CheckPresent(grpc::ServerContext& context);
+  absl::Status Serve(grpc::ServerContext& context, RunStream& stream);
+  absl::StatusOr<Outcome> Execute(grpc::ServerContext& context, const v1::CallSpec& spec,
+                                  const Call& call);
+  absl::Status Reserve(size_t bytes);
+
+  Seat& seat_;
+  const Settings& settings_;
+  Gate gate_;                          // Guards the worker's life.
+  std::atomic<uint64_t> session_ = 0;  // Zero until a client is attached.
+  std::atomic<bool> closed_ = false;
+  std::atomic<bool> beaten_ = false;
+
+  std::mutex mutex_;
+  size_t pending_calls_ = 0;
+  size_t bytes_held_ = 0;
+  std::set<uint64_t> busy_groups_;
+};
+
+grpc::Status SeatService::Answer(grpc::ServerContext& context,
+                                 absl::FunctionRef<absl::Status()> handler) {
+  if (grpc::Status denial = Authorize(settings_, context); !denial.ok()) return denial;
+  const absl::Status status = handler();
+  std::vector<int> ranks = LostRanks(status);
+  ranks.resize(std::min(ranks.size(), kMostRanksListed));
+  if (!ranks.empty()) context.AddTrailingMetadata("ringmend-ranks", absl::StrJoin(ranks, ","));
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kLongestMessage))};
+}
+
+absl::Status SeatService::WithWorker(uint64_t session,
+                                     absl::FunctionRef<absl::Status(Worker&)> action) {
+  if (session == 0 || session != session_) {
+    return absl::PermissionDeniedError("session: it is not the one that Attach returned");
+  }
+  absl::Status status = Stopping();
+  gate_.Pass([&] { status = action(seat_.worker()); });
+  return status;
+}
+
+// Returns OK once the client has closed the job's group.
+absl::Status SeatService::Host(grpc::ServerContext& context, bool heartbeats,
+                               grpc::ServerWriter<v1::AttachResponse>& writer) {
+  std::optional<absl::Status> joined;
+  while (!(joined = seat_.AwaitJoined(kClientPoll))) RINGMEND_TRY(CheckPresent(context));
+  RINGMEND_TRY(*joined);
+
+  uint64_t session = 0;
+  if (getentropy(&session, sizeof session) != 0) return absl::ErrnoToStatus(errno, "getentropy");
+  session_ = session | 1;
+  v1::AttachResponse response;
+  response.set_session(session_);
+  response.set_rank(settings_.rank);
+  response.set_failure_timeout_seconds(absl::ToDoubleSeconds(settings_.failure_timeout));
+  RINGMEND_TRY(WithWorker(session_, [&](Worker& worker) {
+    const std::shared_ptr<Team> world = worker.Find(Worker::kWorld);
+    if (!world) return Stopping();
+    for (const int rank : world->members()) response.add_members(rank);
+    return absl::OkStatus();
+  }));
+  writer.Write(response);
+
+  // Silence is counted in polls, so time for which the daemon itself was paused is left out.
+  for (absl::Duration silence; !closed_; absl::SleepFor(kClientPoll)) {
+    RINGMEND_TRY(CheckPresent(context));
+    silence = beaten_.exchange(false) ? absl::ZeroDuration() : silence + kClientPoll;
+    if (heartbeats && silence > settings_.failure_timeout) {
+      return absl::AbortedError(absl::StrCat("its trainer sent no heartbeat for ",
+                                             absl::FormatDuration(settings_.failure_timeout)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SeatService::CheckPresent(grpc::ServerContext& context) {
+  if (!gate_.Pass([] {})) return Stopping();
+  if (!context.IsCancelled() || closed_) return absl::OkStatus();
+  return absl::CancelledError("its trainer disconnected without closing");
+}
+
+absl::Status SeatService::Serve(grpc::ServerContext& context, RunStream& stream) {
+  v1::RunRequest request;
+  if (!stream.Read(&request) || !request.has_call()) {
+    return absl::InvalidArgumentError("the first message must have `call`");
+  }
+  const v1::CallSpec spec = std::move(*request.mutable_call());
+  absl::StatusOr<PlainCall> plain;
+  RINGMEND_TRY(WithWorker(spec.session(), [&](Worker& worker) {
+    const std::shared_ptr<Team> team = worker.Find(GroupId{spec.group()});
+    if (!team) return NoSuchGroup();
+    plain = PlainCall::Parse(spec, settings_.rank, team->members());
+    return plain.status();
+  }));
+  RINGMEND_TRY(Reserve(plain->bytes()));
+  const absl::Cleanup release = [this, bytes = plain->bytes()] {
+    const std::lock_guard lock(mutex_);
+    --pending_calls_;
+    bytes_held_ -= bytes;
+  };
+  RINGMEND_TRY(plain->Allocate());
+  RINGMEND_TRY(plain->Feed(request.data()));
+  while (stream.Read(&request)) {
+    if (request.has_call()) return absl::InvalidArgumentError("only the first message has `call`");
+    RINGMEND_TRY(plain->Feed(request.data()));
+  }
+  if (context.IsCancelled()) return absl::CancelledError("the call was cancelled before it began");
+  RINGMEND_TRY(plain->CheckFed());
+
+  const absl::StatusOr<Outcome> outcome = Execute(context, spec, plain->call());
+  if (!outcome.ok()) return outcome.status();
+  v1::RunResponse response;
+  for (const int rank : outcome->members) response.add_members(rank);
+  response.set_data(plain->Drain(kResponseBytes));
+  while (stream.Write(response)) {
+    response.clear_members();
+    response.set_data(plain->Drain(kResponseBytes));
+    if (response.data().empty()) break;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Outcome> SeatService::Execute(grpc::ServerContext& context, const v1::CallSpec& spec,
+                                             const Call& call) {
+  // Separate streams have no order, and the ranks would not agree on one.
+  const bool is_ordered = !IsTransfer(call.verb);
+  std::unique_lock lock(mutex_);
+  if (is_ordered && !busy_groups_.insert(spec.group()).second) {
+    return absl::InvalidArgumentError("another collective is pending in this group; wait for it");
+  }
+  lock.unlock();
+
+  running_call = &context;
+  SetInterruptPoll([] { return running_call->IsCancelled(); });
+  Outcome outcome;
+  absl::Status status = WithWorker(spec.session(), [&](Worker& worker) {
+    const std::shared_ptr<Team> team = worker.Find(GroupId{spec.group()});
+    const absl::StatusOr<Outcome> result = team ? team->Run(call, nullptr) : NoSuchGroup();
+    if (result.ok()) outcome = *result;
+    return result.status();
+  });
+  SetInterruptPoll(nullptr);
+
+  lock.lock();
+  if (is_ordered) busy_groups_.erase(spec.group());
+  if (!status.ok()) return status;
+  return outcome;
+}
+
+absl::Status SeatService::Reserve(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (pending_calls_ == kMostPendingCalls) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(kMostPendingCalls, " calls are pending already"));
+  }
+  if (bytes > kMostBytesHeld - bytes_held_) {
+    return absl::ResourceExhaustedError("the tensors of the pending calls would be over 4 GiB");
+  }
+  ++pending_calls_;
+  bytes_held_ += bytes;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::unique_ptr<PlainService> PlainService::Make(Seat& seat) {
+  return std::make_unique<SeatService>(seat);
+}
+
+}  // namespace ringmend
