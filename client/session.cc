@@ -85,6 +85,9 @@ absl::Status Session::Ask(const local::Request& request) {
 absl::Status Session::Run(uint64_t group, const Call& call, int rank) {
   absl::Status status = Encode(group, call, rank);
   if (status.ok()) status = Converse(call, rank);
+  if (std::ranges::any_of(homes_, [](const auto& home) { return home && home->privatized(); })) {
+    status.Update(absl::CancelledError("another call on the same shared buffer was given up"));
+  }
   for (const std::shared_ptr<Region>& home : homes_) {
     // A daemon that is only frozen may wake, and go on writing.
     if (!status.ok() && home) home->Privatize();

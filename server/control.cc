@@ -116,6 +116,7 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   }
 
   void Flush() override;
+  void FlushNews(absl::Duration patience) override { monitor_.Flush(patience); }
 
   void Post(Rank to, std::string letter) override { Post(CardOf(to), std::move(letter)); }
   void Post(const Card& to, std::string letter) override;

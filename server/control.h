@@ -98,6 +98,8 @@ class Control {
   // Waits until this worker's news and letters are with its live peers, for `failure-timeout`
   // at most. It does not wait for a worker that is known to be lost or finished.
   virtual void Flush() = 0;
+  // The same for news alone, and for `patience` at most.
+  virtual void FlushNews(absl::Duration patience) = 0;
 
   // Delivers a few bytes to one peer, once, unless that peer is lost. It returns at once, and
   // letters may overtake one another.

@@ -1,6 +1,7 @@
 #include "server/daemon.h"
 
 #include <pthread.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <csignal>
@@ -55,6 +56,11 @@ void Attend(Seat& seat, Worker& worker) {
 absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // Each of the trainer's shared buffers is an open file here.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
 
   Seat seat(settings);
   std::unique_ptr<LocalServer> local;

@@ -136,8 +136,9 @@ absl::StatusOr<std::unique_ptr<Link>> Mesh::Dial(Control& control, const Card& p
                                                  const LinkHello& hello, Waiter& waiter) {
   if (UsesShm() && peer.host == card_.host) {
     auto link = DialShm(peer.shm_socket, hello);
-    if (!link.ok()) return LinkFailure(ToInt(peer.rank), link.status().message());
-    return link;
+    // Running out of files or memory is this worker's own trouble.
+    if (link.ok() || absl::IsResourceExhausted(link.status())) return link;
+    return LinkFailure(ToInt(peer.rank), link.status().message());
   }
   bool try_tcp = peer.tcp_port != 0;
   {

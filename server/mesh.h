@@ -35,7 +35,8 @@ class Mesh {
   // `cards` are those of the whole job, in any order, and must include every member's.
   Placement Place(const Members& members, const std::vector<Card>& cards) const;
 
-  // Both ends name the same `channel`. An error is the waiter's, or a LinkFailure.
+  // Both ends name the same `channel`. An error is the waiter's, a LinkFailure or
+  // RESOURCE_EXHAUSTED.
   absl::StatusOr<std::unique_ptr<Link>> Open(Control& control, const Card& peer, uint64_t channel,
                                              Waiter& waiter);
   void Park(const LinkHello& hello, std::unique_ptr<Link> link);

@@ -31,6 +31,8 @@ struct Site {
   std::vector<Card> cards;  // By rank, as they were when this worker joined.
   // Takes this rank out of the job.
   std::function<void(const std::string& reason)> leave;
+  // Fails every team, on a loss that this worker has announced itself.
+  std::function<void(const absl::Status& cause)> fail;
 };
 
 // Thread-safe. Its worker must outlive it.

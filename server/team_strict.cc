@@ -11,6 +11,7 @@ namespace {
 
 // Too many to ride with the roll call.
 constexpr int64_t kProofElements = 8192;
+constexpr absl::Duration kNewsPatience = absl::Milliseconds(100);
 
 }  // namespace
 
@@ -35,7 +36,7 @@ absl::StatusOr<Outcome> StrictTeam::Run(const Call& call, Pager* pager) {
   }
   if (IsTransfer(call.verb)) return Transfer(call, pager);
   const std::lock_guard lock(running_);
-  if (waiter_.aborted()) return waiter_.status();
+  if (waiter_.aborted()) return FirstCause();
   const Sequence sequence = Next(begun());
   const absl::Status status = RunCollective(call, sequence, pager);
   if (status.ok()) return Outcome{members_};
@@ -99,35 +100,48 @@ absl::Status StrictTeam::AwaitVerdict(const absl::Status& failure, Waiter& waite
   const std::string seen = absl::StrCat("it answers probes, but rank ", site_.settings.rank,
                                         " cannot exchange data with it: ", failure.message());
   site_.control->AnnounceLoss(Rank{*peer}, seen);
-  return Blaming(
-      absl::UnavailableError(absl::StrCat(
-          "lost ", NameWorker(site_.settings, *peer, site_.cards[*peer].address), ": ", seen)),
-      {*peer});
+  const std::string name = NameWorker(site_.settings, *peer, site_.cards[*peer].address);
+  site_.fail(Blaming(absl::UnavailableError(absl::StrCat("lost ", name, ": ", seen)), {*peer}));
+  return waiter_.status();
 }
 
 // Ends the group, tells whoever would not find out otherwise, and returns the first cause.
 absl::Status StrictTeam::Fail(const absl::Status& failure) {
-  if (waiter_.aborted()) return waiter_.status();
-  Abort(failure);
-  if (absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure)) {
-    site_.control->AnnounceFailure(id_, failure);
-  } else if (!absl::IsUnavailable(failure)) {
-    site_.leave(std::string(failure.message()));
-    return waiter_.status();
+  if (!waiter_.aborted()) {
+    Abort(failure);
+    const bool news = absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure);
+    if (news) site_.control->AnnounceFailure(id_, failure);
+    if (news || absl::IsUnavailable(failure)) {
+      Log(site_.settings.rank, failure.message());
+    } else {
+      site_.leave(std::string(failure.message()));
+    }
   }
-  Log(site_.settings.rank, failure.message());
+  // A trainer that crashes on this error must not take the news with it, and be blamed instead.
+  site_.control->FlushNews(kNewsPatience);
   return waiter_.status();
 }
 
 void StrictTeam::Abort(const absl::Status& cause) {
+  if (absl::IsUnavailable(cause) && !waiter_.aborted()) {
+    // A rank that met a finish sooner may have crashed on the error. The finish came first.
+    const std::vector<int> gone = site_.finishes.Before(id_, Next(completed()), members_);
+    absl::MutexLock lock(&mutex_);
+    if (!gone.empty()) doom_.Update(HasFinished({gone.front()}));
+  }
   waiter_.Abort(cause);
   site_.crowd.Nudge();
+}
+
+absl::Status StrictTeam::FirstCause() {
+  absl::MutexLock lock(&mutex_);
+  return doom_.ok() ? waiter_.status() : doom_;
 }
 
 void StrictTeam::Disband() {
   const std::lock_guard running(running_);
   host_.reset();
-  absl::MutexLock lock(&lanes_mutex_);
+  absl::MutexLock lock(&mutex_);
   lanes_.clear();
 }
 

@@ -42,6 +42,7 @@ class StrictTeam final : public Team {
   absl::Status HasFinished(const std::vector<int>& ranks) const;
   absl::Status AwaitVerdict(const absl::Status& failure, Waiter& waiter);
   absl::Status Fail(const absl::Status& failure);
+  absl::Status FirstCause();
 
   // In team_transfer.cc.
   absl::StatusOr<Outcome> Transfer(const Call& call, Pager* pager);
@@ -61,8 +62,9 @@ class StrictTeam final : public Team {
   std::unique_ptr<HostCommunicator> host_;
   Patience patience_;
 
-  absl::Mutex lanes_mutex_;
-  std::map<std::pair<Verb, int>, std::shared_ptr<Lane>> lanes_ ABSL_GUARDED_BY(lanes_mutex_);
+  absl::Mutex mutex_;
+  absl::Status doom_ ABSL_GUARDED_BY(mutex_);  // Of collectives, if it came before the abort.
+  std::map<std::pair<Verb, int>, std::shared_ptr<Lane>> lanes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringmend

@@ -41,7 +41,7 @@ struct StrictTeam::Lane {
 
 std::shared_ptr<StrictTeam::Lane> StrictTeam::LaneWith(Verb verb, int peer) {
   const int rank = site_.settings.rank;
-  absl::MutexLock lock(&lanes_mutex_);
+  absl::MutexLock lock(&mutex_);
   std::shared_ptr<Lane>& lane = lanes_[{verb, peer}];
   if (!lane) {
     lane = verb == Verb::kSend ? std::make_shared<Lane>(*this, rank, peer, peer)

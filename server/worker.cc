@@ -33,6 +33,7 @@ absl::Status CheckSubset(const std::vector<int>& ranks, const Members& parent, i
 
 Worker::Worker(Settings settings) : site_(std::move(settings)) {
   site_.leave = [this](const std::string& reason) { Abort(reason); };
+  site_.fail = [this](const absl::Status& cause) { FailJob(cause); };
 }
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(Settings settings,

@@ -9,6 +9,7 @@
 #include "client/group_impl.h"
 #include "client/remote.h"
 #include "ringmend/ringmend.h"
+#include "server/cluster.h"
 #include "server/settings.h"
 
 namespace ringmend {
@@ -37,7 +38,7 @@ absl::StatusOr<Settings> ParseWithoutPlace(SettingTexts texts) {
 absl::StatusOr<Group> Init(const Options& options) {
   const char* daemon = std::getenv("RINGMEND_WORKER");
   if (daemon != nullptr && *daemon != '\0') return Connect(daemon, options);
-  absl::StatusOr<Settings> settings = ParseSettings(WithEnvironment(options));
+  absl::StatusOr<Settings> settings = ResolveSettings(options);
   if (!settings.ok()) return settings.status();
   return GroupOf(StartEmbedded(*std::move(settings)));
 }

@@ -84,12 +84,15 @@ absl::StatusOr<std::shared_ptr<Region>> Region::Adopt(Fd file, Use use) {
 
 std::shared_ptr<Region> Region::Find(Bytes bytes) {
   Registry& registry = TheRegistry();
-  const std::lock_guard lock(registry.mutex);
+  std::unique_lock lock(registry.mutex);
   auto found = registry.regions.upper_bound(bytes.data());
   if (found == registry.regions.begin()) return nullptr;
   const auto& [size, region] = (--found)->second;
   const auto offset = static_cast<size_t>(bytes.data() - found->first);
-  return offset < size && bytes.size() <= size - offset ? region.lock() : nullptr;
+  if (offset >= size || bytes.size() > size - offset) return nullptr;
+  std::shared_ptr<Region> alive = region.lock();
+  lock.unlock();  // The last reference may be this one, and the destructor locks.
+  return alive && !alive->privatized() ? alive : nullptr;
 }
 
 Region::~Region() {
@@ -104,17 +107,16 @@ Region::~Region() {
 }
 
 void Region::Privatize() {
-  {
-    Registry& registry = TheRegistry();
-    const std::lock_guard lock(registry.mutex);
-    if (registry.regions.erase(data_) == 0) return;
-  }
-  // A peer may still be reading the old pages, so they must not turn to zeros.
-  owner_ = 0;
-  void* copy = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (copy == MAP_FAILED) return;
-  std::memcpy(copy, data_, size_);
-  mremap(copy, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_);
+  if (!listed_) return;
+  std::call_once(privatizing_, [this] {
+    privatized_ = true;
+    // A peer may still be reading the old pages, so they must not turn to zeros.
+    owner_ = 0;
+    void* copy = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (copy == MAP_FAILED) return;
+    std::memcpy(copy, data_, size_);
+    mremap(copy, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, data_);
+  });
 }
 
 }  // namespace ringmend

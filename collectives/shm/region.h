@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 
 #include "absl/status/statusor.h"
 #include "collectives/fd.h"
@@ -43,6 +44,8 @@ class Region {
 
   // Puts a private copy at the same address. Other processes keep the old pages.
   void Privatize();
+  // True from before the copy begins.
+  bool privatized() const { return privatized_; }
 
  private:
   Region(Fd file, std::byte* data, size_t size);
@@ -52,6 +55,8 @@ class Region {
   const size_t size_;
   const uint64_t id_;
   bool listed_ = false;
+  std::once_flag privatizing_;
+  std::atomic<bool> privatized_ = false;
   std::atomic<pid_t> owner_ = 0;  // The process that frees its pages, if any does.
 };
 

@@ -27,7 +27,8 @@ struct CallOptions {
   std::optional<absl::Duration> timeout;
 };
 
-// As the source of Recv: whichever member sends first.
+// As the source of Recv: whichever member sends first. Such a receive has no order with respect to
+// a pending one from a named rank.
 inline constexpr int kAnyRank = -1;
 
 // A call in progress. Its tensors belong to the library until it is done.
