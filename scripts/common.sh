@@ -1,5 +1,6 @@
 # Sourced by the other scripts. Leaves them in the root of the checkout.
 set -euo pipefail
+started_in=$PWD
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # One environment serves every checkout, because torch is large.
@@ -17,3 +18,14 @@ configure_everything() {
 
 # build FOLDER [TARGETS...]. Ninja's own default starts more compilers than there are cores.
 build() { ninja -C "$1" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}"; }
+
+# run_harness MODULE [ARGUMENTS...]: builds what the benchmarks need, and becomes one of them.
+run_harness() {
+  if [[ " $* " != *" --help "* && " $* " != *" -h "* ]]; then
+    { scripts/setup && configure_everything && build build bench; } >&2 || exit
+  fi
+  [[ -x $venv/bin/python ]] || scripts/setup >&2
+  export PYTHONPATH=$PWD/bench:$PWD/build/python OMP_NUM_THREADS=1
+  cd "$started_in"
+  exec "$venv/bin/python" -m "harness.$1" "${@:2}"
+}

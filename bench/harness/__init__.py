@@ -1,0 +1,1 @@
+"""Starts the benchmarks' processes and reports what they measure."""

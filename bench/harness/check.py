@@ -1,0 +1,179 @@
+"""Measures what a job needs besides speed. A wrong sum or a wrong culprit fails any check."""
+
+import argparse
+import os
+import random
+import re
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
+from harness.network import check_network
+from harness.processes import PATIENCE, BenchError, Processes
+from harness.text import (
+    GIB,
+    KIB,
+    MIB,
+    format_number,
+    format_size,
+    parse_count,
+    parse_size,
+    print_table,
+)
+
+HOSTINGS = {"embedded": False, "daemons": True}
+
+
+def check_failure(kills: int, freezes: int, on_failure: str) -> None:
+    """Time from a signal, amid 1 MiB all-reduces, until the last of 3 survivors names the rank."""
+    rows = []
+    moments = random.Random(0)
+    for sent, trials in ((signal.SIGKILL, kills), (signal.SIGSTOP, freezes)):
+        for target in ("embedded trainer", "daemon", "trainer of a daemon"):
+            times = []
+            for trial in range(trials):
+                daemons = [target != "embedded trainer"] * 4
+                with joined_job(daemons, {"RINGMEND_ON_FAILURE": on_failure}) as ranks:
+                    start_reducing(ranks, PATIENCE, MIB)
+                    time.sleep(moments.uniform(0.05, 0.3))  # Anywhere between two probes.
+                    victim = ranks[trial % len(ranks)]
+                    process = victim.worker if target == "daemon" else victim.trainer
+                    times.append(time_loss(ranks, victim, process, sent) * 1e3)
+            figures = map(format_number, (statistics.median(times), max(times)))
+            rows.append([f"{sent.name} to the {target}", trials, *figures])
+    print_table(["Signal", "Trials", "Median (ms)", "Worst (ms)"], rows)
+
+
+def resident_mib(rank: Rank) -> float:
+    return sum(process.memory_info().rss for process in rank.processes()) / MIB
+
+
+def check_soak(seconds: int) -> None:
+    """8 ranks, half with daemons, all-reduce beside a busy loop on every core."""
+    samples = 10
+    with Processes() as load, joined_job([False, True] * 4) as ranks:
+        for core in os.sched_getaffinity(0):
+            load.start(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"], {})
+        rows, calls = [], 0
+        for sample in range(1, samples + 1):
+            start_reducing(ranks, seconds / samples, 8, 4 * KIB, 256 * KIB, 4 * MIB)
+            calls += expect_all(ranks, "finished")[0].calls
+            memory = sum(map(resident_mib, ranks))
+            files = sum(process.num_fds() for rank in ranks for process in rank.processes())
+            rows.append([f"{seconds * sample / samples:g} s", calls, f"{memory:.1f}", files])
+            print(f"{calls} all-reduces, {memory:.1f} MiB", file=sys.stderr)
+    print_table(["After", "All-reduces", "Resident, all ranks (MiB)", "Open files"], rows)
+    print("No rank was lost, and every sum was right.")
+
+
+def peak_mib(rank: Rank) -> float:
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in rank.processes())
+    return sum(int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses) * KIB / MIB
+
+
+def check_memory(size: int, on_failure: str) -> None:
+    """Peak resident memory of a rank, with its daemon, in one large all-reduce on 2 ranks."""
+    rows = []
+    for hosting, daemon in HOSTINGS.items():
+        for transport in ("shm", "tcp", "grpc"):
+            settings = {"RINGMEND_TRANSPORT": transport, "RINGMEND_ON_FAILURE": on_failure}
+            with joined_job([daemon] * 2, settings) as ranks:
+                before = max(map(peak_mib, ranks))
+                reduce_once(ranks, size)
+                beyond = max(map(peak_mib, ranks)) - size / MIB
+            rows.append([f"`{transport}`, {hosting}", f"{before:.1f}", f"{beyond:.1f}"])
+    print_table([format_size(size), "Once joined (MiB)", "Peak, less the tensor (MiB)"], rows)
+
+
+def cpu_seconds(rank: Rank) -> float:
+    # Unlike the totals in /proc/PID/stat, these count in nanoseconds.
+    tasks = [Path(f"/proc/{process.pid}/task") for process in rank.processes()]
+    files = [file for task in tasks for file in task.glob("*/schedstat")]
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+
+def check_idle(seconds: int) -> None:
+    """Processor time of the busiest of 4 ranks, with its daemon, while no call is made."""
+    rows = []
+    for hosting, daemon in HOSTINGS.items():
+        with joined_job([daemon] * 4) as ranks:
+            reduce_once(ranks, MIB)
+            before = list(map(cpu_seconds, ranks))
+            time.sleep(seconds)
+            used = max(cpu_seconds(rank) - was for rank, was in zip(ranks, before, strict=True))
+        rows.append([hosting, f"{used / seconds:.2%}"])
+    print_table(["Idle", "Of one core"], rows)
+
+
+def scale_column(workers: int, transport: str) -> dict[str, str]:
+    start = time.monotonic()
+    with joined_job([True] * workers, {"RINGMEND_TRANSPORT": transport}) as ranks:
+        joined = time.monotonic() - start
+        reduce_once(ranks, 8, MIB)
+        daemons = [psutil.Process(rank.worker.pid) for rank in ranks]
+        sockets = [each for each in psutil.net_connections("tcp") if each.raddr]
+        connections = [sum(each.pid == daemon.pid for each in sockets) for daemon in daemons]
+        memory = [daemon.memory_full_info() for daemon in daemons]
+        figures = {
+            "TCP connections": connections,
+            "Threads": [daemon.num_threads() for daemon in daemons],
+            "Resident memory (MiB)": [round(each.rss / MIB) for each in memory],
+            "Of that, private (MiB)": [round(each.uss / MIB) for each in memory],
+        }
+        start_reducing(ranks, PATIENCE, 4 * KIB)
+        victim = ranks[workers // 2]
+        detection = time_loss(ranks, victim, victim.worker, signal.SIGKILL)
+    return {
+        "From first start to last join (s)": f"{joined:.2f}",
+        **{
+            f"{name}: median, most": f"{statistics.median_low(values)}, {max(values)}"
+            for name, values in figures.items()
+        },
+        "From SIGKILL to last survivor (ms)": format_number(detection * 1e3),
+    }
+
+
+def check_scale(transport: str) -> None:
+    """8 and 64 daemons join, all-reduce and lose one to SIGKILL."""
+    small, large = scale_column(8, transport), scale_column(64, transport)
+    print_table(
+        ["Per worker", "8 workers", "64 workers"], [[key, small[key], large[key]] for key in small]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("bench/check", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="CHECK")
+
+    def add(check: Callable[..., None], **counts: int) -> argparse.ArgumentParser:
+        name = check.__name__.removeprefix("check_")
+        command = commands.add_parser(name, help=check.__doc__, description=check.__doc__)
+        command.set_defaults(check=check)
+        for flag, count in counts.items():
+            command.add_argument(f"--{flag}", type=parse_count, default=count, help=f"({count})")
+        return command
+
+    failure, memory = add(check_failure, kills=20, freezes=4), add(check_memory)
+    for command in (failure, memory):
+        command.add_argument("--on-failure", choices=["abort", "continue"], default="abort")
+    memory.add_argument("--size", type=parse_size, default=GIB, help="(1G)")
+    add(check_soak, seconds=600)
+    add(check_idle, seconds=10)
+    add(check_scale).add_argument("--transport", choices=["shm", "tcp", "grpc"], default="tcp")
+    add(check_network, seconds=5)
+
+    arguments = vars(parser.parse_args())
+    try:
+        arguments.pop("check")(**arguments)
+    except BenchError as error:
+        sys.exit(f"bench/check: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Times Ringmend beside Open MPI and Gloo, taking turns within one run."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from harness.contestants import DDP, ENTRIES, Cell, Sweep
+from harness.processes import BIN, BenchError
+from harness.report import Sample, plot, print_tables, tabulate
+from harness.text import KIB, MIB, parse_count, parse_size
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Part:
+    ranks: list[int]
+    only: list[str]
+    sizes: list[int]
+    collectives: list[str]
+    dtypes: list[str]
+    rounds: int = 3
+    seconds: float = 0.08
+
+
+EVERYONE = list(dict.fromkeys(entry.contestant for entry in ENTRIES))
+MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
+COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast"]
+DTYPES = ["float32", "bfloat16", "float16", "float64"]
+SIZES = [8, KIB, 32 * KIB, MIB, 25 * MIB, 256 * MIB]
+FEW_SIZES = [KIB, MIB, 25 * MIB]
+
+PARTS = {
+    "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"]),
+    "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"]),
+    "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
+    "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
+    "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),
+}
+
+EXAMPLES = """examples:
+  bench/compare
+  bench/compare two-ranks --sizes 8,1M,25M
+  bench/compare many-ranks --ranks 4 --only shm,gloo --rounds 1
+"""
+
+
+def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: list(dict.fromkeys(map(parse, text.split(","))))
+
+
+def one_of(names: list[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip() not in names:
+            raise argparse.ArgumentTypeError(f'"{text}" is not one of {", ".join(names)}')
+        return text.strip()
+
+    return parse
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "bench/compare",
+        description=__doc__,
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", type=one_of([*PARTS]), help=f"{', '.join(PARTS)} (default: all)")
+    add("--save", type=Path, metavar="FILE", help="append every sample, as JSON lines")
+    add("--load", type=Path, metavar="FILE", help="report saved samples, and time nothing")
+    add("--plot", type=Path, metavar="FILE", help="where to draw (default: build/compare.png)")
+    add = parser.add_argument_group("in place of each part's own choice").add_argument
+    add("--only", type=list_of(one_of(EVERYONE)), metavar="LIST", help=", ".join(EVERYONE))
+    add("--ranks", type=list_of(parse_count), metavar="LIST", help="such as 2,4")
+    add("--sizes", type=list_of(parse_size), metavar="LIST", help="such as 8,1M,25M")
+    for flag, names in (("--collectives", COLLECTIVES), ("--dtypes", DTYPES)):
+        add(flag, type=list_of(one_of(names)), metavar="LIST", help=", ".join(names))
+    add("--rounds", type=parse_count, help="turns that each contestant gets")
+    add("--seconds", type=float, help="time spent on a cell in each round")
+    return parser.parse_args()
+
+
+def measure(name: str, part: Part) -> Iterator[Sample]:
+    entries = [entry for entry in ENTRIES if entry.contestant in part.only]
+    for ranks in part.ranks:
+        sweep = Sweep(ranks, part.collectives, part.dtypes, part.sizes, part.seconds)
+        for turn in range(part.rounds):
+            print(f"{name}, {ranks} ranks: round {turn + 1} of {part.rounds}", file=sys.stderr)
+            for entry in entries[:: -1 if turn % 2 else 1]:
+                for cell, time_us in entry.run(sweep).items():
+                    yield Sample(entry.contestant, entry.settings, cell, time_us)
+
+
+def collect(arguments: argparse.Namespace) -> list[Sample]:
+    if arguments.load:
+        rows = map(json.loads, arguments.load.read_text().splitlines())
+        return [Sample(**{**row, "cell": Cell(**row["cell"])}) for row in rows]
+
+    samples = []
+    with open(arguments.save or "/dev/null", "a", buffering=1) as saved:
+        for name in arguments.parts or PARTS:
+            fields = ["ranks", "only", "rounds", "seconds"]
+            fields += [] if name == "ddp" else ["sizes", "collectives", "dtypes"]
+            given = {field: value for field in fields if (value := getattr(arguments, field))}
+            for sample in measure(name, replace(PARTS[name], **given)):
+                samples.append(sample)
+                print(json.dumps(asdict(sample)), file=saved)
+    return samples
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    try:
+        tables = tabulate(collect(arguments))
+        if not tables:
+            raise BenchError("none of those contestants runs any of those cells")
+        print_tables(tables)
+        if arguments.plot or not arguments.parts:
+            path = arguments.plot or BIN.parent / "compare.png"
+            plot(tables, path)
+            print(f"Drew {path}", file=sys.stderr)
+    except (BenchError, OSError) as error:
+        sys.exit(f"bench/compare: {error}")
+
+
+if __name__ == "__main__":
+    main()
