@@ -168,8 +168,8 @@ TITLES = {
     "mpi-tcp": "Open MPI TCP, best",
     "mpi-tcp-default": "Open MPI TCP, default",
     "gloo": "Gloo",
-    "copy": "Limit: memory copy",
-    "socket": "Limit: bare socket",
+    "copy": "Memory copy",
+    "socket": "Bare socket",
 }
 
 # Each of Ringmend's paths, and the peers that it is held against.
