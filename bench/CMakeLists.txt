@@ -6,11 +6,13 @@ ringmend_library(ringmend_bench_sweep
 add_executable(bench_limits programs/limits.cc)
 target_link_libraries(bench_limits PRIVATE ringmend_bench_sweep)
 
-add_custom_target(bench DEPENDS bench_limits)
-if(TARGET ringmend_embedded)
-  add_executable(bench_rank programs/rank.cc)
-  target_link_libraries(bench_rank PRIVATE ringmend_embedded ringmend_collectives absl::str_format)
-  add_dependencies(bench bench_rank ringmend_cli)
+add_executable(bench_rank programs/rank.cc)
+target_link_libraries(bench_rank PRIVATE ringmend_embedded ringmend_collectives absl::str_format)
+
+add_custom_target(bench)
+add_dependencies(bench bench_limits bench_rank ringmend_cli)
+if(RINGMEND_PYTHON)
+  add_dependencies(bench ringmend_python)
 endif()
 
 set(MPI_CXX_SKIP_MPICXX ON)
