@@ -34,7 +34,7 @@ std::optional<int> PeerOfLinkFailure(const absl::Status& status);
 std::string NameRanks(const std::vector<int>& ranks);
 
 // Writes "ringmend[RANK]: TEXT" to standard error as one line, with control characters escaped.
-// `ringmend run` looks in these lines for "lost rank N" and "waiting for rank N".
+// `ringmend run` looks in these lines for the phrases in cli/launch/testimony.cc.
 void Log(int rank, absl::string_view text);
 
 }  // namespace ringmend
