@@ -207,7 +207,7 @@ absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
     place.peers =
         absl::StrSplit(absl::StripSuffix(absl::StripAsciiWhitespace(texts.at("peers")), ","), ',');
   } else if (texts.contains("cluster")) {
-    place.source = "the host file " + absl::CHexEscape(texts.at("cluster"));
+    place.source = "the host file " + absl::Utf8SafeCHexEscape(texts.at("cluster"));
     auto peers = From(place.source, ReadHostFile(texts.at("cluster")));
     if (!peers.ok()) return peers.status();
     place.peers = *std::move(peers);

@@ -200,16 +200,18 @@ absl::StatusOr<int> RankOfTask(const Json& config, const std::vector<std::string
   const Json& type = Field(Field(config, "task"), "type");
   const Json& index = Field(Field(config, "task"), "index");
   if (!type.is_string()) return Invalid("task.type is missing, or is not a string");
-  const std::string job = type;
+  const std::string job =
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(type.get<std::string>()));
   if (job != "chief" && job != "master" && job != "worker") {
     return Invalid("task.type is ", Quoted(job),
                    ", which has no rank: only the chief and the workers join the job");
   }
-  // Scripts often write the index as a string.
+  // Scripts often write the index as a string, or as 1.0.
   if (!index.is_string() && !index.is_number()) return Invalid("task.index is not a number");
   const std::string written = index.is_string() ? index.get<std::string>() : index.dump();
   const int count = static_cast<int>(Field(Field(config, "cluster"), job).size());
-  const std::optional<int> task = Number(absl::StripAsciiWhitespace(written), 0, count - 1);
+  const std::optional<int> task =
+      Number(absl::StripSuffix(absl::StripAsciiWhitespace(written), ".0"), 0, count - 1);
   if (!task) {
     return Invalid("task.index is ", Quoted(written), ", but cluster.", job, " has ", count,
                    count == 1 ? " task" : " tasks", ", counted from 0");

@@ -295,6 +295,7 @@ void Supervisor::OnTick() {
   if (const std::optional<int> culprit = testimony_.culprit();
       culprit && RunningTrainers() == std::vector{*culprit} && ranks_[*culprit].trainer.frozen) {
     Fail(*FaultOf(ranks_[*culprit], *culprit));
+    if (!ranks_[*culprit].trainer.dismissed) stop_trainers_.SetIn(absl::ZeroDuration());
   }
   if (stop_trainers_.Rings()) StopTrainers(SIGTERM);
   if (kill_trainers_.Rings()) StopTrainers(SIGKILL);

@@ -12,7 +12,6 @@ namespace ringmend {
 namespace {
 
 constexpr absl::string_view kLogMark = "ringmend";
-constexpr absl::string_view kBlames = "lost rank";
 constexpr absl::string_view kAwaits = "waiting for rank";
 constexpr absl::Duration kApart = absl::Milliseconds(500);
 
@@ -31,6 +30,11 @@ std::vector<int> RanksAfter(absl::string_view phrase, absl::string_view line) {
   return ranks;
 }
 
+std::vector<int> Blamed(absl::string_view line) {
+  if (absl::StrContains(line, " has finished")) return RanksAfter("]: rank", line);
+  return RanksAfter(absl::StrContains(line, "timed out after") ? kAwaits : "lost rank", line);
+}
+
 }  // namespace
 
 void Testimony::Hear(absl::string_view text) {
@@ -42,7 +46,7 @@ void Testimony::Hear(absl::string_view text) {
     const size_t start = line.find(kLogMark);
     if (start == absl::string_view::npos) continue;
     line.remove_prefix(start);
-    for (const int rank : RanksAfter(kBlames, line)) culprit_ = culprit_.value_or(rank);
+    for (const int rank : Blamed(line)) culprit_ = culprit_.value_or(rank);
     for (const int rank : RanksAfter(kAwaits, line)) {
       Mentions& mentions = awaited_[rank];
       if (now > mentions.latest + kApart) mentions = {.latest = now, .previous = mentions.latest};

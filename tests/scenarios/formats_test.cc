@@ -94,6 +94,7 @@ TEST(TfConfig, PutsTheChiefFirstAndLeavesTheEvaluatorOut) {
   const std::string peers = " of c:2222 w0:2222 w1:2222";
   EXPECT_EQ(Shown(ParseTfConfig(Config("chief", "0"))), "0 /job:chief/task:0" + peers);
   EXPECT_EQ(Shown(ParseTfConfig(Config("worker", "1"))), "2 /job:worker/task:1" + peers);
+  EXPECT_EQ(Shown(ParseTfConfig(Config("Worker ", "1.0"))), "2 /job:worker/task:1" + peers);
   EXPECT_EQ(Shown(ParseTfConfig("\xef\xbb\xbf" + Config("worker", "\"1\"") + "\r\n")),
             "2 /job:worker/task:1" + peers);
 }
