@@ -155,8 +155,9 @@ bool Script::Run(const Step& step) {
     const bool whole = step.verb == "init";
     absl::StatusOr<Group> group =
         whole ? Init() : group_.value().Subgroup(Numbers(step.Get("ranks", "")));
-    if (group.ok()) (whole ? group_ : subgroup_) = *std::move(group);
-    return Check(group.status());
+    if (!Check(group.status())) return false;
+    (whole ? group_ : subgroup_) = *std::move(group);
+    return true;
   }
   if (step.verb == "wait") {
     bool ok = true;
