@@ -1,0 +1,65 @@
+// `ringmend doctor`, on hosts that have no way out of their own network.
+#include <csignal>
+
+#include "tests/support/cluster.h"
+
+namespace ringmend::test {
+namespace {
+
+class Doctor : public NetworkTest {
+ protected:
+  // Runs it on host 0 of two.
+  void Expect(int code, const Command& flags, const Command& texts, const Command& wrapper = {}) {
+    WriteFile(dir_ / "hosts", "127.0.1.1 myself\n");
+    Process doctor("doctor", network().On(0) +
+                                 WithMounts("mount --bind " + dir_ / "hosts" + " /etc/hosts") +
+                                 wrapper + Command{Cli(), "doctor"} + flags);
+    EXPECT_TRUE(doctor.Exits(code));
+    for (const std::string& text : texts) EXPECT_TRUE(doctor.Prints(text));
+  }
+  const Network& network() { return network_ ? *network_ : network_.emplace(2); }
+
+  const TempDir dir_;
+  std::optional<Network> network_;
+};
+
+TEST_F(Doctor, ChecksTheHostWhenThereIsNoJob) {
+  Expect(0, {}, {"ok       version: Ringmend 0.", "ok       shared memory", "gpu: ", "--cluster"});
+  Expect(1, {}, {"PROBLEM  shared memory", "ulimit"},
+         {"sh", "-c", "trap '' XFSZ; ulimit -f 100; exec \"$@\"", "sh"});
+}
+
+TEST_F(Doctor, PassesASoundCluster) {
+  WriteFile(dir_ / "cluster", "10.77.0.1 slots=2\n10.77.0.2\n");
+  Expect(0, {"--cluster", dir_ / "cluster", "--rank", "1", "--insecure"},
+         {"3 ranks", "can listen on 10.77.0.1:7401", "ranks 0, 1, 2", "the port is free"});
+}
+
+TEST_F(Doctor, NamesEachMistakeAndItsFix) {
+  const Command first = {"--rank", "0", "--insecure", "--peers"};
+  Expect(1, first + Command{"10.77.0.1:7400,absent.test:7400"},
+         {"PROBLEM  rank 1 (absent.test:7400): the name does not resolve", "fix: correct it"});
+  Expect(1, first + Command{"myself:7400,10.77.0.2:7400"}, {"127.0.1.1", "/etc/hosts"});
+  Expect(1, first + Command{"10.77.0.2:7400"}, {"not an address of this host"});
+  Expect(1, {"--rank", "0", "--peers", "10.77.0.1:7400"}, {"PROBLEM  own address", "token"});
+  Expect(1, {"--timeout", "soon"}, {"PROBLEM  settings: timeout"});
+  WriteFile(dir_ / "cluster", "a\na\n");
+  Expect(1, {"--cluster", dir_ / "cluster"}, {"PROBLEM  job", "line 1 and line 2"});
+  network().Drop(0, 1);
+  Expect(1, first + Command{"10.77.0.1:7400,10.77.0.2:7400"},
+         {"PROBLEM  rank 1 (10.77.0.2:7400): no answer", "firewall"});
+}
+
+TEST_F(Doctor, VisitsARunningJobWithoutHarm) {
+  Cluster job({.ranks = 2, .settings = {{"token", "a token"}}, .network = &network()});
+  job.Start({"init", "pause", "allreduce"});
+  ASSERT_TRUE(job.AllPrint("paused"));
+  const Command peers = {"--peers", job.SettingsOf(0).at("peers")};
+  Expect(0, peers, {"ok       ranks 0, 1", "is running"}, {"env", "RINGMEND_TOKEN=a token"});
+  Expect(1, peers, {"PROBLEM  ranks 0, 1", "token"});
+  for (const int rank : {0, 1}) job.trainer(rank).Signal(SIGUSR1);
+  EXPECT_TRUE(job.Finishes());
+}
+
+}  // namespace
+}  // namespace ringmend::test
