@@ -17,6 +17,7 @@ namespace local = v1::local;
 // A call whose private tensors fit in here, after the room, takes one round trip.
 constexpr size_t kWholeBytes = size_t{2} << 20;
 constexpr size_t kCacheLine = 64;
+constexpr size_t kStretchBytes = size_t{64} << 10;
 
 size_t Padded(size_t size) { return (size + kCacheLine - 1) / kCacheLine * kCacheLine; }
 
@@ -32,6 +33,32 @@ bool Fits(const local::Page& page, const Call& call) {
   const bool whole_elements = (page.offset() | page.size()) % SizeOf(tensor.dtype) == 0;
   return whole_elements && page.size() <= std::min(size, kRoomBytes) &&
          page.offset() <= size - page.size() && page.at() <= kRoomBytes - page.size();
+}
+
+// Each stretch of the room is filled just after it has been emptied, while it is in the cache. The
+// stores are in the order of their places.
+void Exchange(const Call& call, const local::Paging& paging, std::byte* room) {
+  auto store = paging.stores().begin();
+  size_t stored = 0;
+  const auto store_up_to = [&](size_t end) {
+    while (store != paging.stores().end() && store->at() + stored < end) {
+      const size_t size = std::min(kStretchBytes, store->size() - stored);
+      Unpack(call.tensor(store->tensor()), store->offset() + stored,
+             {room + store->at() + stored, size});
+      stored += size;
+      if (stored < store->size()) continue;
+      ++store;
+      stored = 0;
+    }
+  };
+  for (const local::Page& load : paging.loads()) {
+    for (size_t loaded = 0; loaded < load.size(); loaded += kStretchBytes) {
+      const size_t size = std::min(kStretchBytes, load.size() - loaded);
+      store_up_to(load.at() + loaded + size);
+      Pack(call.tensor(load.tensor()), load.offset() + loaded, {room + load.at() + loaded, size});
+    }
+  }
+  store_up_to(kRoomBytes);
 }
 
 absl::Status Malformed() { return absl::UnavailableError("it sent a malformed reply"); }
@@ -163,15 +190,14 @@ absl::Status Session::Converse(const Call& call, int rank) {
 }
 
 absl::Status Session::Swap(const Call& call, int rank) {
-  std::byte* room = staging_->data();
-  for (const local::Page& page : reply_.paging().stores()) {
-    if (!Fits(page, call) || !Writes(call, rank, page.tensor())) return Malformed();
-    Unpack(call.tensor(page.tensor()), page.offset(), {room + page.at(), page.size()});
+  const local::Paging& paging = reply_.paging();
+  const auto fits = [&](const local::Page& page) { return Fits(page, call); };
+  const auto written = [&](const local::Page& page) { return Writes(call, rank, page.tensor()); };
+  if (!std::ranges::all_of(paging.loads(), fits) || !std::ranges::all_of(paging.stores(), fits) ||
+      !std::ranges::all_of(paging.stores(), written)) {
+    return Malformed();
   }
-  for (const local::Page& page : reply_.paging().loads()) {
-    if (!Fits(page, call)) return Malformed();
-    Pack(call.tensor(page.tensor()), page.offset(), {room + page.at(), page.size()});
-  }
+  Exchange(call, paging, staging_->data());
   local::Request answer;
   answer.set_swapped(true);
   return Send(answer);

@@ -22,7 +22,8 @@ class Collector {
     const size_t element = SizeOf(plan_.dtype);
     const size_t partial = SizeOf(AccumulatorOf(plan_.dtype));
     while (start_ < part.count) {
-      const size_t slice = std::min(kSliceBytes / partial, part.count - start_);
+      const size_t slice = std::min(std::min(kSliceBytes, plan_.pace.scratch_bytes()) / partial,
+                                    part.count - start_);
       const Reduction reduction{plan_.dtype, plan_.op, /*first=*/source_ == 0,
                                 /*last=*/source_ == trades_.size() - 1, plan_.divisor};
       const auto add = [&](const std::byte* theirs, size_t first, size_t count) {

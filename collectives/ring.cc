@@ -16,9 +16,9 @@ struct Move {
   size_t count = 0;
 };
 
-// Every member numbers its moves alike: kWindow segments take the first step, then the second, and
-// so on, before the next kWindow start. So the move that a member sends as number i is the one that
-// it received as number i - kWindow, unless it is a first step.
+// Every member numbers its moves alike: a window of segments takes the first step, then the second,
+// and so on, before the next window starts. So the move that a member sends as number i is the one
+// that it received as number i - window, unless it is a first step.
 class Ring {
  public:
   Ring(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch, Pump& pump)
@@ -30,12 +30,13 @@ class Ring {
         size_(plan.parts.size()),
         first_step_(plan.phases == Phases::kGather ? size_ - 1 : 0),
         steps_((plan.phases == Phases::kBoth ? 2 : 1) * (size_ - 1)),
+        window_(plan.pace.window),
         element_(SizeOf(plan.dtype)),
         partial_(SizeOf(AccumulatorOf(plan.dtype))),
-        segment_(kSegmentBytes / partial_) {
+        segment_(plan.pace.segment_bytes / partial_) {
     const size_t longest = std::ranges::max(plan.parts, {}, &Part::count).count;
-    const size_t batch = kWindow * segment_;
-    moves_ = (longest + batch - 1) / batch * steps_ * kWindow;
+    const size_t batch = window_ * segment_;
+    moves_ = (longest + batch - 1) / batch * steps_ * window_;
   }
 
   bool Turn() {
@@ -51,8 +52,8 @@ class Ring {
  private:
   // What the member at `sender` sends as move `number`.
   Move MoveOf(size_t sender, size_t number) const {
-    const size_t step = first_step_ + number / kWindow % steps_;
-    const size_t segment = number / kWindow / steps_ * kWindow + number % kWindow;
+    const size_t step = first_step_ + number / window_ % steps_;
+    const size_t segment = number / window_ / steps_ * window_ + number % window_;
     const Part& part = plan_.parts[(sender + 2 * size_ - 1 - step) % size_];
     const size_t first = std::min(segment * segment_, part.count);
     return {step, &part, first, std::min(segment_, part.count - first)};
@@ -60,16 +61,16 @@ class Ring {
 
   // Holds the partial result of received move `number` until it has been sent on.
   std::byte* SlotOf(size_t number) const {
-    return scratch_ + number % (2 * kWindow) * kSegmentBytes;
+    return scratch_ + number % (2 * window_) * plan_.pace.segment_bytes;
   }
 
   bool Send() {
     const Move move = MoveOf(plan_.index, sent_);
     if (move.count == 0) return true;
-    if (move.step > first_step_ && received_ + kWindow <= sent_) return false;
+    if (move.step > first_step_ && received_ + window_ <= sent_) return false;
     bool done = false;
     if (move.step > 0 && move.step < size_ - 1) {
-      done = pump_.Write(next_, {SlotOf(sent_ - kWindow), move.count * partial_}, send_at_);
+      done = pump_.Write(next_, {SlotOf(sent_ - window_), move.count * partial_}, send_at_);
     } else {
       const std::byte* data = move.step == first_step_ ? move.part->in : move.part->out;
       done = pump_.Lend(next_, {data + move.first * element_, move.count * element_}, send_at_);
@@ -95,7 +96,7 @@ class Ring {
   bool Reduce(const Move& move) {
     const Reduction reduction{plan_.dtype, plan_.op, /*first=*/move.step == 0,
                               /*last=*/move.step == size_ - 2, plan_.divisor};
-    if (!reduction.last && sent_ + kWindow <= received_) return false;  // The slot is taken.
+    if (!reduction.last && sent_ + window_ <= received_) return false;  // The slot is taken.
     const std::byte* own = move.part->in + move.first * element_;
     std::byte* out = reduction.last ? move.part->out + move.first * element_ : SlotOf(received_);
     const size_t out_element = reduction.last ? element_ : partial_;
@@ -114,6 +115,7 @@ class Ring {
   const size_t size_;
   const size_t first_step_;
   const size_t steps_;
+  const size_t window_;
   const size_t element_;
   const size_t partial_;  // The size of an element of a partial result.
   const size_t segment_;  // In elements.

@@ -25,6 +25,14 @@ struct Part {
 
 enum class Phases : uint8_t { kReduce, kGather, kBoth };
 
+// How much is under way on a link. It is the same on every member, and does not affect results.
+struct Pace {
+  size_t segment_bytes = size_t{256} << 10;  // Of partial results.
+  size_t window = 4;                         // The segments that take each step together.
+
+  size_t scratch_bytes() const { return 2 * window * segment_bytes; }
+};
+
 // What one member does with one block.
 struct Plan {
   std::span<const Part> parts;
@@ -33,12 +41,8 @@ struct Plan {
   DType dtype = DType::kUInt8;
   ReduceOp op = ReduceOp::kSum;
   int divisor = 1;
+  Pace pace;
 };
-
-// Bytes of partial results in a segment, and the segments that take each step together.
-inline constexpr size_t kSegmentBytes = size_t{256} << 10;
-inline constexpr size_t kWindow = 2;
-inline constexpr size_t kScratchBytes = 2 * kWindow * kSegmentBytes;
 
 // For two members or more. Memory of the parts may still be lent when it returns.
 absl::Status RunRing(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch,

@@ -23,7 +23,8 @@ bool SuitsDirect(const Placement& placement, size_t members) {
 Router::Router(const Placement& placement, Neighbours& neighbours, Pump& pump)
     : neighbours_(neighbours),
       pump_(pump),
-      scratch_(std::make_unique_for_overwrite<std::byte[]>(kScratchBytes)) {
+      pace_(placement.pace),
+      scratch_(std::make_unique_for_overwrite<std::byte[]>(pace_.scratch_bytes())) {
   const size_t size = placement.members.size();
   std::map<int, std::vector<size_t>> by_host;
   for (size_t index = 0; index < size; ++index) by_host[placement.hosts[index]].push_back(index);
@@ -49,6 +50,7 @@ absl::Status Router::RunAmong(const Circle& circle, Plan plan) {
   const size_t size = circle.positions.size();
   if (size == 1) return absl::OkStatus();
   plan.index = circle.index;
+  plan.pace = pace_;
   const auto after = [&](size_t distance) {
     return circle.positions[(circle.index + distance) % size];
   };

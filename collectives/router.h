@@ -20,6 +20,7 @@ struct Placement {
   std::vector<int> hosts;  // For each member, a number that is equal for those on one host.
   bool shm = false;        // Whether members on one host have shm links.
   bool may_spin = false;   // See Pump.
+  Pace pace;
 };
 
 // In each method, memory may still be lent when it returns.
@@ -45,6 +46,7 @@ class Router {
 
   Neighbours& neighbours_;
   Pump& pump_;
+  const Pace pace_;
   Circle everyone_;
   // With several hosts, of which one at least has several members: those on this host, and one from
   // each host. Only the first `lanes_` members on each host are in a circle of the second kind.

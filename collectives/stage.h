@@ -29,7 +29,8 @@ class Pager {
 
   // kRoomBytes that both processes can reach.
   virtual std::byte* room() = 0;
-  // Copies `stores` from the room to their tensors, and then `loads` into the room.
+  // Copies `stores` from the room to their tensors, and then `loads` into the room. `stores`
+  // are in the order of their places.
   virtual absl::Status Swap(std::span<const Page> stores, std::span<const Page> loads) = 0;
 };
 

@@ -27,6 +27,16 @@ int UsableCores() {
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
 }
 
+// A deep pipeline hides latency. Within a host there is little, and a shallow one stays in the
+// cache.
+Pace PaceOf(const Placement& placement, Transport transport) {
+  const bool one_host =
+      std::ranges::count(placement.hosts, placement.hosts[0]) == std::ssize(placement.hosts);
+  if (!one_host || transport == Transport::kGrpc) return {};
+  if (placement.hosts.size() > 2) return {.window = 2};
+  return {.segment_bytes = size_t{placement.shm ? 128U : 256U} << 10, .window = 1};
+}
+
 std::string HostOf(const std::string& address) {
   return ParseAddress(address).value_or(Address()).host;
 }
@@ -105,6 +115,7 @@ Placement Mesh::Place(const Members& members, const std::vector<Card>& cards) co
     if (index >= 0) placement.hosts[index] = lowest[card.host];
     if (MachineOf(card) == MachineOf(card_)) ++neighbours;
   }
+  placement.pace = PaceOf(placement, settings_.transport);
   placement.may_spin = neighbours <= UsableCores();
   return placement;
 }

@@ -48,9 +48,11 @@ void Play(const Layout& layout, const std::function<void(Player&)>& script) {
       Waiter waiter([](absl::Duration waited) {
         return waited < absl::Minutes(1) ? absl::OkStatus() : absl::DeadlineExceededError("stuck");
       });
-      HostCommunicator communicator({Members(ranks), static_cast<size_t>(rank), layout.hosts,
-                                     /*shm=*/layout.kind != LinkKind::kTcp, /*may_spin=*/size == 2},
-                                    open, waiter);
+      HostCommunicator communicator(
+          {Members(ranks), static_cast<size_t>(rank), layout.hosts,
+           /*shm=*/layout.kind != LinkKind::kTcp, /*may_spin=*/size == 2,
+           Pace{.segment_bytes = size_t{64} << 10, .window = 1 + ranks.size() % 3}},
+          open, waiter);
       Player player{rank, size, communicator};
       script(player);
     });
