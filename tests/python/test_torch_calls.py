@@ -190,7 +190,7 @@ def test_timeouts_name_the_late_rank(monitored):
         if me == 0:
             with pytest.raises(ringmend.TimeoutError, match="rank 1"):
                 dist.monitored_barrier(group, short) if monitored else dist.barrier(group)
-        gave_up.wait()
+        gave_up.wait(timeout=60)
 
     run_torch(rank, 2)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import die, processes, signal_soon
+from jobs import die, processes, run_processes, signal_soon
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -93,6 +93,19 @@ def test_same_weights_as_over_gloo(training, size):
         print(f"largest difference from Gloo: {np.abs(first - expected).max():.1e}")
         np.testing.assert_allclose(first, expected, rtol=0, atol=1e-6)
         assert all(np.array_equal(first, other) for other in others)
+
+
+def test_fsdp_reaches_the_weights_of_one_process_with_all_the_data():
+    def alone(_rank):
+        sources = [torch.Generator().manual_seed(rank + 1) for rank in range(3)]
+        return train(
+            network(),
+            0,
+            batch=lambda: torch.cat([torch.randn(16, 8, generator=s) for s in sources]),
+        )
+
+    expected = run_processes(alone, [{}])[0]
+    np.testing.assert_allclose(run_torch(fsdp)[0], expected, rtol=0, atol=1e-6)
 
 
 def test_buckets_are_reduced_while_backward_goes_on():

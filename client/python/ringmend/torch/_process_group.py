@@ -46,11 +46,15 @@ def _takes(options_type: type[Any]) -> Callable[[Method], Method]:
     """
 
     def decorate(method: Method) -> Method:
+        binding = getattr(dist.ProcessGroup, method.__name__, None)
+
         @functools.wraps(method)
         def expand(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
             if "opts" in kwargs or (args and isinstance(args[-1], options_type)):
                 return method(self, *args, **kwargs)
-            return getattr(dist.ProcessGroup, method.__name__)(self, *args, **kwargs)
+            if binding is None:  # This version of torch knows the method by an older name.
+                return method(self, *args, opts=options_type(), **kwargs)
+            return binding(self, *args, **kwargs)
 
         return expand
 
