@@ -83,13 +83,11 @@ def job_environments(size, daemons=False, **settings):
     with contextlib.ExitStack() as stack:
         peers = ",".join(f"127.0.0.1:{stack.enter_context(free_port())}" for _ in range(size))
         shared = {f"RINGMEND_{name.upper()}": value for name, value in settings.items()}
+        shared["RINGMEND_PEERS"] = peers
         environments = [{**shared, "RINGMEND_RANK": str(rank)} for rank in range(size)]
-        for environment in environments:
-            if not daemons:
-                environment["RINGMEND_PEERS"] = peers
-                continue
+        for environment in environments if daemons else []:
             name = f"@ringmend-test-{uuid.uuid4().hex}"
-            command = ["ringmend", "worker", "--peers", peers, "--socket", name]
+            command = ["ringmend", "worker", "--socket", name]
             daemon = stack.enter_context(subprocess.Popen(command, env=os.environ | environment))
             stack.callback(daemon.kill)
             environment["RINGMEND_WORKER"] = f"unix:{name}"

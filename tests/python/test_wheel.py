@@ -1,0 +1,76 @@
+"""The wheel, as a user installs it: repaired by auditwheel, in a new environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+import pytest
+from jobs import ROOT
+
+
+def run(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The environment's folder. PATH leads to it, and nothing leads to the checkout."""
+    folder = tmp_path_factory.mktemp("wheel")
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.delenv("PYTHONPATH", raising=False)
+        # The name under which CMake finds it for build/, so that ccache has the results already.
+        patch.setenv("CXX", os.environ.get("CXX", "c++"))
+        patch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+        patch.setenv("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", "plain", ROOT)
+        run(sys.executable, "-m", "auditwheel", "repair", "-z", "1", *folder.glob("plain/*.whl"))
+        venv.create("env", symlinks=True)
+        wheels = folder.glob("wheelhouse/*.whl")
+        run(*pip, "--python", "env/bin/python", "install", "--no-compile", *wheels)
+        patch.setenv("PATH", f"{folder / 'env/bin'}{os.pathsep}{os.defpath}")
+        yield folder / "env"
+
+
+def test_its_executable_runs_the_example(installed):
+    assert shutil.which("ringmend") == str(installed / "bin/ringmend")
+    output = run("ringmend", "run", "-n", "2", "--", "python", ROOT / "examples/numpy_loop.py")
+    assert output.count("largest error in a weight: 0.00") == 2
+
+
+def test_it_loads_no_grpc_from_the_system(installed):
+    # The trainer lists what it and the launcher have mapped.
+    script = """if True:
+        import os, ringmend
+        for pid in os.getpid(), os.getppid():
+            print(open(f"/proc/{pid}/maps").read())
+    """
+    mapped = set(
+        run("ringmend", "run", "-n", "1", "--embedded", "--", "python", "-c", script).split()
+    )
+    for library in ("libgrpc", "libprotobuf", "libabsl"):
+        paths = [path for path in mapped if library in path]
+        assert paths
+        assert all(path.startswith(str(installed)) for path in paths)
+
+
+def test_it_is_typed(installed):
+    (package,) = installed.glob("lib/*/site-packages/ringmend")
+    assert (package / "py.typed").exists()
+    assert (package / "_core.pyi").exists()
+
+
+def test_torch_finds_the_backend_without_an_import(installed):
+    script = f"""if True:
+        import sys
+        sys.path.append({sysconfig.get_path("purelib")!r})
+        import torch.distributed as dist
+        dist.init_process_group("ringmend")
+        dist.barrier()
+        print(sys.modules["ringmend"].__file__)
+    """
+    assert str(installed) in run("ringmend", "run", "-n", "1", "--", "python", "-c", script)
