@@ -4,6 +4,7 @@
 #include <grpcpp/generic/generic_stub.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <utility>
@@ -16,6 +17,18 @@ namespace {
 
 constexpr const char* kMethod = "/ringmend.v1.Link/Carry";
 constexpr const char* kHelloKey = "ringmend-hello-bin";
+
+// gRPC reads into fresh malloc'd blocks. By default glibc gives them back to the kernel as soon as
+// they are freed, and faulting them in again nearly halves a link's speed. Once it has seen a large
+// block freed, it keeps twice that much (mallopt(3), "dynamic mmap threshold"). Unlike mallopt,
+// this overrides nothing that the host process has set.
+void WarmAllocator() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    void* volatile block = std::malloc(size_t{8} << 20);
+    std::free(block);
+  });
+}
 
 class Dialled final : public Wire {
  public:
@@ -118,6 +131,7 @@ void GrpcHub::Close(absl::Duration limit) {
 }
 
 std::unique_ptr<Link> GrpcHub::Open(std::unique_ptr<Wire> wire, int64_t peer) {
+  WarmAllocator();
   const auto stream = std::make_shared<Stream>(std::move(wire), [this](Stream* ended) {
     const std::lock_guard lock(mutex_);
     streams_.erase(ended);
