@@ -66,12 +66,6 @@ constexpr DType DTypeOf() {
   }
 }
 
-// GCC takes the unused part of a Shape for an uninitialised value, whenever one is moved.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-
 // A view of the caller's memory. It owns nothing: the memory must outlive the call, or its Work.
 struct Tensor {
   Tensor() = default;
@@ -122,7 +116,5 @@ class TensorList {
  private:
   Storage tensors_;
 };
-
-#pragma GCC diagnostic pop
 
 }  // namespace ringmend
