@@ -15,7 +15,7 @@ namespace {
 thread_local size_t allocations = 0;
 }
 
-void* operator new(size_t size) {
+[[gnu::noinline]] void* operator new(size_t size) {
   ++allocations;
   if (void* memory = std::malloc(size + 1)) return memory;
   throw std::bad_alloc();
