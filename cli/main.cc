@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <exception>
 #include <iostream>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ constexpr char kExamples[] = R"(  ringmend run -n 4 -- python train.py --epochs 
 
 constexpr char kRunExamples[] = R"(  ringmend run -n 4 -- python train.py --epochs 3
   ringmend run -n 2 --embedded --failure-timeout 10s -- ./trainer
+  ringmend run -n 4 --on-failure continue --respawn 10 -- python train.py
   ringmend run -n 8 --nnodes 2 --node-rank 0 --rendezvous n1:7400 --token-file token -- ./trainer)";
 
 constexpr char kWorkerExamples[] =
@@ -170,6 +172,10 @@ int Main(int argc, char** argv) {
   LaunchOptions job;
   CLI::App* run = app.add_subcommand("run", "Run a command once for each rank");
   AddLaunchOptions(*run, job)->required();
+  run->add_option("--respawn", job.respawns,
+                  "Replace failed ranks, K times in all; needs --on-failure continue")
+      ->type_name("K")
+      ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
   run->add_option("COMMAND", job.command, "The trainer and its arguments, after --")->type_name("");
   run->positionals_at_end()->footer(Footer(kRunExamples));
 

@@ -26,6 +26,7 @@ class Attachment {
   ~Attachment() { Detach(); }
 
   int rank() const { return welcome_.rank(); }
+  bool continues() const { return welcome_.continues(); }
   // Waits for the job's members.
   absl::StatusOr<Outcome> AwaitJoined();
 

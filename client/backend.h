@@ -19,6 +19,7 @@ class Backend {
   virtual int rank() const = 0;
   // As they were when the group was made.
   virtual Members members() const = 0;
+  virtual bool continues() const = 0;
 
   // Runs a call that CheckCall and CheckMemory accept, and returns when it is over.
   virtual absl::StatusOr<Outcome> Run(const Call& call) = 0;

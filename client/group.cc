@@ -54,6 +54,7 @@ int Group::rank() const { return impl_->rank(); }
 Members Group::members() const { return impl_->members(); }
 int Group::index() const { return IndexOf(members(), rank()); }
 int Group::size() const { return static_cast<int>(members().size()); }
+bool Group::continues() const { return impl_->continues(); }
 
 absl::StatusOr<Outcome> Group::AllReduce(TensorList tensors, ReduceOp op, CallOptions options) {
   return impl_->Run(InPlace(Verb::kAllReduce, tensors, options, 0, op));
@@ -121,6 +122,10 @@ absl::StatusOr<Outcome> Group::Barrier(CallOptions options) {
   return impl_->Run({.timeout = options.timeout});
 }
 Work Group::BarrierAsync(CallOptions options) { return impl_->Start({.timeout = options.timeout}); }
+
+absl::StatusOr<Outcome> Group::Sync(TensorList state, CallOptions options) {
+  return impl_->Run(InPlace(Verb::kSync, state, options, 0));
+}
 
 absl::StatusOr<Outcome> Group::Send(TensorList tensors, int to, int tag, CallOptions options) {
   return impl_->Run(Transfer(Verb::kSend, tensors, to, tag, options));

@@ -14,6 +14,7 @@ Group::Impl::Impl(std::unique_ptr<Backend> backend, std::shared_ptr<Family> fami
     : backend_(std::move(backend)),
       rank_(backend_->rank()),
       members_(backend_->members()),
+      known_(backend_->continues() ? std::make_shared<KnownMembers>(members_) : nullptr),
       family_(std::move(family)),
       whole_job_(whole_job) {}
 
@@ -26,15 +27,19 @@ absl::Status Group::Impl::Check(Call& call) const {
   if (!birthplace_.here()) return Birthplace::Elsewhere();
   if (call.verb == Verb::kGather && call.root != rank_) call.outputs.clear();
   if (call.verb == Verb::kScatter && call.root != rank_) call.inputs.clear();
-  RINGMEND_TRY(CheckCall(call, rank_, members_));
-  return CheckMemory(call, rank_, members_);
+  if (known_) call.issued = known_->members();
+  const Members& members = call.issued ? *call.issued : members_;
+  RINGMEND_TRY(CheckCall(call, rank_, members));
+  return CheckMemory(call, rank_, members);
 }
 
 absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   RINGMEND_TRY(Check(call));
   const Scheduler::Lane lane = Scheduler::LaneOf(call);
   if (!scheduler_.TryEnter(lane)) return Queue(std::move(call), absl::OkStatus()).Wait();
+  const uint64_t number = known_ ? known_->Issue() : 0;
   absl::StatusOr<Outcome> outcome = backend_->Run(call);
+  if (known_) known_->Collect(number, outcome);
   scheduler_.Leave(lane);
   return outcome;
 }
@@ -47,6 +52,8 @@ Work Group::Impl::Start(Call&& call) {
 Work Group::Impl::Queue(Call&& call, const absl::Status& checked) {
   auto state = std::make_shared<Work::State>();
   state->backend = backend_;
+  state->known = known_;
+  if (known_) state->number = known_->Issue();
   absl::Status status = checked;
   if (status.ok()) {
     const Scheduler::Lane lane = Scheduler::LaneOf(call);

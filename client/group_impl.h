@@ -8,6 +8,7 @@
 
 #include "client/backend.h"
 #include "client/fork.h"
+#include "client/known_members.h"
 #include "client/scheduler.h"
 #include "ringmend/ringmend.h"
 
@@ -19,7 +20,8 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   static Group ForJob(std::unique_ptr<Backend> backend);
 
   int rank() const { return rank_; }
-  const Members& members() const { return members_; }
+  Members members() const { return known_ ? known_->members() : members_; }
+  bool continues() const { return known_ != nullptr; }
   const Birthplace& birthplace() const { return birthplace_; }
 
   // On the calling thread, unless earlier calls are pending.
@@ -46,6 +48,7 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   const std::shared_ptr<Backend> backend_;
   const int rank_;
   const Members members_;
+  const std::shared_ptr<KnownMembers> known_;  // Takes their place under on-failure=continue.
   const std::shared_ptr<Family> family_;
   const bool whole_job_;
   Scheduler scheduler_;

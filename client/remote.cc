@@ -18,6 +18,7 @@ class Remote final : public Backend {
 
   int rank() const override { return attachment_->rank(); }
   Members members() const override { return members_; }
+  bool continues() const override { return attachment_->continues(); }
 
   absl::StatusOr<Outcome> Run(const Call& call) override {
     if (call.tensor_count() > 0 && call.tensor(0).device.type != DeviceType::kHost) {

@@ -151,6 +151,7 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
   run.set_op(static_cast<uint32_t>(call.op));
   run.set_root(call.root);
   run.set_tag(call.tag);
+  if (call.issued) run.mutable_issued()->Add(call.issued->begin(), call.issued->end());
   if (call.timeout) run.set_timeout_nanos(std::max<int64_t>(1, ToInt64Nanoseconds(*call.timeout)));
   for (size_t number = 0, at = kRoomBytes; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
@@ -161,7 +162,7 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
     if (home) {
       RINGMEND_TRY(Share(home));
       entry.set_offset(static_cast<std::byte*>(tensor.data) - home->data());
-    } else if (private_bytes <= kWholeBytes) {
+    } else if (private_bytes <= kWholeBytes && call.verb != Verb::kSync) {  // Seldom reads them.
       home = staging_;
       entry.set_offset(at);
       if (Reads(call, rank, number)) Pack(tensor, 0, {home->data() + at, BytesOf(tensor)});

@@ -37,6 +37,7 @@ absl::StatusOr<Outcome> Work::Wait() const {
       backend->Abort(std::string(Interrupted().message()));
     }
   }
+  if (state_->known) state_->known->Collect(state_->number, state_->result);
   return state_->result;
 }
 

@@ -8,6 +8,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/backend.h"
 #include "client/fork.h"
+#include "client/known_members.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend {
@@ -19,7 +20,9 @@ struct Work::State {
   void Complete(const absl::StatusOr<Outcome>& outcome);
 
   const Birthplace birthplace;
-  std::weak_ptr<Backend> backend;  // For leaving the job, if a wait is interrupted.
+  std::weak_ptr<Backend> backend;       // For leaving the job, if a wait is interrupted.
+  std::shared_ptr<KnownMembers> known;  // If there is one, it learns the outcome from Wait.
+  uint64_t number = 0;
 
   absl::Mutex mutex;
   bool done ABSL_GUARDED_BY(mutex) = false;

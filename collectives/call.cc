@@ -12,8 +12,8 @@ namespace ringmend {
 namespace {
 
 constexpr std::array<absl::string_view, kVerbCount> kVerbNames = {
-    "all_reduce", "broadcast",      "reduce", "send",    "recv",      "barrier",
-    "all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"};
+    "all_reduce", "broadcast",  "reduce",         "send",   "recv",    "sync",
+    "barrier",    "all_gather", "reduce_scatter", "gather", "scatter", "all_to_all"};
 constexpr size_t kLongestList = 1024;
 
 Extent PartOf(const TensorList::Storage& list, size_t first, size_t index, size_t size) {
@@ -44,7 +44,7 @@ bool Reads(const Call& call, int rank, size_t number) {
 }
 
 bool Writes(const Call& call, int rank, size_t number) {
-  if (call.verb == Verb::kAllReduce) return true;
+  if (call.verb == Verb::kAllReduce || call.verb == Verb::kSync) return true;
   return call.verb == Verb::kReduce ? rank == call.root : !Reads(call, rank, number);
 }
 

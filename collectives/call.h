@@ -21,6 +21,7 @@ enum class Verb : uint8_t {
   kReduce,
   kSend,
   kRecv,
+  kSync,
   kBarrier,
   // These have a part for each member.
   kAllGather,
@@ -42,6 +43,8 @@ struct Call {
   std::optional<absl::Duration> timeout;
   TensorList::Storage outputs;  // Also the tensors of a verb that works in place.
   TensorList::Storage inputs;
+  // Under on-failure=continue, the members that its caller knew. Without them, the last call's.
+  std::optional<Members> issued;
 
   // Outputs and inputs are numbered in one series, outputs first.
   size_t tensor_count() const { return outputs.size() + inputs.size(); }

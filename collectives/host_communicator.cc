@@ -48,12 +48,17 @@ HostCommunicator::HostCommunicator(const Placement& placement, LinkOpener open, 
       router_(placement, neighbours_, pump_) {}
 
 absl::Status HostCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
+  absl::Status status = Attempt(call, sequence, pager);
+  if (!status.ok()) Revoke();
+  return status;
+}
+
+absl::Status HostCommunicator::Attempt(const Call& call, uint64_t sequence, Pager* pager) {
+  if (call.verb == Verb::kSync) return Agree(call, sequence);  // Members keep their own state.
   waiter_.Restart();
   stage_.Begin(call, pager);
   if (Rides(call, members_.size())) return rider_.Run(call, sequence);
-  absl::Status status = RunLarge(call, sequence);
-  if (!status.ok()) neighbours_.Revoke();
-  return status;
+  return RunLarge(call, sequence);
 }
 
 absl::Status HostCommunicator::Agree(const Call& call, uint64_t sequence, Bytes note) {

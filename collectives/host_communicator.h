@@ -24,6 +24,9 @@ class HostCommunicator final : public Communicator {
   HostCommunicator(const Placement& placement, LinkOpener open, Waiter& waiter);
 
   absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
+  // The same, except that after an error peers may read the call's tensors until Revoke.
+  absl::Status Attempt(const Call& call, uint64_t sequence, Pager* pager);
+  void Revoke() { neighbours_.Revoke(); }
 
   // Only the roll call, for a call whose data moves by other means. Each member may add up to
   // RollCall::kMaxPayload bytes, which NoteOf returns until the next call.

@@ -18,7 +18,6 @@ Step Commit::Next() {
     outcomes_.pop_front();
     return outcome;
   }
-  arrived_ = true;
   if (stopped_ || prepared_) return {};
   return {Step::Kind::kRun, ringmend::Next(settled_), view_};
 }
@@ -52,7 +51,6 @@ Report Commit::Stop() {
   stopped_ = true;
   return {.settled = settled_,
           .prepared = prepared_ ? ringmend::Next(settled_) : settled_,
-          .arrived = arrived_,
           .newcomers = newcomers_};
 }
 
@@ -71,7 +69,7 @@ void Commit::Install(ViewPtr next) {
 void Commit::Settle(Step::Kind kind, ViewPtr view) {
   settled_ = ringmend::Next(settled_);
   outcomes_.push_back({kind, settled_, std::move(view)});
-  arrived_ = prepared_ = false;
+  prepared_ = false;
 }
 
 }  // namespace ringmend

@@ -60,7 +60,6 @@ class Commit {
 
   ViewPtr view_;
   Sequence settled_{};
-  bool arrived_ = false;
   bool prepared_ = false;  // For the call after `settled_`.
   bool admitting_ = false;
   bool stopped_ = false;

@@ -23,10 +23,6 @@ void CarryFailure(const Reports& reports, View& next) {
   for (const auto& [rank, report] : reports) {
     if (report.settled == next.cut) next.failure.Update(report.failure);
   }
-  if (next.failure.ok()) return;
-  for (const auto& [rank, report] : reports) {
-    if (report.settled < next.cut || !report.arrived) next.late.push_back(rank);
-  }
 }
 
 std::map<Rank, Departure> Absences(const View& view, const Reports& reports,

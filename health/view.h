@@ -36,9 +36,8 @@ struct View {
   Epoch epoch{};
   std::vector<Member> members;  // In rank order. There may be none.
 
-  Sequence cut{};          // Calls up to here stand.
-  absl::Status failure;    // Unless OK, the outcome of the call after the cut.
-  std::vector<Rank> late;  // With a failure: those who had not begun that call.
+  Sequence cut{};        // Calls up to here stand.
+  absl::Status failure;  // Unless OK, the outcome of the call after the cut.
   std::vector<Departure> departures;
   // Pairs of members, lower rank first, that could not reach each other in the epoch before.
   std::vector<std::pair<Rank, Rank>> strained;
@@ -70,8 +69,7 @@ struct Loss {
 struct Report {
   Sequence settled{};    // Its last call with a known outcome.
   Sequence prepared{};   // That, or the next one.
-  bool arrived = false;  // Whether its caller has begun the call after `settled`.
-  absl::Status failure;  // A timeout or mismatch in that call.
+  absl::Status failure;  // A timeout or mismatch in the call after `settled`.
   // Those who hold all of this member's state as of `prepared`, which is then a sync.
   std::vector<Member> newcomers;
 

@@ -117,6 +117,7 @@ void LocalServer::ServeTrainer(Connection& connection) {
   local::Welcome& welcome = *reply.mutable_welcome();
   welcome.set_rank(settings.rank);
   welcome.set_key(key_);
+  welcome.set_continues(settings.on_failure == OnFailure::kContinue);
   welcome.set_beat_nanos(absl::ToInt64Nanoseconds(settings.probe_interval));
   welcome.set_silence_nanos(absl::ToInt64Nanoseconds(settings.failure_timeout));
   absl::Status end = wire.Send(reply.SerializeAsString(), connection.waiter);

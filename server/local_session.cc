@@ -1,5 +1,6 @@
 #include "server/local_session.h"
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <string>
@@ -128,7 +129,15 @@ class Session final : public Pager {
     if (run.timeout_nanos() != 0) call.timeout = absl::Nanoseconds(run.timeout_nanos());
     for (const local::Tensor& entry : run.outputs()) RINGMEND_TRY(Decode(entry, call.outputs));
     for (const local::Tensor& entry : run.inputs()) RINGMEND_TRY(Decode(entry, call.inputs));
-    RINGMEND_TRY(CheckCall(call, worker_.settings().rank, team->members()));
+    const int rank = worker_.settings().rank;
+    if (!run.issued().empty()) {
+      call.issued = Members({run.issued().begin(), run.issued().end()});
+      if (worker_.settings().on_failure != OnFailure::kContinue ||
+          !std::ranges::is_sorted(*call.issued) || IndexOf(*call.issued, rank) < 0) {
+        return Malformed("the members of a call");
+      }
+    }
+    RINGMEND_TRY(CheckCall(call, rank, call.issued.value_or(team->members())));
     return team->Run(call, this);
   }
 

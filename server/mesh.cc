@@ -143,6 +143,25 @@ void Mesh::Park(const LinkHello& hello, std::unique_ptr<Link> link) {
   crowd_.Nudge();
 }
 
+void Mesh::DiscardBefore(uint64_t channel) {
+  absl::MutexLock lock(&mutex_);
+  std::erase_if(parked_, [channel](const auto& entry) { return entry.first.first < channel; });
+}
+
+absl::StatusOr<std::unique_ptr<Link>> Mesh::Accept(uint64_t channel, Waiter& waiter, int& from) {
+  std::unique_ptr<Link> link;
+  bool slept = false;
+  RINGMEND_TRY(crowd_.Await(waiter, [&] {
+    absl::MutexLock lock(&mutex_);
+    const auto found = parked_.lower_bound({channel, 0});
+    if (found == parked_.end() || found->first.first != channel) return std::exchange(slept, true);
+    from = static_cast<int>(found->first.second);
+    link = std::move(parked_.extract(found).mapped());
+    return true;
+  }));
+  return link;
+}
+
 absl::StatusOr<std::unique_ptr<Link>> Mesh::Dial(Control& control, const Card& peer,
                                                  const LinkHello& hello, Waiter& waiter) {
   if (UsesShm() && peer.host == card_.host) {

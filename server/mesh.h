@@ -40,11 +40,17 @@ class Mesh {
   absl::StatusOr<std::unique_ptr<Link>> Open(Control& control, const Card& peer, uint64_t channel,
                                              Waiter& waiter);
   void Park(const LinkHello& hello, std::unique_ptr<Link> link);
+  // Closes the links that wait on lower channels.
+  void DiscardBefore(uint64_t channel);
+
+  // For a link whose dialler is not known in advance. Accept sleeps once at most, and returns null
+  // if no link has come.
+  absl::StatusOr<std::unique_ptr<Link>> Dial(Control& control, const Card& peer,
+                                             const LinkHello& hello, Waiter& waiter);
+  absl::StatusOr<std::unique_ptr<Link>> Accept(uint64_t channel, Waiter& waiter, int& from);
 
  private:
   bool UsesShm() const;
-  absl::StatusOr<std::unique_ptr<Link>> Dial(Control& control, const Card& peer,
-                                             const LinkHello& hello, Waiter& waiter);
 
   const Settings& settings_;
   Card card_;

@@ -283,9 +283,6 @@ absl::Status CheckTogether(const Settings& settings) {
                    " is more than half of failure-timeout, which is ",
                    absl::FormatDuration(settings.failure_timeout));
   }
-  if (settings.on_failure == OnFailure::kContinue) {
-    return Invalid("on-failure: continue is not available in this release; use abort");
-  }
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "collectives/errors.h"
 #include "collectives/signature.h"
+#include "server/team_mending.h"
 #include "server/team_strict.h"
 
 namespace ringmend {
@@ -81,7 +82,12 @@ absl::Status Worker::Join() {
 }
 
 std::shared_ptr<Team> Worker::AddTeam(GroupId id, Members members) {
-  auto team = std::make_shared<StrictTeam>(site_, id, std::move(members));
+  std::shared_ptr<Team> team;
+  if (site_.settings.on_failure == OnFailure::kContinue) {
+    team = mending_ = std::make_shared<MendingTeam>(site_);
+  } else {
+    team = std::make_shared<StrictTeam>(site_, id, std::move(members));
+  }
   if (const auto node = group_failures_.extract(id)) team->Abort(node.mapped());
   if (!failure_.ok()) team->Abort(failure_);
   return teams_[id] = team;
@@ -96,6 +102,8 @@ std::shared_ptr<Team> Worker::Find(GroupId group) {
 absl::StatusOr<std::shared_ptr<Team>> Worker::Subgroup(GroupId parent, std::vector<int> ranks) {
   const std::shared_ptr<Team> team = Find(parent);
   if (!team) return Closed();
+  if (mending())
+    return absl::InvalidArgumentError("subgroup: on-failure=continue has no subgroups");
   std::ranges::sort(ranks);
   RINGMEND_TRY(CheckSubset(ranks, team->members(), site_.settings.rank));
   auto hash = static_cast<uint64_t>(parent);
@@ -127,6 +135,7 @@ void Worker::Close(GroupId group) {
     announce = !gone_ && (finish.all || subgroup);
     gone_ = gone_ || finish.all;
   }
+  if (const auto world = mending(); world && announce) return world->council().Leave(kFinished);
   if (announce) site_.control->AnnounceFinish(finish);
   if (subgroup) subgroup->Disband();
 }
@@ -138,12 +147,18 @@ void Worker::Abort(const std::string& reason) {
   }
   const absl::Status cause = absl::CancelledError(absl::StrCat("this rank has left: ", reason));
   FailJob(cause);
+  if (const auto world = mending()) return world->council().Leave(reason);
   site_.control->AnnounceLoss(Rank{site_.settings.rank}, reason);
 }
 
 absl::Status Worker::failure() const {
   absl::MutexLock lock(&mutex_);
-  return failure_;
+  return failure_.ok() && mending_ ? mending_->council().eviction() : failure_;
+}
+
+std::shared_ptr<MendingTeam> Worker::mending() const {
+  absl::MutexLock lock(&mutex_);
+  return mending_;
 }
 
 void Worker::FailJob(const absl::Status& cause) {
@@ -161,7 +176,11 @@ void Worker::FailJob(const absl::Status& cause) {
   for (const auto& [id, team] : teams_) team->Abort(cause);
 }
 
-void Worker::OnLost(Rank /*rank*/, const absl::Status& cause) {
+void Worker::OnLost(Rank rank, const absl::Status& cause) {
+  if (site_.settings.on_failure == OnFailure::kContinue) {
+    if (const auto world = mending()) world->council().OnLost(rank, cause);
+    return;
+  }
   {
     absl::MutexLock lock(&mutex_);
     if (gone_) return;
@@ -186,6 +205,7 @@ void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
 }
 
 void Worker::OnLetter(Rank from, const std::string& letter) {
+  if (const auto world = mending()) return world->council().OnLetter(letter);
   if (site_.matchbox.Deliver(ToInt(from), letter)) site_.crowd.Nudge();
 }
 

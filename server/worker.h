@@ -1,5 +1,5 @@
-// One rank's part in a job, hosted by a daemon or in the trainer's own process. This is the only
-// place where a verdict becomes an abort.
+// One rank's part in a job, hosted by a daemon or in the trainer's own process. Under
+// on-failure=abort, this is the only place where a verdict becomes an abort.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,8 @@
 #include "server/team.h"
 
 namespace ringmend {
+
+class MendingTeam;
 
 // Thread-safe.
 class Worker final : private Control::Listener {
@@ -50,6 +52,7 @@ class Worker final : private Control::Listener {
 
   std::shared_ptr<Team> AddTeam(GroupId id, Members members) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailJob(const absl::Status& cause);
+  std::shared_ptr<MendingTeam> mending() const;
 
   void OnLost(Rank rank, const absl::Status& cause) override;
   void OnFinished(Rank rank, const Finish& finish) override;
@@ -63,6 +66,8 @@ class Worker final : private Control::Listener {
 
   mutable absl::Mutex mutex_;
   std::map<GroupId, std::shared_ptr<Team>> teams_ ABSL_GUARDED_BY(mutex_);
+  // The world under on-failure=continue, once there is one. It deals with losses itself.
+  std::shared_ptr<MendingTeam> mending_ ABSL_GUARDED_BY(mutex_);
   std::map<GroupId, Sequence> completed_ ABSL_GUARDED_BY(mutex_);  // In closed groups.
   // How many subgroups have had each hash of parent and ranks.
   std::map<uint64_t, uint64_t> subgroups_ ABSL_GUARDED_BY(mutex_);

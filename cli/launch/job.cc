@@ -77,6 +77,9 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   absl::StatusOr<Settings> settings = ParseSettings(texts);
   if (!settings.ok()) return absl::InvalidArgumentError(settings.status().message());
   job.settings_ = *std::move(settings);
+  if (options.respawns > 0 && job.settings_.on_failure != OnFailure::kContinue) {
+    return absl::InvalidArgumentError("--respawn needs --on-failure continue");
+  }
 
   // The id shows in socket names, which every user can list, so the token is drawn apart from it.
   const absl::StatusOr<std::string> id = RandomHex(8);

@@ -17,6 +17,7 @@ struct LaunchOptions {
   int node_rank = 0;
   std::string rendezvous;  // HOST:PORT on node 0, if there are several nodes.
   bool embedded = false;
+  int respawns = 0;       // How many failed ranks this node may replace, under on-failure=continue.
   SettingTexts settings;  // Those left out come from the environment.
   std::vector<std::string> command;
   bool prefix_stdout = true;  // Standard error is always prefixed.

@@ -58,8 +58,15 @@ struct Child {
   pid_t pid = -1;
   bool running = false;
   bool frozen = false;
+  absl::Time frozen_at;
   bool dismissed = false;  // We ended it, so how it ended says nothing about it.
   int wait_status = 0;
+};
+
+struct Failure {
+  int rank;
+  std::string what;
+  int exit_code;
 };
 
 struct Rank {
@@ -67,15 +74,15 @@ struct Rank {
   Child daemon;
   absl::Time trainer_ended = absl::InfiniteFuture();
   Alarm dismiss_daemon;
+
+  // Under on-failure=continue.
+  Alarm dismiss_trainer;
+  bool vacant = false;  // Its trainer has failed, and has not been replaced.
+  // For a replacement: how many had been admitted to this rank before it started.
+  std::optional<int> admissions_before;
 };
 
 using Ranks = std::map<int, Rank>;  // Those of this node.
-
-struct Failure {
-  int rank;
-  std::string what;
-  int exit_code;
-};
 
 // What is wrong with a rank, judged by its processes alone.
 std::optional<Failure> FaultOf(const Rank& processes, int rank) {
@@ -120,14 +127,27 @@ class Supervisor {
   void StopTrainers(int signal);
   void EndLeftovers();
 
+  // Under on-failure=continue, a rank's failure is the job's only if the job never went on without
+  // it.
+  bool Continues() const { return job_.settings().on_failure == OnFailure::kContinue; }
+  void Mend();
+  void Replace(int rank);
+  bool IsMember(int rank) const;
+  bool GoesOn() const;
+  bool MayReplace() const;
+
   std::vector<int> RunningTrainers() const;
   void AwaitRelay();
   int Conclude(const Ranks& ranks);
+  int Blame(const Failure& failure);
 
   const Job& job_;
   const pid_t parent_;
   Ranks ranks_;
   std::optional<Failure> first_seen_;
+  std::vector<Failure> losses_;  // Under on-failure=continue: of members, oldest first.
+  int respawned_ = 0;
+  Alarm dismiss_replacements_;
   int stop_signal_ = 0;  // The user's, if it came before any failure.
   bool asked_to_stop_ = false;
   std::optional<absl::Time> first_interrupt_;
@@ -144,7 +164,10 @@ void Supervisor::Run() {
   }
   int exit_code = 0;
   if (started.ok()) {
-    while (!RunningTrainers().empty()) Step(kTick);
+    const auto vacant = [](const Ranks::value_type& rank) { return rank.second.vacant; };
+    while (!RunningTrainers().empty() || (MayReplace() && std::ranges::any_of(ranks_, vacant))) {
+      Step(kTick);
+    }
     const Ranks at_the_end = ranks_;
     EndLeftovers();
     // The workers' word on who failed may still be in a pipe.
@@ -232,6 +255,7 @@ void Supervisor::Reap() {
       if (child.pid != pid || !child.running) continue;
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
         child.frozen = WIFSTOPPED(status);
+        child.frozen_at = absl::Now();
         continue;
       }
       child.running = false;
@@ -271,14 +295,23 @@ void Supervisor::OnTrainerEnded(int rank) {
   processes.dismiss_daemon.SetIn(kLingerTime);
   processes.trainer_ended = absl::Now();
   const Child& trainer = processes.trainer;
-  if (trainer.wait_status == 0 || trainer.dismissed) return;
+  if (trainer.wait_status == 0) return;
+  if (Continues()) {
+    processes.vacant = true;
+    if (!IsMember(rank)) return;
+    losses_.push_back(
+        FaultOf(processes, rank).value_or(Failure{rank, "it was lost", EXIT_FAILURE}));
+    return;
+  }
+  if (trainer.dismissed) return;
   Fail({rank, "its trainer " + DescribeExit(trainer.wait_status), ExitCodeOf(trainer.wait_status)});
 }
 
 void Supervisor::OnDaemonEnded(int rank) {
-  const Rank& processes = ranks_[rank];
+  Rank& processes = ranks_[rank];
   const int status = processes.daemon.wait_status;
   if (status == 0 || processes.daemon.dismissed || !processes.trainer.running) return;
+  if (Continues()) return processes.dismiss_trainer.SetIn(kStopTime);
   // Once a trainer has ended, a daemon's error may only echo that, and its trainer may not mind.
   if (!WIFSIGNALED(status) && RunningTrainers().size() < ranks_.size()) return;
   Fail({rank, "its daemon " + DescribeExit(status), ExitCodeOf(status)});
@@ -287,18 +320,70 @@ void Supervisor::OnDaemonEnded(int rank) {
 void Supervisor::OnTick() {
   for (auto& [rank, processes] : ranks_) {
     if (processes.dismiss_daemon.Rings()) processes.daemon.Dismiss(SIGTERM);
-    if (testimony_.AwaitedSince(rank, processes.trainer_ended)) {
+    if (respawned_ == 0 && testimony_.AwaitedSince(rank, processes.trainer_ended)) {
       Fail({rank, "its trainer ended without joining the job", EXIT_FAILURE});
     }
   }
-  // Survivors may handle their error and exit 0, and a frozen trainer never exits.
-  if (const std::optional<int> culprit = testimony_.culprit();
-      culprit && RunningTrainers() == std::vector{*culprit} && ranks_[*culprit].trainer.frozen) {
+  if (Continues()) {
+    Mend();
+  } else if (const std::optional<int> culprit = testimony_.culprit();
+             culprit && RunningTrainers() == std::vector{*culprit} &&
+             ranks_[*culprit].trainer.frozen) {
+    // Survivors may handle their error and exit 0, and a frozen trainer never exits.
     Fail(*FaultOf(ranks_[*culprit], *culprit));
     if (!ranks_[*culprit].trainer.dismissed) stop_trainers_.SetIn(absl::ZeroDuration());
   }
   if (stop_trainers_.Rings()) StopTrainers(SIGTERM);
   if (kill_trainers_.Rings()) StopTrainers(SIGKILL);
+}
+
+void Supervisor::Mend() {
+  for (auto& [rank, processes] : ranks_) {
+    for (const Child* child : {&processes.trainer, &processes.daemon}) {
+      if (child->frozen && testimony_.BlamedSince(rank, child->frozen_at)) child->Signal(SIGKILL);
+    }
+    if (processes.dismiss_trainer.Rings()) processes.trainer.Dismiss(SIGKILL);
+    // The old daemon holds the port until it has voted itself out.
+    if (processes.vacant && !processes.daemon.running && MayReplace()) Replace(rank);
+  }
+  // A replacement that has no job left to join would wait for `join-timeout`.
+  if (!GoesOn()) dismiss_replacements_.SetIn(kLingerTime);
+  if (dismiss_replacements_.Rings() && !GoesOn()) {
+    for (auto& [rank, processes] : ranks_) processes.trainer.Dismiss(SIGKILL);
+  }
+}
+
+void Supervisor::Replace(int rank) {
+  const std::optional<Failure> fault = FaultOf(ranks_[rank], rank);
+  relay_.Say(absl::StrCat("replacing rank ", rank, " (", ++respawned_, " of ",
+                          job_.options().respawns, ")", fault ? ": " + fault->what : ""));
+  const int admissions = testimony_.StandingOf(rank).admissions;
+  if (const absl::Status started = StartRank(rank); !started.ok()) {
+    relay_.Say(started.message());
+    ranks_[rank].trainer.dismissed = true;
+    ranks_[rank].daemon.Dismiss(SIGKILL);
+  }
+  ranks_[rank].admissions_before = admissions;
+}
+
+// Whether the rank's latest trainer has been in the job.
+bool Supervisor::IsMember(int rank) const {
+  const std::optional<int> before = ranks_.at(rank).admissions_before;
+  return !before || testimony_.StandingOf(rank).admissions > *before;
+}
+
+// Of the ranks on other nodes, all that is known is that they end about when those here do.
+bool Supervisor::GoesOn() const {
+  bool elsewhere = job_.options().nodes > 1;
+  for (const auto& [rank, processes] : ranks_) {
+    if (processes.trainer.running && IsMember(rank)) return true;
+    if (!processes.trainer.running && processes.trainer.wait_status == 0) elsewhere = false;
+  }
+  return elsewhere;
+}
+
+bool Supervisor::MayReplace() const {
+  return respawned_ < job_.options().respawns && !asked_to_stop_ && !first_seen_ && GoesOn();
 }
 
 void Supervisor::Fail(const Failure& failure) {
@@ -347,13 +432,26 @@ std::vector<int> Supervisor::RunningTrainers() const {
 }
 
 int Supervisor::Conclude(const Ranks& ranks) {
-  const auto succeeded = [](const Ranks::value_type& rank) {
-    return rank.second.trainer.wait_status == 0 && !rank.second.trainer.dismissed;
+  const auto succeeded = [this](const Ranks::value_type& rank) {
+    const Child& trainer = rank.second.trainer;
+    return (trainer.wait_status == 0 && !trainer.dismissed) ||
+           testimony_.StandingOf(rank.first).out;
   };
   if (std::ranges::all_of(ranks, succeeded)) return 0;
   if (stop_signal_ != 0) {
     relay_.Say("stopped by " + SignalName(stop_signal_));
     return 128 + stop_signal_;
+  }
+  if (Continues() && !first_seen_) {
+    // Each rank's last loss is the one that the job did not get over.
+    std::map<int, size_t> last;
+    for (size_t i = 0; i < losses_.size(); ++i) {
+      if (!succeeded(*ranks.find(losses_[i].rank))) last[losses_[i].rank] = i;
+    }
+    if (last.empty()) return EXIT_FAILURE;
+    const auto first =
+        std::ranges::min_element(last, {}, [](const auto& loss) { return loss.second; });
+    return Blame(losses_[first->second]);
   }
   // Only a failure or a signal has a trainer dismissed, so there was a failure.
   Failure failure = *first_seen_;
@@ -366,7 +464,11 @@ int Supervisor::Conclude(const Ranks& ranks) {
     failure.what = ranks.at(rank).trainer.dismissed ? "the others gave up waiting for it"
                                                     : "its trainer ended while others needed it";
   }
-  relay_.Say(absl::StrCat("rank ", rank, " failed first: ", failure.what));
+  return Blame({rank, failure.what, failure.exit_code});
+}
+
+int Supervisor::Blame(const Failure& failure) {
+  relay_.Say(absl::StrCat("rank ", failure.rank, " failed first: ", failure.what));
   return failure.exit_code;
 }
 

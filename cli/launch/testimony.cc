@@ -46,7 +46,16 @@ void Testimony::Hear(absl::string_view text) {
     const size_t start = line.find(kLogMark);
     if (start == absl::string_view::npos) continue;
     line.remove_prefix(start);
-    for (const int rank : Blamed(line)) culprit_ = culprit_.value_or(rank);
+    for (const int rank : Blamed(line)) {
+      culprit_ = culprit_.value_or(rank);
+      blamed_[rank] = now;
+    }
+    for (const int epoch : RanksAfter("]: epoch", line)) {
+      for (const int rank : RanksAfter("going on without rank", line))
+        changes_[rank][epoch] = false;
+      for (const int rank : RanksAfter("going on with a new rank", line))
+        changes_[rank][epoch] = true;
+    }
     for (const int rank : RanksAfter(kAwaits, line)) {
       Mentions& mentions = awaited_[rank];
       if (now > mentions.latest + kApart) mentions = {.latest = now, .previous = mentions.latest};
@@ -57,6 +66,23 @@ void Testimony::Hear(absl::string_view text) {
 std::optional<int> Testimony::culprit() const {
   absl::MutexLock lock(&mutex_);
   return culprit_;
+}
+
+bool Testimony::BlamedSince(int rank, absl::Time moment) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = blamed_.find(rank);
+  return found != blamed_.end() && found->second > moment;
+}
+
+Testimony::Standing Testimony::StandingOf(int rank) const {
+  absl::MutexLock lock(&mutex_);
+  Standing standing;
+  if (const auto found = changes_.find(rank); found != changes_.end()) {
+    for (const auto& [epoch, came_in] : found->second) {
+      standing = {!came_in, standing.admissions + (came_in ? 1 : 0)};
+    }
+  }
+  return standing;
 }
 
 bool Testimony::AwaitedSince(int rank, absl::Time moment) const {

@@ -1,6 +1,7 @@
 // What the workers of a job say about each other.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 
@@ -26,6 +27,17 @@ class Testimony {
   // Whether workers went on waiting for `rank` to join after `moment`.
   bool AwaitedSince(int rank, absl::Time moment) const;
 
+  // Whether a worker blamed `rank` after `moment`.
+  bool BlamedSince(int rank, absl::Time moment) const;
+
+  // Under on-failure=continue: whether the job has last made calls without `rank`, and how often it
+  // has taken in a replacement for it.
+  struct Standing {
+    bool out = false;
+    int admissions = 0;
+  };
+  Standing StandingOf(int rank) const;
+
  private:
   // One line might be old news that sat in a pipe, so it takes two, some time apart.
   struct Mentions {
@@ -35,6 +47,9 @@ class Testimony {
 
   mutable absl::Mutex mutex_;
   std::optional<int> culprit_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, absl::Time> blamed_ ABSL_GUARDED_BY(mutex_);
+  // By rank and epoch: whether it came in or went out. Lines of different workers have no order.
+  std::map<int, std::map<uint64_t, bool>> changes_ ABSL_GUARDED_BY(mutex_);
   std::map<int, Mentions> awaited_ ABSL_GUARDED_BY(mutex_);
 };
 

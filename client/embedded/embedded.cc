@@ -40,12 +40,14 @@ class Embedded final : public Backend {
   Embedded(std::shared_ptr<Host> host, std::shared_ptr<Team> team)
       : host_(std::move(host)),
         rank_(host_->worker->settings().rank),
+        continues_(host_->worker->settings().on_failure == OnFailure::kContinue),
         id_(team->id()),
         members_(team->members()),
         team_(std::move(team)) {}
 
   int rank() const override { return rank_; }
   Members members() const override { return members_; }
+  bool continues() const override { return continues_; }
   absl::StatusOr<Outcome> Run(const Call& call) override { return team_->Run(call, nullptr); }
 
   absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
@@ -68,6 +70,7 @@ class Embedded final : public Backend {
  private:
   const std::shared_ptr<Host> host_;
   const int rank_;
+  const bool continues_;
   const GroupId id_;
   const Members members_;
   std::shared_ptr<Team> team_;

@@ -74,7 +74,8 @@ class Buffer {
 // for each member, or a list with one tensor for each member, whose sizes may differ.
 //
 // Once a call has returned, whatever its result, the library neither reads nor writes its host
-// tensors. After a failure, outputs hold unspecified values.
+// tensors. After a failure, outputs hold unspecified values, though on-failure=continue leaves
+// inputs as they were.
 class Group {
  public:
   class Impl;
@@ -84,9 +85,11 @@ class Group {
   ~Group();                            // Closes.
 
   int rank() const;  // Never changes.
+  // Under on-failure=continue, those of the latest call that has returned or been waited for.
   Members members() const;
   int index() const;  // This rank's position in members().
   int size() const;
+  bool continues() const;  // Whether on-failure is `continue`.
 
   // These three work in place, on one tensor or on a list of any mix of types.
   absl::StatusOr<Outcome> AllReduce(TensorList tensors, ReduceOp op = ReduceOp::kSum,
@@ -109,6 +112,9 @@ class Group {
   absl::StatusOr<Outcome> AllToAll(TensorList output_parts, TensorList input_parts,
                                    CallOptions options = {});
   absl::StatusOr<Outcome> Barrier(CallOptions options = {});
+  // Admits the replacements that are waiting, and is their first call. Their `state` is filled with
+  // that of the longest-standing member. For everyone else it is a barrier.
+  absl::StatusOr<Outcome> Sync(TensorList state, CallOptions options = {});
 
   // A send is done once its receiver has taken it. Messages with one peer and tag keep their
   // order. A pending send or receive holds up no other call.

@@ -1,0 +1,101 @@
+// The job's one group under on-failure=continue: a call that meets a loss runs again among the
+// survivors.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "collectives/host_communicator.h"
+#include "collectives/snapshot.h"
+#include "collectives/waiter.h"
+#include "server/council.h"
+#include "server/patience.h"
+#include "server/team.h"
+
+namespace ringmend {
+
+class MendingTeam final : public Team {
+ public:
+  explicit MendingTeam(Site& site);
+
+  GroupId id() const override { return {}; }
+  // Those of the last call.
+  Members members() const override;
+  absl::StatusOr<Outcome> Run(const Call& call, Pager* pager) override;
+  absl::Status Prove() override;
+  // The council must then be told to leave.
+  void Abort(const absl::Status& cause) override { waiter_.Abort(cause); }
+  void Nudge() override {}
+  // Also waits until the others need this worker's vote no more.
+  void Disband() override;
+  Sequence begun() const override { return begun_.load(std::memory_order_relaxed); }
+  Sequence completed() const override { return completed_.load(std::memory_order_relaxed); }
+  std::string Pending() const override;
+
+  Council& council() { return council_; }
+
+ private:
+  // The links of one epoch. They stay open until the next is decided, so that a link that breaks
+  // always says something about its peer.
+  struct Term {
+    ViewPtr view;
+    Members members;
+    std::shared_ptr<Waiter> waiter;
+    std::unique_ptr<HostCommunicator> host;
+  };
+
+  // What lasts through the attempts at one call.
+  struct Errand {
+    const Call& call;
+    Pager* pager = nullptr;
+    Patience patience;
+    absl::Duration waited_before;  // In earlier attempts.
+    absl::Duration waited;
+    bool touched = false;  // The outputs may differ from the snapshot.
+    // Set if the last attempt ran as an empty call, with the ranks that the call had counted on.
+    std::optional<std::vector<int>> missing;
+  };
+
+  absl::Status Refusal(const Call& call) const;
+  absl::StatusOr<Outcome> Pursue(Errand& errand);
+  absl::Status Enter(const ViewPtr& view);
+  void EndTerm();
+  absl::Status Attempt(Errand& errand, const Step& step);
+  absl::Status Exchange(Errand& errand, uint64_t number);
+  absl::Status Reconcile(Errand& errand, uint64_t number, const absl::Status& mismatch);
+  absl::Status Report(const absl::Status& failure, Epoch epoch);
+  absl::Status RollBack(Errand& errand);
+  absl::StatusOr<Outcome> Conclude(Errand& errand, const Step& step);
+  void NoteMembers(const ViewPtr& view);
+  absl::Status Quit(const absl::Status& cause);
+  absl::Status Oversee(absl::Duration waited);
+
+  // In team_sync.cc.
+  absl::Status Sync(Errand& errand, uint64_t number, std::optional<std::vector<Member>>& admitted);
+  absl::Status Donate(const Errand& errand, const Member& applicant);
+  absl::Status AwaitState(Errand& errand);
+  absl::Status ReceiveState(const Errand& errand, Peer donor);
+
+  Site& site_;
+  Waiter waiter_;  // Between attempts. Its abort is the group's.
+  Council council_;
+  std::atomic<Sequence> begun_{};
+  std::atomic<Sequence> completed_{};
+  std::atomic<Verb> verb_{};
+
+  mutable std::mutex members_mutex_;
+  Members members_;  // Written under both locks.
+
+  std::mutex running_;  // Held through a call. Guards the rest.
+  bool admitted_;
+  ViewPtr last_view_;  // Of the last call that committed.
+  std::optional<Term> term_;
+  Errand* errand_ = nullptr;
+  Snapshot snapshot_;
+};
+
+}  // namespace ringmend
