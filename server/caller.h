@@ -23,6 +23,8 @@ namespace ringmend {
 // Thread-safe. It keeps one connection to each address for as long as that is in use.
 class Caller {
  public:
+  // What a call does while there is no connection.
+  enum class IfDown : uint8_t { kFail, kWait };
   using Stub = v1::Peer::Stub;
   template <typename Request, typename Response>
   using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
@@ -36,10 +38,12 @@ class Caller {
   // Returns at once. `then` runs on the queue's thread, unless the gate has closed.
   template <typename Request, typename Response>
   void Call(const std::string& address, Method<Request, Response> method, const Request& request,
-            absl::Duration limit, std::type_identity_t<Then<Response>> then) {
+            absl::Duration limit, std::type_identity_t<Then<Response>> then,
+            IfDown if_down = IfDown::kFail) {
     const std::lock_guard lock(mutex_);
     if (closed_) return;
     auto* call = new Pending<Response>(*this, address, limit, std::move(then));
+    call->context.set_wait_for_ready(if_down == IfDown::kWait);
     call->reader = ((*call->stub).*method)(&call->context, request, queue_);
     call->reader->Finish(&call->response, &call->status, static_cast<Completion*>(call));
   }

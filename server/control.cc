@@ -1,7 +1,7 @@
 #include "server/control.h"
 
 #include <algorithm>
-#include <chrono>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <set>
@@ -9,8 +9,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "collectives/errors.h"
+#include "collectives/interrupt.h"
 #include "health/monitor.h"
 #include "server/access.h"
+#include "server/courier.h"
 #include "server/join.h"
 #include "server/messages.h"
 #include "server/switchboard.h"
@@ -19,8 +21,8 @@ namespace ringmend {
 namespace {
 
 constexpr absl::Duration kProgressLimit = absl::Seconds(1);
-// How often Flush looks whether the addressee of a letter has gone.
-constexpr std::chrono::milliseconds kLetterPoll(20);
+// How often Flush looks for Ctrl-C, and whether the addressee of a letter has gone.
+constexpr absl::Duration kFlushPoll = absl::Milliseconds(20);
 
 Miss MissOf(const grpc::Status& status) {
   const grpc::StatusCode code = status.error_code();
@@ -56,7 +58,8 @@ class GrpcControl final : public Control, private Switchboard::Operator {
 
   ~GrpcControl() override {
     monitor_.Stop();
-    Switchboard::Retire(std::move(board_));
+    Switchboard::Retire(std::move(board_),
+                        hurried_ ? absl::ZeroDuration() : settings_.failure_timeout);
   }
 
   absl::Status Open() { return board_->Open(); }
@@ -118,8 +121,12 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   void Flush() override;
   void FlushNews(absl::Duration patience) override { monitor_.Flush(patience); }
 
-  void Post(Rank to, std::string letter) override { Post(CardOf(to), std::move(letter)); }
-  void Post(const Card& to, std::string letter) override;
+  void Post(Rank to, std::string letter) override {
+    courier_.Send(CardOf(to), std::move(letter), Courier::Effort::kInsist);
+  }
+  void Post(const Card& to, std::string letter) override {
+    courier_.Send(to, std::move(letter), Courier::Effort::kOnce);
+  }
 
   std::vector<int> Late(GroupId group, Sequence call, const std::vector<int>& members) override;
 
@@ -144,7 +151,7 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   grpc::Status Handle(const v1::PostRequest& request, v1::PostResponse& /*response*/) override {
     const Rank from = Unpack(request.from()).rank;
     if (!IsInJob(ToInt(from))) return {grpc::INVALID_ARGUMENT, "the job has no such rank"};
-    listener_.OnLetter(from, request.letter());
+    if (courier_.IsNew(request)) listener_.OnLetter(from, request.letter());
     return grpc::Status::OK;
   }
 
@@ -175,6 +182,7 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   // Longer than any silence that the detector puts up with.
   absl::Duration CallLimit() const { return 3 * settings_.failure_timeout; }
 
+  bool IsGone(Identity worker);
   void Send(const Probe& probe);
   void Report(const Notice& notice);
 
@@ -182,15 +190,16 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   const Identity self_;
   Listener& listener_;
   std::atomic<uint64_t> finishes_ = 0;
+  std::atomic<bool> hurried_ = false;  // The user does not want to wait for an orderly end.
 
   std::mutex mutex_;
-  std::map<Rank, Card> cards_;          // The last one of every rank that has been a member.
-  std::multiset<Identity> addressees_;  // Of the letters in flight.
-  std::condition_variable delivered_;
+  std::map<Rank, Card> cards_;  // The last one of every rank that has been a member.
 
   Joiner joiner_;
   Monitor monitor_;
   std::unique_ptr<Switchboard> board_;
+  Courier courier_{self_, board_->caller(), CallLimit(),
+                   [this](Identity worker) { return IsGone(worker); }};
 };
 
 void GrpcControl::Send(const Probe& probe) {
@@ -230,32 +239,16 @@ void GrpcControl::Report(const Notice& notice) {
 
 void GrpcControl::Flush() {
   const absl::Duration deadline = Uptime() + settings_.failure_timeout;
-  monitor_.Flush(settings_.failure_timeout);
-  std::unique_lock lock(mutex_);
-  while (!addressees_.empty() && Uptime() < deadline) {
-    bool all_gone = false;
-    monitor_.Use([&](Detector& detector, absl::Duration) {
-      all_gone = std::all_of(addressees_.begin(), addressees_.end(),
-                             [&](Identity addressee) { return detector.IsGone(addressee); });
-    });
-    if (all_gone) return;
-    delivered_.wait_for(lock, kLetterPoll);
+  while (!hurried_ && Uptime() < deadline) {
+    if (monitor_.Flush(kFlushPoll) && courier_.Flush(kFlushPoll)) return;
+    if (InterruptRequested()) hurried_ = true;
   }
 }
 
-void GrpcControl::Post(const Card& to, std::string letter) {
-  v1::PostRequest request;
-  *request.mutable_from() = Pack(self_);
-  request.set_letter(std::move(letter));
-  std::unique_lock lock(mutex_);
-  const auto entry = addressees_.insert(IdentityOf(to));
-  lock.unlock();
-  board_->caller().Call(to.address, &Caller::Stub::AsyncPost, request, CallLimit(),
-                        [this, entry](const grpc::Status&, const v1::PostResponse&) {
-                          const std::lock_guard held(mutex_);
-                          addressees_.erase(entry);
-                          delivered_.notify_all();
-                        });
+bool GrpcControl::IsGone(Identity worker) {
+  bool gone = false;
+  monitor_.Use([&](Detector& detector, absl::Duration) { gone = detector.IsGone(worker); });
+  return gone;
 }
 
 // One that does not answer is not late: if it is frozen, the probes will say so.

@@ -96,7 +96,8 @@ class Control {
   virtual void AnnounceFinish(const Finish& finish) = 0;
   virtual void AnnounceFailure(GroupId group, const absl::Status& cause) = 0;
   // Waits until this worker's news and letters are with its live peers, for `failure-timeout`
-  // at most. It does not wait for a worker that is known to be lost or finished.
+  // at most. It does not wait for a worker that is known to be lost or finished, and Ctrl-C ends
+  // it.
   virtual void Flush() = 0;
   // The same for news alone, and for `patience` at most.
   virtual void FlushNews(absl::Duration patience) = 0;
@@ -104,7 +105,7 @@ class Control {
   // Delivers a few bytes to one peer, once, unless that peer is lost. It returns at once, and
   // letters may overtake one another.
   virtual void Post(Rank to, std::string letter) = 0;
-  // The same for any worker, member or not. A letter may have up to a mebibyte.
+  // One try at that, for any worker, member or not. A letter may have up to a mebibyte.
   virtual void Post(const Card& to, std::string letter) = 0;
 
   // Asks which of `members` have not begun `call`, and waits a second at most for the answers.

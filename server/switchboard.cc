@@ -180,8 +180,8 @@ void Switchboard::SetReady() {
   if (server_) server_->GetHealthCheckService()->SetServingStatus(true);
 }
 
-void Switchboard::Retire(std::unique_ptr<Switchboard> switchboard) {
-  switchboard->hub_.Close(switchboard->settings_.failure_timeout);
+void Switchboard::Retire(std::unique_ptr<Switchboard> switchboard, absl::Duration patience) {
+  switchboard->hub_.Close(patience);
   switchboard->gate_.Close();
   switchboard->caller_.Close();
   std::promise<void> gone;

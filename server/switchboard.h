@@ -49,9 +49,10 @@ class Switchboard {
   Caller& caller() { return caller_; }
   GrpcHub& hub() { return hub_; }
 
-  // Lets links deliver what was written to them, and stops serving. When it returns, which it does
-  // within a bound, the operator and the caller's callbacks are not called any more.
-  static void Retire(std::unique_ptr<Switchboard> switchboard);
+  // Lets links deliver what was written to them, for `patience` at most, and stops serving. When it
+  // returns, which it does within a bound, the operator and the caller's callbacks are not called
+  // any more.
+  static void Retire(std::unique_ptr<Switchboard> switchboard, absl::Duration patience);
 
  private:
   template <typename Request, typename Response>

@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "collectives/grpc/stream.h"
+#include "collectives/interrupt.h"
+#include "collectives/waiter.h"
 
 namespace ringmend {
 namespace {
@@ -119,12 +121,17 @@ void GrpcHub::Abandon(int64_t peer) {
 }
 
 void GrpcHub::Close(absl::Duration limit) {
-  {
+  const auto drained = [this] {
+    return std::none_of(streams_.begin(), streams_.end(),
+                        [](const auto& entry) { return entry.first->Draining(); });
+  };
+  const absl::Duration deadline = Uptime() + limit;
+  while (Uptime() < deadline && !InterruptRequested()) {
     std::unique_lock lock(mutex_);
-    ended_.wait_for(lock, absl::ToChronoNanoseconds(limit), [this] {
-      return std::none_of(streams_.begin(), streams_.end(),
-                          [](const auto& entry) { return entry.first->Draining(); });
-    });
+    if (ended_.wait_for(lock, absl::ToChronoNanoseconds(kInterruptInterval), drained)) break;
+  }
+  {
+    const std::lock_guard lock(mutex_);
     closed_ = true;
   }
   CancelIf([](const Entry&) { return true; });

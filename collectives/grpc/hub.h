@@ -40,8 +40,8 @@ class GrpcHub {
 
   // Breaks the links with `peer`, so that nothing waits for it.
   void Abandon(int64_t peer);
-  // Waits, for `limit` at most, until links that were destroyed have delivered their bytes. Then
-  // it breaks all links and takes no new one.
+  // Waits, for `limit` at most or until Ctrl-C, until links that were destroyed have delivered
+  // their bytes. Then it breaks all links and takes no new one.
   void Close(absl::Duration limit);
   // Ends its thread, once the server has shut down and before it is destroyed. It waits for as long
   // as a write to a frozen peer is stuck.

@@ -224,6 +224,29 @@ TEST(Control, PassesOnNewsInOrderAndLosesNoOneWhoFinished) {
   EXPECT_EQ(job[6].Events(3).back(), "ABORTED [6] " + name + " is out of the job: it said so");
 }
 
+TEST(Control, DeliversALetterThatIsSentTwiceOnce) {
+  Job job(2);
+  ASSERT_TRUE(job.Form());
+  for (const int number : {1, 1, 0, 2, 1, 0, 3}) {
+    v1::PostRequest request;
+    request.set_letter(std::to_string(number));
+    request.set_number(number);
+    request.set_oldest_number(number == 2 ? 2 : 0);
+    EXPECT_TRUE(
+        CallRaw(job[0], job[0].settings(), "/ringmend.v1.Peer/Post", request.SerializeAsString())
+            .ok());
+  }
+  EXPECT_EQ(job[0].Events(4), (Lines{"0 wrote 1", "0 wrote 0", "0 wrote 2", "0 wrote 3"}));
+}
+
+TEST(Control, SendsALetterAgainIfItsConnectionFails) {
+  Job job(2);
+  job.Start(0).control().Post(Rank{1}, "early");
+  absl::SleepFor(absl::Milliseconds(50));
+  ASSERT_TRUE(job.Form());
+  EXPECT_EQ(job[1].Events(1), Lines{"0 wrote early"});
+}
+
 TEST(Control, FindsWhoIsLate) {
   Job job(4);
   ASSERT_TRUE(job.Form());
