@@ -1,4 +1,5 @@
 // The public methods of Group, each turned into a Call.
+#include <new>
 #include <string>
 #include <utility>
 
@@ -47,7 +48,7 @@ Group::~Group() {
   if (!impl_) return;
   impl_->Close();
   // In a forked child, its destructor would wait for threads that are not there.
-  if (!impl_->birthplace().here()) new std::shared_ptr<Impl>(std::move(impl_));
+  if (!impl_->birthplace().here()) new (std::nothrow) std::shared_ptr<Impl>(std::move(impl_));
 }
 
 int Group::rank() const { return impl_->rank(); }

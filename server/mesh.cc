@@ -29,10 +29,14 @@ int UsableCores() {
 
 // A deep pipeline hides latency. Within a host there is little, and a shallow one stays in the
 // cache.
-Pace PaceOf(const Placement& placement, Transport transport) {
+Pace PaceOf(const Placement& placement, const Settings& settings) {
   const bool one_host =
       std::ranges::count(placement.hosts, placement.hosts[0]) == std::ssize(placement.hosts);
-  if (!one_host || transport == Transport::kGrpc) return {};
+  // gRPC has a high cost for each message.
+  if (settings.transport == Transport::kGrpc || (!one_host && !settings.tls_cert.empty())) {
+    return {.segment_bytes = size_t{1} << 20, .window = 2};
+  }
+  if (!one_host) return {};
   if (placement.hosts.size() > 2) return {.window = 2};
   return {.segment_bytes = size_t{placement.shm ? 128U : 256U} << 10, .window = 1};
 }
@@ -115,7 +119,7 @@ Placement Mesh::Place(const Members& members, const std::vector<Card>& cards) co
     if (index >= 0) placement.hosts[index] = lowest[card.host];
     if (MachineOf(card) == MachineOf(card_)) ++neighbours;
   }
-  placement.pace = PaceOf(placement, settings_.transport);
+  placement.pace = PaceOf(placement, settings_);
   placement.may_spin = neighbours <= UsableCores();
   return placement;
 }

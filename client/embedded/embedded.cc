@@ -85,7 +85,7 @@ absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
   absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(std::move(settings));
   if (!worker.ok()) return worker.status();
   host->worker = *std::move(worker);
-  if (const absl::Status joined = host->worker->Join(); !joined.ok()) {
+  if (absl::Status joined = host->worker->Join(); !joined.ok()) {
     if (IsInterrupted(joined)) host->worker->Abort(std::string(joined.message()));
     return joined;
   }

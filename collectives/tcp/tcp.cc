@@ -127,7 +127,7 @@ absl::Status Greet(int socket, const LinkHello& hello, Waiter& waiter) {
 }  // namespace
 
 absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret,
-                                      LinkSink sink) {
+                                      const LinkSink& sink) {
   const absl::StatusOr<Addresses> addresses = Resolve(host, 0);
   if (!addresses.ok()) return addresses.status();
   int error = 0;

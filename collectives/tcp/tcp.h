@@ -18,7 +18,8 @@ struct TcpListener {
 };
 
 // On a free port of the first address of `host` that can be bound.
-absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret, LinkSink sink);
+absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret,
+                                      const LinkSink& sink);
 
 // Waits in `waiter` until the peer has answered the hello. Each address of `host` gets `patience`
 // to accept the connection; NOT_FOUND means that none led to that peer. Any other error is the
