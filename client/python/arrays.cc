@@ -105,15 +105,15 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
     array = Import(object.attr("view")("uint16"), tensor.read_only);
     dtype = DType::kBFloat16;
   }
-  if (!array.is_valid() || !dtype) {
-    const std::string type = nb::inst_name(object).c_str();
+  if (!array.is_valid()) {
     const std::string elements = DTypeText(object);
-    if (elements.empty() && !array.is_valid()) {
-      Refuse(label.Text(), absl::StrCat("must be an array, not ", type));
-    }
-    Refuse(label.Text(), absl::StrCat("cannot be used in place: its type or layout is not "
-                                      "supported (",
-                                      type, " ", elements, ")"));
+    Refuse(label.Text(), elements.empty()
+                             ? absl::StrCat("must be an array, not ", nb::inst_name(object).c_str())
+                             : absl::StrCat("has an unsupported type or layout: ", elements));
+  }
+  if (!dtype) {
+    Refuse(label.Text(),
+           absl::StrCat("has an unsupported type of ", int{array.dtype().bits}, "-bit elements"));
   }
   const std::optional<Device> device = DeviceOf(array);
   if (!device) Refuse(label.Text(), "is neither in host memory nor on a CUDA device");

@@ -24,7 +24,7 @@ def test_a_bad_argument_is_named_and_leaves_the_group_unharmed(daemons):
             (TypeError, "x must be an array, not None", lambda: group.all_reduce(None)),
             (TypeError, "out .*object", lambda: group.all_gather(np.zeros(8, object), x)),
             (TypeError, ">f4", lambda: group.all_reduce(np.ones(2, ">f4"))),
-            (TypeError, "float128", lambda: group.all_reduce(np.ones(2, np.longdouble))),
+            (TypeError, "unsupported type.*128", lambda: group.all_reduce(np.ones(2, np.longdouble))),
             (TypeError, "conjugate", lambda: group.all_reduce((torch.ones(1) * 1j).conj())),
             (TypeError, "x ", lambda: group.all_reduce(torch.ones(1, device="meta"))),
             (ValueError, "read-only", lambda: group.all_reduce(frozen)),

@@ -55,6 +55,22 @@ def hybrid_fsdp(rank):
     return fsdp(rank, (2, 2))
 
 
+def compiled_ddp(rank):
+    model = DistributedDataParallel(network(nn.BatchNorm1d(31)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @torch.compile(backend="eager")
+    def step(batch):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    torch.manual_seed(rank)
+    for _ in range(3):
+        step(torch.randn(16, 8))
+    return weights_of(model)
+
+
 def ddp_with_uneven_inputs(rank):
     model = DistributedDataParallel(network(), find_unused_parameters=True)
     with model.join():
@@ -81,6 +97,7 @@ def ddp_with_power_sgd(rank):
     [
         *((training, size) for training in (ddp, fsdp) for size in (2, 3)),
         (hybrid_fsdp, 4),
+        (compiled_ddp, 2),
         (ddp_with_uneven_inputs, 4),
         (ddp_with_sparse_gradients, 3),
         (ddp_with_power_sgd, 2),

@@ -17,7 +17,7 @@ from torch._C import _to_dlpack
 import ringmend
 from ringmend._core import ANY_RANK, Verb
 from ringmend.torch._sparse import all_reduce_sparse
-from ringmend.torch._work import Completer, Transfer, Work
+from ringmend.torch._work import Completer, Transfer, Work, untraced
 
 _OPS = {
     dist.ReduceOp.SUM: "sum",
@@ -48,6 +48,7 @@ def _takes(options_type: type[Any]) -> Callable[[Method], Method]:
     def decorate(method: Method) -> Method:
         binding = getattr(dist.ProcessGroup, method.__name__, None)
 
+        @untraced
         @functools.wraps(method)
         def expand(self: "ProcessGroup", *args: Any, **kwargs: Any) -> Any:
             if "opts" in kwargs or (args and isinstance(args[-1], options_type)):
@@ -264,24 +265,29 @@ class ProcessGroup(dist.ProcessGroup):
     def barrier(self, opts: Any) -> Work:
         return self._call(Verb.BARRIER, (), (), opts)
 
+    @untraced
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Every barrier names all the ranks that are late for it."""
         self.group.barrier(timeout=timeout.total_seconds() if timeout else self._timeout)
 
+    @untraced
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         return self._transfer(Verb.SEND, tensors, self._rank_of(dstRank), tag)
 
+    @untraced
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
         return self._transfer(Verb.RECV, tensors, self._rank_of(srcRank), tag)
 
+    @untraced
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self._transfer(Verb.RECV, tensors, ANY_RANK, tag)
 
     def start_coalescing(self, device: torch.device) -> None:
         self._batch = []
 
+    @untraced
     def end_coalescing(self, device: torch.device) -> Work:
         batch, self._batch = self._batch or [], None
         return self._merge(batch)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,13 @@ from ringmend._group import leave_all
 
 _SIGNAL_CHECK_SECONDS = 0.1
 _CALLBACK_PATIENCE_SECONDS = 10
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def untraced(function: F) -> F:
+    """Marks a way in from torch. Under torch.compile, Dynamo would trace it and fail."""
+    return cast(F, torch.compiler.disable(function))
 
 
 class Completer:
@@ -73,6 +80,7 @@ class Work(dist.Work):
         self._completer = completer
         self._future: _Future | None = None
 
+    @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:  # torch passes zero for no limit.
             self._wait_within(timeout.total_seconds())
@@ -99,6 +107,7 @@ class Work(dist.Work):
     def result(self) -> list[torch.Tensor]:
         return list(self.outputs)
 
+    @untraced
     def get_future(self) -> "_Future":
         if self._future is None:
             self._future = _Future(self.calls)
@@ -147,6 +156,7 @@ class _Future(torch.futures.Future[Any]):
         super().__init__()
         self._calls = calls
 
+    @untraced
     def wait(self) -> Any:
         for call in self._calls:  # Unlike torch's wait, this one notices Ctrl-C.
             call.wait()
@@ -173,6 +183,7 @@ def _raise_from_backward(calls: Sequence[ringmend.Work]) -> None:
     """
     engine: Any = torch.autograd.Variable._execution_engine
 
+    @untraced
     def wait() -> None:
         try:
             for call in calls:
