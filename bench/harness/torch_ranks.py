@@ -106,8 +106,7 @@ def run_rank(backend: str, variables: dict[str, str], sweep: Sweep, results: Con
 
 def time_backend(backend: str, daemons: bool, sweep: Sweep) -> list[float]:
     """Ranks are forked from this process, so that torch is imported once for all rounds."""
-    if DDP in sweep.collectives:
-        importlib.import_module("torch._dynamo")  # As DDP would, in every rank.
+    importlib.import_module("torch._dynamo")  # As DDP and the backend would, in every rank.
     fork = multiprocessing.get_context("fork")
     reader, writer = fork.Pipe(duplex=False)
     with Processes() as job:
