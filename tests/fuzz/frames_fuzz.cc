@@ -1,0 +1,147 @@
+// What a peer sends on a link: the records of a call, the slots of a shm link, and grpc frames.
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <deque>
+#include <vector>
+
+#include "collectives/check.h"
+#include "collectives/grpc/frame.h"
+#include "collectives/host_communicator.h"
+#include "collectives/shm/region.h"
+#include "collectives/shm/segment.h"
+#include "collectives/shm/shm.h"
+#include "collectives/socket.h"
+#include "collectives/types.h"
+#include "tests/fuzz/fuzz.h"
+
+namespace ringmend::test {
+namespace {
+
+// A peer that answers with what it was sent, with the fuzzer's bytes xor-ed in. So zeros make a
+// peer that agrees, and the fuzzer need not guess a digest.
+class MirrorLink final : public Link {
+ public:
+  MirrorLink(Input& input, std::deque<std::byte>& sent) : input_(input), sent_(sent) {}
+
+  size_t Write(Bytes bytes) override {
+    sent_.insert(sent_.end(), bytes.begin(), bytes.end());
+    return bytes.size();
+  }
+  Bytes Peek(size_t most) override {
+    if (unread_.empty()) {
+      view_.clear();
+      while (view_.size() < most && !(sent_.empty() && input_.empty())) {
+        view_.push_back(static_cast<std::byte>(input_.Byte()));
+        if (sent_.empty()) continue;
+        view_.back() ^= sent_.front();
+        sent_.pop_front();
+      }
+      unread_ = view_;
+    }
+    return unread_.first(std::min(most, unread_.size()));
+  }
+  bool Consume(size_t size) override {
+    unread_ = unread_.subspan(size);
+    return true;
+  }
+  bool Broken() override { return true; }  // It counts only once nothing moves.
+  std::optional<pollfd> Arm(Interest /*interest*/) override { return std::nullopt; }
+
+ private:
+  Input& input_;
+  std::deque<std::byte>& sent_;
+  std::vector<std::byte> view_;
+  Bytes unread_;
+};
+
+void FuzzRecords(Input& input) {
+  const int size = 2 + static_cast<int>(input.Byte() % 3);
+  std::vector<int> ranks(size);
+  for (int rank = 0; rank < size; ++rank) ranks[rank] = rank;
+  const Placement placement = {.members = Members(ranks),
+                               .index = input.Byte() % size,
+                               .hosts = std::vector<int>(size),
+                               .shm = input.Byte() % 2 == 0};
+  Call call = {.verb = static_cast<Verb>(input.Byte() % kVerbCount),
+               .op = static_cast<ReduceOp>(input.Byte() % kReduceOpCount),
+               .root = static_cast<int>(input.Byte() % size)};
+  const auto dtype = static_cast<DType>(input.Byte() % kDTypeCount);
+  const int64_t count = std::array{0, 1, 3, 50, 2100}[input.Byte() % 5];
+  std::deque<std::vector<char>> memory;
+  for (TensorList::Storage* list : {&call.outputs, &call.inputs}) {
+    const int64_t elements = input.Byte() % 2 == 0 ? count : count * size;
+    for (size_t tensors = input.Byte() % (size + 1); tensors > 0; --tensors) {
+      list->emplace_back(memory.emplace_back(elements * SizeOf(dtype) + 1).data(), dtype,
+                         Shape{elements});
+    }
+  }
+  if (IsTransfer(call.verb) && size != 2) return;
+  if (!CheckCall(call, ranks[placement.index], placement.members).ok()) return;
+
+  std::deque<std::byte> sent;
+  Waiter waiter;
+  const auto open = [&](int /*rank*/) -> absl::StatusOr<std::unique_ptr<Link>> {
+    return std::make_unique<MirrorLink>(input, sent);
+  };
+  const absl::Status status = HostCommunicator(placement, open, waiter).Run(call, 1, nullptr);
+  Require(status.ok() || absl::IsUnavailable(status) || absl::IsFailedPrecondition(status));
+}
+
+// The link dials this function, which then writes the slots as it pleases.
+void FuzzSlots(Input& input) {
+  constexpr size_t kLentBytes = 4096;
+  static const std::string kName = "@ringmend-fuzz-" + std::to_string(getpid());
+  static const Fd kListener = ListenUnix(kName).value();
+  static const auto kLent = Region::Create(kLentBytes, Region::Use::kLend).value();
+  const std::unique_ptr<Link> link = DialShm(kName, {}).value();
+  const Fd socket(accept4(kListener.get(), nullptr, nullptr, SOCK_NONBLOCK));
+  LinkHello hello;
+  std::deque<Fd> files;
+  ReceiveSome(socket.get(), WritableBytesIn(hello), &files);
+  const auto region = Region::Adopt(std::move(files.at(0)), Region::Use::kLink).value();
+  shm::Lane& lane = reinterpret_cast<shm::Segment*>(region->data())->at(1);
+
+  for (uint64_t number = 1; !input.empty() && !link->Broken(); ++number) {
+    if (input.Byte() % 2 == 1) SendSome(socket.get(), BytesIn('!'), kLent->fd());
+    shm::Slot& slot = lane.slots[(number - 1) % shm::kSlots];
+    for (const MutableBytes field : {WritableBytesIn(slot.size), WritableBytesIn(slot.kind),
+                                     MutableBytes(slot.body).first(sizeof(shm::Loan))}) {
+      std::ranges::copy(input.Take(field.size()), field.begin());
+    }
+    slot.number = number;
+    const Bytes view = link->Peek(SIZE_MAX);
+    if (view.empty()) continue;
+    const bool lent = slot.kind == shm::Kind::kLent || slot.kind == shm::Kind::kLentNew;
+    Require(view.size() <= (lent ? kLentBytes : shm::kSlotBytes));
+    Require(std::ranges::count(view.last(1), view.back()) == 1);  // It is mapped.
+    link->Consume(view.size());
+  }
+}
+
+void FuzzGrpcFrame(Input& input) {
+  std::vector<grpc::Slice> slices;
+  size_t total = 0;
+  while (!input.empty()) {
+    const Bytes bytes = input.Take(input.Byte());
+    total += slices.emplace_back(bytes.data(), bytes.size()).size();
+  }
+  const auto frame = ParseFrame(grpc::ByteBuffer(slices.data(), slices.size()));
+  Require(frame.has_value() == (total >= sizeof(FrameHeader)));
+  if (!frame) return;
+  size_t payload = 0;
+  for (const grpc::Slice& slice : frame->payload) payload += slice.size();
+  Require(payload == frame->size && payload == total - sizeof(FrameHeader));
+}
+
+}  // namespace
+}  // namespace ringmend::test
+
+int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  namespace test = ringmend::test;
+  test::Input input(data, size);
+  std::array{test::FuzzRecords, test::FuzzSlots, test::FuzzGrpcFrame}[input.Byte() % 3](input);
+  return 0;
+}
