@@ -51,7 +51,10 @@ Answer Detector::OnProbe(const Probe& probe, absl::Duration now) {
   }
   for (const Notice& notice : probe.news) Learn(notice, probe.from);
   // Whoever can accuse this worker has to get its news.
-  if (Contact* contact = Befriend(probe.from)) contact->heard = contact->vouched = clock_;
+  if (Contact* contact = Befriend(probe.from)) {
+    contact->heard = contact->vouched = clock_;
+    if (probe.from < self_) Defer(*contact);
+  }
   for (const Identity& doubt : probe.doubts) {
     const Contact* contact = Befriend(doubt);
     if (contact != nullptr && contact->round_trip) {
@@ -119,8 +122,7 @@ std::vector<Probe> Detector::Poll(absl::Duration now) {
     contact.in_flight = true;
     contact.sent_before_pause = false;
     contact.sent = clock_;
-    // All routine probes leave on the same beat, so that an idle worker wakes seldom.
-    contact.due = absl::Floor(clock_, options_.probe_interval) + options_.probe_interval;
+    contact.due = BeatAfter(clock_);
     contact.telling = contact.told;
     probes.push_back({self_, peer, news_.Read(peer, contact.telling),
                       is_witness ? doubts : std::vector<Identity>()});
@@ -130,7 +132,7 @@ std::vector<Probe> Detector::Poll(absl::Duration now) {
 
 absl::Duration Detector::NextPoll() const {
   if (rewire_) return absl::ZeroDuration();
-  absl::Duration next = absl::Floor(clock_, options_.probe_interval) + options_.probe_interval;
+  absl::Duration next = BeatAfter(clock_);
   for (const auto& [peer, contact] : contacts_) {
     next = std::min(next, Deadline(peer, contact));
     if (contact.in_flight) continue;
@@ -172,6 +174,22 @@ void Detector::Advance(absl::Duration now) {
     long_pause_ = gap;
     for (auto& [peer, contact] : contacts_) contact.sent_before_pause = true;
   }
+}
+
+// All routine probes leave on the same beat, so that an idle worker wakes seldom.
+absl::Duration Detector::BeatAfter(absl::Duration time) const {
+  return absl::Floor(time, options_.probe_interval) + options_.probe_interval;
+}
+
+// The lower rank's probes show both of a pair that the other is alive. The higher rank then probes
+// only often enough to find a cut in its own direction.
+void Detector::Defer(Contact& contact) const {
+  if (contact.misses > 0 || contact.due <= clock_) return;
+  if (!contact.in_flight) contact.answered = clock_;
+  const absl::Duration latest =
+      contact.sent + options_.failure_timeout / 2 - options_.probe_interval;
+  contact.due =
+      std::max(contact.due, BeatAfter(std::min(clock_ + options_.probe_interval, latest)));
 }
 
 const Identity* Detector::Find(Rank rank) const {
@@ -219,7 +237,7 @@ void Detector::Learn(const Notice& notice, Identity source) {
 // Both ends of a cut link would accuse each other. The lower rank goes first.
 absl::Duration Detector::Deadline(Identity peer, const Contact& contact) const {
   const absl::Duration limit = options_.failure_timeout;
-  return std::min(contact.vouched + limit, contact.answered + limit * (self_ < peer ? 1.75 : 2.0));
+  return std::min(contact.vouched + limit, contact.answered + limit * (self_ < peer ? 1.5 : 1.75));
 }
 
 bool Detector::Doubted(const Contact& contact) const {

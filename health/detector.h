@@ -35,7 +35,7 @@ struct Reading {
 // With T for the failure timeout, a neighbour is lost
 //   - at once, if a probe misses conclusively;
 //   - after T, if neither this worker nor the witnesses, asked from T/2 on, have heard from it;
-//   - after about 2T, if others have heard from it but this worker's probes stay unanswered.
+//   - by about 2T, if others have heard from it but this worker's probes stay unanswered.
 // Time for which this worker itself did not run is not counted.
 class Detector {
  public:
@@ -69,7 +69,7 @@ class Detector {
  private:
   // All times are on `clock_`.
   struct Contact {
-    absl::Duration answered;  // Its last answer, or when it became a neighbour.
+    absl::Duration answered;  // When it was last known to owe no answer.
     absl::Duration heard;     // That, or its last probe.
     absl::Duration vouched;   // That, or the last time that a witness heard from it.
     absl::Duration due;       // When to probe it next.
@@ -84,6 +84,8 @@ class Detector {
   };
 
   void Advance(absl::Duration now);
+  absl::Duration BeatAfter(absl::Duration time) const;
+  void Defer(Contact& contact) const;
   const Identity* Find(Rank rank) const;
   bool Leaving() const { return news_.FateOf(self_) != nullptr; }
   bool Matters(Identity peer) const;

@@ -15,7 +15,7 @@ std::set<size_t> NeighboursOf(size_t own, size_t size, const std::function<bool(
         neighbours.insert(other);
         has_nearest = true;
       }
-      step = has_nearest && size > kSmallJob ? std::bit_ceil(step + 1) : step + 1;
+      step = has_nearest ? std::bit_ceil(step + 1) : step + 1;
     }
   }
   return neighbours;

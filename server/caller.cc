@@ -9,9 +9,11 @@ namespace ringmend {
 Caller::Attempt::Attempt(Caller& owner, std::string to, absl::Duration limit)
     : caller(owner), address(std::move(to)), stub(owner.StubFor(address)) {
   Sign(caller.settings_, context);
+  if (limit != absl::InfiniteDuration()) {
   context.set_deadline(
       gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                    gpr_time_from_nanos(absl::ToInt64Nanoseconds(limit), GPR_TIMESPAN)));
+}
   caller.attempts_.insert(this);
 }
 
@@ -27,6 +29,14 @@ void Caller::Attempt::Done(bool /*ok*/) {
     }
   }
   caller.gate_.Pass([this] { Report(); });
+}
+
+void Caller::HangUp(const std::string& address) {
+  const std::lock_guard lock(mutex_);
+  for (Attempt* attempt : attempts_) {
+    if (attempt->address == address) attempt->context.TryCancel();
+  }
+  lines_.erase(address);
 }
 
 void Caller::Close() {

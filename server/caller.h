@@ -48,6 +48,8 @@ class Caller {
     call->reader->Finish(&call->response, &call->status, static_cast<Completion*>(call));
   }
 
+  // Cancels the calls to `address`. The next one makes a new connection.
+  void HangUp(const std::string& address);
   // Cancels the calls in flight, and makes no more.
   void Close();
 

@@ -77,7 +77,13 @@ class GrpcControl final : public Control, private Switchboard::Operator {
     std::sort(identities.begin(), identities.end());
     {
       const std::lock_guard lock(mutex_);
-      for (const Card& card : members) cards_[card.rank] = card;
+      for (const Card& card : members) {
+        const Card before = std::exchange(cards_[card.rank], card);
+        // A replacement may have the same name on another machine.
+        if (!before.address.empty() && before.incarnation != card.incarnation) {
+          board_->caller().HangUp(before.address);
+        }
+      }
     }
     monitor_.Use([&](Detector& detector, absl::Duration now) {
       detector.SetMembers(std::move(identities), now);
@@ -179,9 +185,6 @@ class GrpcControl final : public Control, private Switchboard::Operator {
     monitor_.Use([&](Detector& detector, absl::Duration) { detector.Announce(notice); });
   }
 
-  // Longer than any silence that the detector puts up with.
-  absl::Duration CallLimit() const { return 3 * settings_.failure_timeout; }
-
   bool IsGone(Identity worker);
   void Send(const Probe& probe);
   void Report(const Notice& notice);
@@ -198,7 +201,7 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   Joiner joiner_;
   Monitor monitor_;
   std::unique_ptr<Switchboard> board_;
-  Courier courier_{self_, board_->caller(), CallLimit(),
+  Courier courier_{self_, board_->caller(), 3 * settings_.failure_timeout,
                    [this](Identity worker) { return IsGone(worker); }};
 };
 
@@ -210,8 +213,8 @@ void GrpcControl::Send(const Probe& probe) {
                   : detector.OnMiss(peer, MissOf(status), now);
     });
   };
-  board_->caller().Call(CardOf(probe.to.rank).address, &Caller::Stub::AsyncProbe, Pack(probe),
-                        CallLimit(), then);
+  // The detector does the timing, and a deadline would wake gRPC's timer thread for each probe.
+  board_->caller().Call(CardOf(probe.to.rank).address, &Caller::Stub::AsyncProbe, Pack(probe), absl::InfiniteDuration(), then);
 }
 
 void GrpcControl::Report(const Notice& notice) {
@@ -235,6 +238,7 @@ void GrpcControl::Report(const Notice& notice) {
           : absl::UnavailableError(absl::StrCat("lost ", name, ": ", notice.body));
   listener_.OnLost(card.rank, Blaming(cause, {rank}));
   board_->hub().Abandon(rank);
+  board_->caller().HangUp(card.address);
 }
 
 void GrpcControl::Flush() {

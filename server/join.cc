@@ -25,6 +25,7 @@ constexpr absl::Duration kFirstRetry = absl::Milliseconds(50);
 constexpr absl::Duration kLongestRetry = absl::Seconds(1);
 constexpr absl::Duration kFirstReport = absl::Seconds(1);
 constexpr absl::Duration kLongestBetweenReports = absl::Seconds(30);
+constexpr size_t kRanksTriedAtOnce = 8;
 constexpr size_t kMostAbsentDescribed = 4;
 constexpr int kMostStrangersLogged = 10;
 constexpr size_t kLongestValueShown = 300;
@@ -162,7 +163,7 @@ void Joiner::Widen(absl::Duration now) {
   if (std::count_if(contacts_.begin(), contacts_.end(), has_answered) > std::ssize(contacts_) / 2) {
     return;
   }
-  const size_t wanted = contacts_.size() + kSmallJob;
+  const size_t wanted = contacts_.size() + kRanksTriedAtOnce;
   for (int rank = 0; std::cmp_less(rank, settings_.peers.size()) && contacts_.size() < wanted;
        ++rank) {
     if (rank != settings_.rank) contacts_[rank];

@@ -18,7 +18,7 @@ constexpr size_t kLongestName = 40;
 
 absl::StatusOr<Verb> ParseVerb(absl::string_view name) {
   std::string known;
-  for (int number = 0; number <= static_cast<int>(Verb::kAllToAll); ++number) {
+  for (int number = 0; number < kVerbCount; ++number) {
     const auto verb = static_cast<Verb>(number);
     if (NameOf(verb) == name) return verb;
     absl::StrAppend(&known, number > 0 ? ", " : "", NameOf(verb));

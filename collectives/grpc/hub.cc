@@ -32,7 +32,7 @@ void WarmAllocator() {
   });
 }
 
-class Dialled final : public Wire {
+class Dialled final : public GrpcCall {
  public:
   Dialled(const std::shared_ptr<grpc::Channel>& channel, const LinkHello& hello,
           const GrpcHub::Signer& signer, grpc::CompletionQueue* queue)
@@ -61,7 +61,7 @@ class Dialled final : public Wire {
 }  // namespace
 
 // The next call to come in. It owns itself until it has come, and again while it is being refused.
-class GrpcHub::Arrival final : public Wire, private Completion {
+class GrpcHub::Arrival final : public GrpcCall, private Completion {
  public:
   explicit Arrival(GrpcHub& hub) : hub_(hub) {
     grpc::ServerCompletionQueue* queue = hub.poller_.queue();
@@ -137,9 +137,9 @@ void GrpcHub::Close(absl::Duration limit) {
   CancelIf([](const Entry&) { return true; });
 }
 
-std::unique_ptr<Link> GrpcHub::Open(std::unique_ptr<Wire> wire, int64_t peer) {
+std::unique_ptr<Link> GrpcHub::Open(std::unique_ptr<GrpcCall> call, int64_t peer) {
   WarmAllocator();
-  const auto stream = std::make_shared<Stream>(std::move(wire), [this](Stream* ended) {
+  const auto stream = std::make_shared<Stream>(std::move(call), [this](Stream* ended) {
     const std::lock_guard lock(mutex_);
     streams_.erase(ended);
     ended_.notify_all();

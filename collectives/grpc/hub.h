@@ -17,7 +17,7 @@
 namespace ringmend {
 
 class Stream;
-class Wire;
+class GrpcCall;
 
 // Thread-safe. Links may outlive it, and are broken then.
 class GrpcHub {
@@ -54,7 +54,7 @@ class GrpcHub {
     int64_t peer = 0;
   };
 
-  std::unique_ptr<Link> Open(std::unique_ptr<Wire> wire, int64_t peer);
+  std::unique_ptr<Link> Open(std::unique_ptr<GrpcCall> call, int64_t peer);
   void Admit(std::unique_ptr<Arrival> arrival);
   void CancelIf(const std::function<bool(const Entry&)>& chosen);
 

@@ -115,16 +115,16 @@ void Stream::Operation::Done(bool ok) {
   stream->Publish(std::move(lock));
 }
 
-Stream::Stream(std::unique_ptr<Wire> wire, std::function<void(Stream*)> on_end)
+Stream::Stream(std::unique_ptr<GrpcCall> call, std::function<void(Stream*)> on_end)
     : bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      wire_(std::move(wire)),
+      call_(std::move(call)),
       on_end_(std::move(on_end)),
       credit_(kWindow) {}
 
 std::unique_ptr<Link> Stream::Open() {
   std::unique_lock lock(mutex_);
   if (!bell_) End();
-  if (!ended_) wire_->Start(starting_.Begin(*this));
+  if (!ended_) call_->Start(starting_.Begin(*this));
   Publish(std::move(lock));
   return std::make_unique<Handle>(shared_from_this());
 }
@@ -142,7 +142,7 @@ bool Stream::Draining() {
 
 void Stream::OnStarted(bool ok) {
   if (!ok) return End();
-  wire_->Read(&arriving_, reading_.Begin(*this));
+  call_->Read(&arriving_, reading_.Begin(*this));
   OnWritten(true);
 }
 
@@ -159,7 +159,7 @@ void Stream::OnRead(bool ok) {
     std::move(frame->payload.begin(), frame->payload.end(), std::back_inserter(inbox_));
   }
   if (frame->header.last != 0) return End();
-  wire_->Read(&arriving_, reading_.Begin(*this));
+  call_->Read(&arriving_, reading_.Begin(*this));
 }
 
 // After a failed write the reads go on, until they have brought what the peer sent before.
@@ -179,13 +179,13 @@ void Stream::Send() {
   sent_last_ = closed_ && outbox_.empty();
   may_write_ = false;
   const FrameHeader header{static_cast<uint32_t>(std::exchange(owed_, 0)), sent_last_ ? 1U : 0U};
-  wire_->Write(std::move(frame).Seal(header), writing_.Begin(*this));
+  call_->Write(std::move(frame).Seal(header), writing_.Begin(*this));
 }
 
 void Stream::End() {
   if (std::exchange(ended_, true)) return;
   outbox_.clear();
-  wire_->Cancel();
+  call_->Cancel();
 }
 
 bool Stream::Serves(Interest interest) const {
@@ -198,7 +198,7 @@ void Stream::Publish(std::unique_lock<std::mutex> lock) {
   if (ring) armed_.reset();
   const std::function<void(Stream*)> on_end = ended_ ? std::exchange(on_end_, nullptr) : nullptr;
   const bool is_idle = !starting_.in_flight() && !reading_.in_flight() && !writing_.in_flight();
-  const std::unique_ptr<Wire> spent = ended_ && is_idle ? std::move(wire_) : nullptr;
+  const std::unique_ptr<GrpcCall> spent = ended_ && is_idle ? std::move(call_) : nullptr;
   lock.unlock();
   if (ring) eventfd_write(bell_.get(), 1);
   if (on_end) on_end(this);

@@ -23,9 +23,9 @@
 namespace ringmend {
 
 // Either end of a call whose operations complete on a Poller.
-class Wire {
+class GrpcCall {
  public:
-  virtual ~Wire() = default;
+  virtual ~GrpcCall() = default;
   // Completes when the other operations may begin.
   virtual void Start(Completion* tag) = 0;
   virtual void Read(grpc::ByteBuffer* message, Completion* tag) = 0;
@@ -37,7 +37,7 @@ class Wire {
 class Stream : public std::enable_shared_from_this<Stream> {
  public:
   // `on_end` is called once, with no lock held, when nothing more will be sent or received.
-  Stream(std::unique_ptr<Wire> wire, std::function<void(Stream*)> on_end);
+  Stream(std::unique_ptr<GrpcCall> call, std::function<void(Stream*)> on_end);
 
   // Starts the call, and returns its link. Call it once.
   std::unique_ptr<Link> Open();
@@ -79,7 +79,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   grpc::ByteBuffer arriving_;
 
   std::mutex mutex_;
-  std::unique_ptr<Wire> wire_;  // Dropped at the end, as a server cannot stop while it has a call.
+  std::unique_ptr<GrpcCall> call_;  // Dropped at the end, as a server cannot stop while it has a call.
   std::function<void(Stream*)> on_end_;
   bool may_write_ = false;  // The call has started, and no write is in flight.
   bool closed_ = false;     // The link was destroyed.

@@ -18,14 +18,6 @@ std::string Show(const absl::Status& status) {
                       absl::StrJoin(LostRanks(status), ","), "] ", status.message());
 }
 
-// Control takes on-failure=continue whether or not the rest of the worker does.
-Settings Parse(SettingTexts texts) {
-  const bool mends = texts.erase("on-failure") > 0;
-  Settings settings = ParseSettings(texts).value();
-  if (mends) settings.on_failure = OnFailure::kContinue;
-  return settings;
-}
-
 }  // namespace
 
 testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
@@ -35,7 +27,7 @@ testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
   return testing::AssertionResult(matches) << Show(status);
 }
 
-Node::Node(const SettingTexts& texts) : settings_(Parse(texts)) {
+Node::Node(const SettingTexts& texts) : settings_(ParseSettings(texts).value()) {
   static std::atomic<uint8_t> lives = 0;
   const uint8_t life = ++lives;
   auto started = Control::Start(

@@ -54,6 +54,13 @@ TEST(Detector, LosesNoOneInAHealthyJobAndProbesFew) {
   EXPECT_EQ(job.CalledBy(5).size(), 11);
 }
 
+TEST(Detector, SharesOneProbeAnIntervalInEachPair) {
+  ProbedJob job(2);
+  const int before = job.probes();
+  job.Run(120 * kInterval);
+  EXPECT_NEAR(job.probes() - before, 120 + 120 * kInterval / (kTimeout / 2), 2);
+}
+
 TEST(Detector, SpreadsASuspectsRefusalAtOnce) {
   ProbedJob job(64);
   job.Run(kInterval / 4);
@@ -121,7 +128,7 @@ TEST(Detector, BelievesWitnessesForAWhileAndThenEndsACutPair) {
   ProbedJob job(4);
   job.Cut(1, 2);
   job.Cut(2, 1);
-  job.Run(kTimeout * 1.5);
+  job.Run(kTimeout * 1.25);
   ExpectAllLose(job, {});
   job.Run(kTimeout * 0.5);
   ExpectAllLose(job, {2});
@@ -132,7 +139,7 @@ TEST(Detector, BelievesWitnessesForAWhileAndThenEndsACutPair) {
 TEST(Detector, EndsAOneWayCut) {
   ProbedJob job(4);
   job.Cut(3, 0);
-  job.Run(2 * kTimeout + 2 * kInterval);
+  job.Run(kTimeout * 2.25);
   ExpectAllLose(job, {0});
 }
 

@@ -76,6 +76,7 @@ class ProbedJob {
   }
 
   absl::Duration now() const { return now_; }
+  int probes() const { return probes_; }
   const std::vector<Identity>& members() const { return members_; }
   bool Exited(int rank) const { return nodes_[rank].dead; }
   const std::vector<Heard>& HeardBy(int rank) const { return nodes_[rank].heard; }
@@ -111,6 +112,7 @@ class ProbedJob {
   void Send(const Probe& probe) {
     const int from = ToInt(probe.from.rank);
     const int to = ToInt(probe.to.rank);
+    ++probes_;
     nodes_[from].called.insert(to);
     if (cuts_.contains({from, to})) return;
     After(Latency(), [=, this] {
@@ -128,6 +130,7 @@ class ProbedJob {
   }
 
   std::mt19937 random_;
+  int probes_ = 0;
   absl::Duration now_;
   std::vector<Identity> members_;
   std::vector<Node> nodes_;
