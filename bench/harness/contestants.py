@@ -139,6 +139,7 @@ ENTRIES = [
     open_mpi("shm", "segmented ring", KEEP_HEAP + TWO_COPIES + RING, large_all_reduce),
     ringmend("daemon", ""),
     ringmend("daemon-shared", "--shared"),
+    ringmend("continue", "--embedded --transport shm --on-failure continue"),
     open_mpi("tcp", "default", ""),
     ringmend("tcp", "--embedded --transport tcp"),
     open_mpi("tcp", "recursive doubling", KEEP_HEAP + DOUBLING, small_all_reduce),
@@ -155,6 +156,7 @@ ENTRIES = [
 TITLES = {
     "shm": "`shm`",
     "shm-shared": "`shm`, shared buffers",
+    "continue": "`shm`, `continue`",
     "daemon": "Daemons",
     "daemon-shared": "Daemons, shared buffers",
     "tcp": "`tcp`",
@@ -174,6 +176,7 @@ TITLES = {
 RIVALS = {
     "shm": ["mpi-shm", "mpi-shm-default", "gloo"],
     "shm-shared": ["mpi-shm", "mpi-shm-default"],
+    "continue": ["gloo"],
     "daemon": ["mpi-shm", "mpi-shm-default"],
     "daemon-shared": ["gloo"],
     "tcp": ["mpi-tcp", "mpi-tcp-default", "gloo"],
