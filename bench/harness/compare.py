@@ -24,19 +24,22 @@ class Part:
     collectives: list[str]
     dtypes: list[str]
     rounds: int = 3
-    seconds: float = 0.08
+    seconds: float = 0.04
 
 
 EVERYONE = list(dict.fromkeys(entry.contestant for entry in ENTRIES))
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast"]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
-SIZES = [8, KIB, 32 * KIB, MIB, 25 * MIB, 256 * MIB]
+SIZES = [8, KIB, 32 * KIB, MIB, 25 * MIB]
+LARGE_SIZES = [25 * MIB, 256 * MIB]
 FEW_SIZES = [KIB, MIB, 25 * MIB]
 
+# A virtual machine's speed can change from second to second, so rounds are many and short.
 PARTS = {
-    "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"]),
-    "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"]),
+    "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"], rounds=11, seconds=0.02),
+    "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"], rounds=5),
+    "large": Part([2, 4, 8], [*MAIN, "copy", "socket"], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
     "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
     "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),
@@ -44,8 +47,8 @@ PARTS = {
 
 EXAMPLES = """examples:
   bench/compare
-  bench/compare two-ranks --sizes 8,1M,25M
-  bench/compare many-ranks --ranks 4 --only shm,gloo --rounds 1
+  bench/compare two-ranks
+  bench/compare many-ranks --ranks 4 --sizes 8,1M --only shm,gloo --rounds 1
 """
 
 
@@ -93,7 +96,7 @@ def measure(name: str, part: Part) -> Iterator[Sample]:
             print(f"{name}, {ranks} ranks: round {turn + 1} of {part.rounds}", file=sys.stderr)
             for entry in entries[:: -1 if turn % 2 else 1]:
                 for cell, time_us in entry.run(sweep).items():
-                    yield Sample(entry.contestant, entry.settings, cell, time_us)
+                    yield Sample(name, entry.contestant, entry.settings, cell, time_us)
 
 
 def collect(arguments: argparse.Namespace) -> list[Sample]:

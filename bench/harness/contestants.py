@@ -93,9 +93,7 @@ def limit(name: str, *flags: str) -> Entry:
     return Entry(name, partial(time_program, [str(BIN / "bench_limits"), *flags]), enters=enters)
 
 
-def open_mpi(
-    transport: str, settings: str, flags: str, suits: Callable[[Cell], bool] = lambda cell: True
-) -> Entry:
+def open_mpi(transport: str, settings: str, flags: str, suits: Callable[[Cell], bool]) -> Entry:
     def measure(sweep: Sweep) -> list[float]:
         crowded = sweep.ranks > len(os.sched_getaffinity(0))
         command = (
@@ -110,6 +108,11 @@ def open_mpi(
         return cell.collective != DDP and cell.dtype == "float32" and suits(cell)
 
     return Entry(f"mpi-{transport}", measure, settings, enters)
+
+
+def affordable(cell: Cell) -> bool:
+    """Beyond this, Open MPI's defaults spend seconds a call on page faults."""
+    return cell.collective != "all-reduce" or cell.ranks * cell.size <= 512 * MIB
 
 
 def small_all_reduce(cell: Cell) -> bool:
@@ -133,14 +136,14 @@ RING = f"{ALGORITHM} 5 --mca coll_tuned_allreduce_algorithm_segmentsize {256 * K
 
 ENTRIES = [
     ringmend("shm", "--embedded --transport shm"),
-    open_mpi("shm", "default", ""),
+    open_mpi("shm", "default", "", affordable),
     ringmend("shm-shared", "--embedded --transport shm --shared"),
     open_mpi("shm", "two copies", KEEP_HEAP + TWO_COPIES, not_large_all_reduce),
     open_mpi("shm", "segmented ring", KEEP_HEAP + TWO_COPIES + RING, large_all_reduce),
     ringmend("daemon", ""),
     ringmend("daemon-shared", "--shared"),
     ringmend("continue", "--embedded --transport shm --on-failure continue"),
-    open_mpi("tcp", "default", ""),
+    open_mpi("tcp", "default", "", affordable),
     ringmend("tcp", "--embedded --transport tcp"),
     open_mpi("tcp", "recursive doubling", KEEP_HEAP + DOUBLING, small_all_reduce),
     open_mpi("tcp", "segmented ring", KEEP_HEAP + RING, large_all_reduce),

@@ -13,6 +13,7 @@ from harness.text import format_number, format_size, print_table
 
 @dataclass(frozen=True)
 class Sample:
+    part: str
     contestant: str
     settings: str
     cell: Cell
@@ -20,17 +21,17 @@ class Sample:
 
 
 Table = dict[str, dict[int, float]]  # Microseconds, by contestant and size.
-Tables = dict[tuple[int, str, str], Table]  # By ranks, collective and dtype.
+Tables = dict[tuple[str, int, str, str], Table]  # By part, ranks, collective and dtype.
 
 
 def tabulate(samples: Iterable[Sample]) -> Tables:
     """The median over the rounds, with the settings that make it least."""
     rounds = defaultdict(list)
     for sample in samples:
-        rounds[sample.cell, sample.contestant, sample.settings].append(sample.time_us)
+        rounds[sample.part, sample.cell, sample.contestant, sample.settings].append(sample.time_us)
     tables: Tables = defaultdict(lambda: defaultdict(dict))
-    for (cell, contestant, settings), times in rounds.items():
-        table = tables[cell.ranks, cell.collective, cell.dtype]
+    for (part, cell, contestant, settings), times in rounds.items():
+        table = tables[part, cell.ranks, cell.collective, cell.dtype]
         median = statistics.median(times)
         table[contestant][cell.size] = min(median, table[contestant].get(cell.size, median))
         if settings == "default" and f"{contestant}-default" in TITLES:
@@ -43,28 +44,34 @@ def format_ratio(ratio: float) -> str:
     return f"*{text}*" if ratio < 1 else text
 
 
+def print_growth(table: Table, small: int, large: int) -> None:
+    rows = [
+        [TITLES[name], f"{table[name][large] / large / (table[name][small] / small):.2f}x"]
+        for name in TITLES
+        if table.get(name, {}).keys() >= {small, large}
+    ]
+    print_table(["Time per byte", f"{format_size(large)} / {format_size(small)}"], rows)
+
+
 def print_tables(tables: Tables) -> None:
-    for (ranks, collective, dtype), table in tables.items():
-        print(f"### {collective}, {dtype}, {ranks} ranks\n")
+    for (part, ranks, collective, dtype), table in tables.items():
+        print(f"### {part}: {collective}, {dtype}, {ranks} ranks\n")
         sizes = sorted({size for row in table.values() for size in row})
-        names = [name for name in TITLES if name in table]
-        if collective == DDP:
-            columns, unit = ["Step"], "Steps per second"
-            shown = {name: {size: 1e6 / table[name][size] for size in sizes} for name in names}
-        else:
-            columns, unit, shown = [*map(format_size, sizes)], "Time (µs)", table
-        print_table(
-            [unit, *columns],
-            [[TITLES[name], *(format_number(shown[name][s]) for s in sizes)] for name in names],
-        )
-        pairs = [(own, peer) for own in names for peer in RIVALS.get(own, []) if peer in table]
-        ratios = [
-            [f"{TITLES[own]} / {TITLES[peer]}"]
-            + [format_ratio(table[peer][size] / table[own][size]) for size in sizes]
-            for own, peer in pairs
-        ]
+        times, ratios = [], []
+        for name in filter(table.__contains__, TITLES):
+            own = table[name]
+            cells = {s: format_number(1e6 / t if collective == DDP else t) for s, t in own.items()}
+            times.append([TITLES[name], *(cells.get(size, "") for size in sizes)])
+            for peer in filter(table.__contains__, RIVALS.get(name, [])):
+                cells = {s: format_ratio(t / own[s]) for s, t in table[peer].items() if s in own}
+                title = f"{TITLES[name]} / {TITLES[peer]}"
+                ratios.append([title, *(cells.get(size, "") for size in sizes)])
+        columns = ["Training" if collective == DDP else format_size(size) for size in sizes]
+        print_table(["Steps per second" if collective == DDP else "Time (µs)", *columns], times)
         if ratios:
             print_table(["Speed ratio", *columns], ratios)
+        if part == "large" and len(sizes) > 1:
+            print_growth(table, sizes[0], sizes[-1])
 
 
 # Colour and line for those that are drawn. Ringmend's lines are solid.
@@ -85,9 +92,11 @@ def plot(tables: Tables, path: Path) -> None:
     """Draws float32 all-reduce, with a panel for each number of ranks."""
     from matplotlib.figure import Figure  # Importing it takes a second.
 
-    panels = {
-        key[0]: table for key, table in tables.items() if key[1:] == ("all-reduce", "float32")
-    }
+    panels: dict[int, Table] = defaultdict(dict)
+    for (_, ranks, collective, dtype), table in tables.items():
+        if (collective, dtype) == ("all-reduce", "float32"):
+            for name, times in table.items():
+                panels[ranks][name] = times | panels[ranks].get(name, {})
     if not panels:
         raise BenchError("there is no float32 all-reduce to plot")
     figure = Figure(figsize=(2.5 + 3.6 * len(panels), 4.2), layout="constrained")

@@ -30,7 +30,7 @@ def test_a_peer_stands_at_its_best_median_and_a_loss_is_shown(capsys):
         ("mpi-shm", "tuned"): [2, 2, 90],
     }
     cell = Cell(2, "all-reduce", "float32", 8)
-    print_tables(tabulate(Sample(*key, cell, time) for key in rounds for time in rounds[key]))
+    print_tables(tabulate(Sample("", *key, cell, time) for key in rounds for time in rounds[key]))
     table = " ".join(capsys.readouterr().out.split())
     assert "| `shm` / Open MPI shm, best | *0.50x* |" in table
     assert "| `shm` / Open MPI shm, default | 2.00x |" in table
