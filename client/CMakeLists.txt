@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_library(ringmend_client
   SOURCES ${sources}
-  PUBLIC ringmend_collectives ringmend_shm
+  PUBLIC ringmend_collectives ringmend_nccl ringmend_shm
   PRIVATE ringmend_proto)
 target_include_directories(ringmend_client PUBLIC include)
 target_compile_definitions(ringmend_client PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")

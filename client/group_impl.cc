@@ -7,6 +7,7 @@
 #include "collectives/check.h"
 #include "collectives/errors.h"
 #include "collectives/interrupt.h"
+#include "collectives/nccl/plan.h"
 
 namespace ringmend {
 
@@ -30,16 +31,20 @@ absl::Status Group::Impl::Check(Call& call) const {
   if (known_) call.issued = known_->members();
   const Members& members = call.issued ? *call.issued : members_;
   RINGMEND_TRY(CheckCall(call, rank_, members));
-  return CheckMemory(call, rank_, members);
+  RINGMEND_TRY(CheckMemory(call, rank_, members));
+  return OnGpu(call) ? CheckGpuCall(call) : absl::OkStatus();
 }
 
 absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   RINGMEND_TRY(Check(call));
   const Scheduler::Lane lane = Scheduler::LaneOf(call);
-  if (!scheduler_.TryEnter(lane)) return Queue(std::move(call), absl::OkStatus()).Wait();
+  GpuTurns* turns = GpuTurns::Apply(call) ? &family_->gpu_turns : nullptr;
+  const bool entered = turns != nullptr ? turns->TryEnter(scheduler_) : scheduler_.TryEnter(lane);
+  if (!entered) return Queue(std::move(call), absl::OkStatus()).Wait();
   const uint64_t number = known_ ? known_->Issue() : 0;
   absl::StatusOr<Outcome> outcome = backend_->Run(call);
   if (known_) known_->Collect(number, outcome);
+  if (turns != nullptr) turns->Pass();
   scheduler_.Leave(lane);
   return outcome;
 }
@@ -55,7 +60,11 @@ Work Group::Impl::Queue(Call&& call, const absl::Status& checked) {
   state->known = known_;
   if (known_) state->number = known_->Issue();
   absl::Status status = checked;
-  if (status.ok()) {
+  if (status.ok() && GpuTurns::Apply(call)) {
+    status = family_->gpu_turns.Submit(
+        scheduler_, [this, call = std::move(call)] { return backend_->Run(call); },
+        [state](const absl::StatusOr<Outcome>& outcome) { state->Complete(outcome); });
+  } else if (status.ok()) {
     const Scheduler::Lane lane = Scheduler::LaneOf(call);
     status = scheduler_.Submit(
         lane, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); });

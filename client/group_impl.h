@@ -8,6 +8,7 @@
 
 #include "client/backend.h"
 #include "client/fork.h"
+#include "client/gpu_turns.h"
 #include "client/known_members.h"
 #include "client/scheduler.h"
 #include "ringmend/ringmend.h"
@@ -38,6 +39,7 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
     std::mutex mutex;
     std::vector<std::weak_ptr<Impl>> subgroups;
     bool closed = false;
+    GpuTurns gpu_turns;
   };
 
   Impl(std::unique_ptr<Backend> backend, std::shared_ptr<Family> family, bool whole_job);

@@ -21,9 +21,6 @@ class Remote final : public Backend {
   bool continues() const override { return attachment_->continues(); }
 
   absl::StatusOr<Outcome> Run(const Call& call) override {
-    if (call.tensor_count() > 0 && call.tensor(0).device.type != DeviceType::kHost) {
-      return absl::InvalidArgumentError("this build of Ringmend takes no GPU tensors");
-    }
     return attachment_->With([&](Session& session) { return session.Run(group_, call, rank()); });
   }
 

@@ -136,13 +136,17 @@ absl::Status Session::Share(const std::shared_ptr<Region>& region) {
 }
 
 absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
+  const bool on_gpu = OnGpu(call);
   size_t private_bytes = 0;
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
     const Bytes bytes(static_cast<const std::byte*>(tensor.data), BytesOf(tensor));
-    homes_.push_back(IsDense(tensor) && !bytes.empty() ? Region::Find(bytes) : nullptr);
+    homes_.push_back(!on_gpu && IsDense(tensor) && !bytes.empty() ? Region::Find(bytes) : nullptr);
     if (!homes_.back()) private_bytes += Padded(bytes.size());
   }
+
+  // A sync seldom reads its tensors.
+  const bool stages = !on_gpu && private_bytes <= kWholeBytes && call.verb != Verb::kSync;
 
   local::Run& run = *request_.mutable_run();
   run.Clear();
@@ -162,7 +166,7 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
     if (home) {
       RINGMEND_TRY(Share(home));
       entry.set_offset(static_cast<std::byte*>(tensor.data) - home->data());
-    } else if (private_bytes <= kWholeBytes && call.verb != Verb::kSync) {  // Seldom reads them.
+    } else if (stages) {
       home = staging_;
       entry.set_offset(at);
       if (Reads(call, rank, number)) Pack(tensor, 0, {home->data() + at, BytesOf(tensor)});
@@ -170,17 +174,18 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
     }
     if (home) entry.set_region(home->id());
   }
-  return absl::OkStatus();
+  return on_gpu ? lender_.Lend(call, rank, run) : absl::OkStatus();
 }
 
 absl::Status Session::Converse(const Call& call, int rank) {
   RINGMEND_TRY(Send(request_));
   RINGMEND_TRY(Receive());
-  while (reply_.has_paging()) {
+  while (reply_.has_paging() && !OnGpu(call)) {
     RINGMEND_TRY(Swap(call, rank));
     RINGMEND_TRY(Receive());
   }
   if (!reply_.has_done()) return Malformed();
+  if (OnGpu(call) && done().code() == 0) return lender_.Collect(call, rank);
   for (size_t number = 0; done().code() == 0 && number < call.tensor_count(); ++number) {
     if (homes_[number] != staging_ || !Writes(call, rank, number)) continue;
     const Tensor& tensor = call.tensor(number);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/gpu_lender.h"
 #include "collectives/call.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/wire.h"
@@ -51,6 +52,7 @@ class Session {
   v1::local::Request request_;
   v1::local::Reply reply_;
   std::string bytes_;
+  GpuLender lender_;
   // For each tensor of the call, where the daemon finds it: in a shared buffer, whole in staging,
   // or, with null, page by page.
   std::vector<std::shared_ptr<Region>> homes_;

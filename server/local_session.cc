@@ -12,6 +12,7 @@
 #include "collectives/shm/region.h"
 #include "collectives/types.h"
 #include "ringmend/v1/local.pb.h"
+#include "server/gpu_loan.h"
 
 namespace ringmend {
 namespace {
@@ -86,6 +87,7 @@ class Session final : public Pager {
       }
       case local::Request::kClose:
         worker_.Close(GroupId{request.close()});
+        if (GroupId{request.close()} == Worker::kWorld) worker_.gpus().ReturnLoans();
         return SendDone(wire_, waiter_, Outcome());
       default:
         return Malformed("a session does not take it");
@@ -129,6 +131,7 @@ class Session final : public Pager {
     if (run.timeout_nanos() != 0) call.timeout = absl::Nanoseconds(run.timeout_nanos());
     for (const local::Tensor& entry : run.outputs()) RINGMEND_TRY(Decode(entry, call.outputs));
     for (const local::Tensor& entry : run.inputs()) RINGMEND_TRY(Decode(entry, call.inputs));
+    if (run.has_gpu()) RINGMEND_TRY(BorrowGpu(worker_.gpus(), room_->id(), run, call));
     const int rank = worker_.settings().rank;
     if (!run.issued().empty()) {
       call.issued = Members({run.issued().begin(), run.issued().end()});

@@ -12,6 +12,7 @@
 #include "server/control.h"
 #include "server/crowd.h"
 #include "server/finishes.h"
+#include "server/gpus.h"
 #include "server/matchbox.h"
 #include "server/mesh.h"
 #include "server/settings.h"
@@ -27,6 +28,7 @@ struct Site {
   Crowd crowd;  // Is nudged by every letter, finish and failure.
   Matchbox matchbox;
   Finishes finishes;
+  Gpus gpus{*this};
   std::unique_ptr<Control> control;
   std::vector<Card> cards;  // By rank, as they were when this worker joined.
   // Takes this rank out of the job.

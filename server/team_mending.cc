@@ -65,9 +65,7 @@ absl::Status MendingTeam::Refusal(const Call& call) const {
     return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": ", why));
   };
   if (IsTransfer(call.verb)) return refuse("on-failure=continue has no send or recv");
-  if (call.tensor_count() > 0 && call.tensor(0).device.type != DeviceType::kHost) {
-    return refuse("on-failure=continue takes no GPU tensors; copy them to the host");
-  }
+  if (OnGpu(call)) RINGMEND_TRY(site_.gpus.Admit(call));
   if (!admitted_ && call.verb != Verb::kSync) {
     return refuse("this rank replaces a lost one, so its first call must be sync");
   }
@@ -192,11 +190,31 @@ absl::Status MendingTeam::Exchange(Errand& errand, uint64_t number) {
     errand.missing = Difference(issued, term_->members);
     return term_->host->Agree(kEmpty, number);
   }
+  if (OnGpu(call)) return ExchangeOnGpu(call, number);
   if (Overwrites(call, site_.settings.rank)) {
     RINGMEND_TRY(snapshot_.Take(call, errand.pager));
     errand.touched = true;
   }
   return term_->host->Attempt(call, number, errand.pager);
+}
+
+// NCCL works on a copy, so there is nothing to roll back.
+absl::Status MendingTeam::ExchangeOnGpu(const Call& call, uint64_t number) {
+  if (!term_->gpu) {
+    const View& view = *term_->view;
+    term_->gpu = site_.gpus.NewCommunicator(
+        {id(), static_cast<uint64_t>(view.epoch), term_->members, CardsOf(view)}, *term_->host,
+        *term_->waiter);
+  }
+  const absl::StatusOr<Call> staged = gpu_stage_.Load(call, site_.settings.rank);
+  return staged.ok() ? term_->gpu->RunToEnd(*staged, number) : staged.status();
+}
+
+absl::Status MendingTeam::DeliverOnGpu(const Errand& errand) {
+  RINGMEND_TRY(gpu_stage_.Store(errand.call, site_.settings.rank));
+  // A daemon's trainer has other streams, which do not follow this copy.
+  if (errand.pager == nullptr) return absl::OkStatus();
+  return gpu_stage_.gpu().Synchronize(errand.call.tensor(0).stream);
 }
 
 // Ranks that wait for their calls at different times can issue one under different members. If
@@ -253,6 +271,10 @@ absl::StatusOr<Outcome> MendingTeam::Conclude(Errand& errand, const Step& step) 
     last_view_ = nullptr;
   }
   if (step.view != last_view_) NoteMembers(step.view);
+  if (!errand.missing && OnGpu(errand.call)) {
+    if (const absl::Status delivered = DeliverOnGpu(errand); !delivered.ok())
+      return Quit(delivered);
+  }
   if (!errand.missing) return Outcome{members_};
   const std::string change = errand.missing->empty()
                                  ? "the members have changed"

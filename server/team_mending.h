@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "collectives/host_communicator.h"
+#include "collectives/nccl/stage.h"
 #include "collectives/snapshot.h"
 #include "collectives/waiter.h"
 #include "server/council.h"
@@ -46,6 +47,7 @@ class MendingTeam final : public Team {
     Members members;
     std::shared_ptr<Waiter> waiter;
     std::unique_ptr<HostCommunicator> host;
+    std::unique_ptr<NcclCommunicator> gpu;  // From the first GPU call on.
   };
 
   // What lasts through the attempts at one call.
@@ -66,6 +68,8 @@ class MendingTeam final : public Team {
   void EndTerm();
   absl::Status Attempt(Errand& errand, const Step& step);
   absl::Status Exchange(Errand& errand, uint64_t number);
+  absl::Status ExchangeOnGpu(const Call& call, uint64_t number);
+  absl::Status DeliverOnGpu(const Errand& errand);
   absl::Status Reconcile(Errand& errand, uint64_t number, const absl::Status& mismatch);
   absl::Status Report(const absl::Status& failure, Epoch epoch);
   absl::Status RollBack(Errand& errand);
@@ -96,6 +100,7 @@ class MendingTeam final : public Team {
   std::optional<Term> term_;
   Errand* errand_ = nullptr;
   Snapshot snapshot_;
+  GpuStage gpu_stage_;
 };
 
 }  // namespace ringmend

@@ -31,9 +31,7 @@ std::unique_ptr<HostCommunicator> StrictTeam::NewCommunicator(const Members& mem
 }
 
 absl::StatusOr<Outcome> StrictTeam::Run(const Call& call, Pager* pager) {
-  if (call.tensor_count() > 0 && call.tensor(0).device.type != DeviceType::kHost) {
-    return absl::InvalidArgumentError("this build of Ringmend takes no GPU tensors");
-  }
+  if (OnGpu(call)) RINGMEND_TRY(site_.gpus.Admit(call));
   if (IsTransfer(call.verb)) return Transfer(call, pager);
   const std::lock_guard lock(running_);
   if (waiter_.aborted()) return FirstCause();
@@ -57,11 +55,22 @@ absl::Status StrictTeam::Prove() {
   return Fail(absl::DataLossError("the first all-reduce gave a wrong sum"));
 }
 
+Communicator& StrictTeam::CommunicatorFor(const Call& call) {
+  if (!OnGpu(call)) return *host_;
+  if (!gpu_) {
+    const auto on_failure = [this](const absl::Status& cause) { Fail(cause).IgnoreError(); };
+    gpu_ = site_.gpus.NewCommunicator(
+        {id_, static_cast<uint64_t>(id_), members_, site_.cards, on_failure}, *host_, waiter_);
+  }
+  return *gpu_;
+}
+
 absl::Status StrictTeam::RunCollective(const Call& call, Sequence sequence, Pager* pager) {
   verb_.store(call.verb, std::memory_order_relaxed);
   begun_.store(sequence, std::memory_order_relaxed);
   patience_ = Patience(site_.settings, call);
-  const absl::Status status = host_->Run(call, static_cast<uint64_t>(sequence), pager);
+  const absl::Status status =
+      CommunicatorFor(call).Run(call, static_cast<uint64_t>(sequence), pager);
   if (!status.ok()) return Fail(AwaitVerdict(status, waiter_));
   completed_.store(sequence, std::memory_order_relaxed);
   return absl::OkStatus();
@@ -130,6 +139,7 @@ void StrictTeam::Abort(const absl::Status& cause) {
     if (!gone.empty()) doom_.Update(HasFinished({gone.front()}));
   }
   waiter_.Abort(cause);
+  site_.gpus.keeper().Retire(static_cast<uint64_t>(id_), cause);
   site_.crowd.Nudge();
 }
 
@@ -140,6 +150,7 @@ absl::Status StrictTeam::FirstCause() {
 
 void StrictTeam::Disband() {
   const std::lock_guard running(running_);
+  gpu_.reset();
   host_.reset();
   absl::MutexLock lock(&mutex_);
   lanes_.clear();

@@ -37,6 +37,7 @@ class StrictTeam final : public Team {
 
   std::unique_ptr<HostCommunicator> NewCommunicator(const Members& members, uint64_t channel,
                                                     Waiter& waiter);
+  Communicator& CommunicatorFor(const Call& call);
   absl::Status RunCollective(const Call& call, Sequence sequence, Pager* pager);
   absl::Status Oversee(absl::Duration waited);
   absl::Status HasFinished(const std::vector<int>& ranks) const;
@@ -58,8 +59,9 @@ class StrictTeam final : public Team {
   std::atomic<Sequence> completed_{};
   std::atomic<Verb> verb_{};
 
-  std::mutex running_;  // Held through a collective. Guards these two.
+  std::mutex running_;  // Held through a collective. Guards these three.
   std::unique_ptr<HostCommunicator> host_;
+  std::unique_ptr<NcclCommunicator> gpu_;
   Patience patience_;
 
   absl::Mutex mutex_;

@@ -27,16 +27,28 @@ struct StrictTeam::Lane {
           if (!gone.empty()) return team.HasFinished(gone);
           return patience.Check(waited, [peer] { return std::vector{peer}; });
         }),
-        communicator(team.NewCommunicator(
-            Members({std::min(sender, receiver), std::max(sender, receiver)}),
-            Mix(Mix(static_cast<uint64_t>(team.id_), sender + 1), receiver + 1), waiter)) {}
+        pair({std::min(sender, receiver), std::max(sender, receiver)}),
+        channel(Mix(Mix(static_cast<uint64_t>(team.id_), sender + 1), receiver + 1)),
+        host(team.NewCommunicator(pair, channel, waiter)) {}
+
+  Communicator& CommunicatorFor(const Call& call, StrictTeam& team) {
+    if (!OnGpu(call)) return *host;
+    if (!gpu) {
+      gpu = team.site_.gpus.NewCommunicator({team.id_, channel, pair, team.site_.cards}, *host,
+                                            waiter);
+    }
+    return *gpu;
+  }
 
   std::atomic<uint64_t> issued = 0;   // Tickets, by the receiver.
   std::atomic<uint64_t> serving = 0;  // Its holder owns the rest.
   Patience patience;
   bool broken = false;
   Waiter waiter;
-  const std::unique_ptr<HostCommunicator> communicator;
+  const Members pair;
+  const uint64_t channel;
+  const std::unique_ptr<HostCommunicator> host;
+  std::unique_ptr<NcclCommunicator> gpu;
 };
 
 std::shared_ptr<StrictTeam::Lane> StrictTeam::LaneWith(Verb verb, int peer) {
@@ -102,7 +114,7 @@ absl::Status StrictTeam::Carry(const Call& call, int peer, uint64_t ticket, Page
   {
     const Crowd::Place place(site_.crowd, lane->waiter);
     lane->patience = Patience(site_.settings, call);
-    const absl::Status status = lane->communicator->Run(call, ticket + 1, pager);
+    const absl::Status status = lane->CommunicatorFor(call, *this).Run(call, ticket + 1, pager);
     lane->broken = !status.ok();
     if (lane->broken) return AwaitVerdict(status, lane->waiter);
   }

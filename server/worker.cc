@@ -59,6 +59,7 @@ Worker::~Worker() {
   if (site_.control) site_.control->Flush();
   // Links go first, so that stopping the server delivers what they still hold.
   for (const auto& [id, team] : teams) team->Disband();
+  site_.gpus.Stop();
   site_.mesh.StopListening();
   site_.control.reset();
 }
@@ -116,6 +117,8 @@ absl::StatusOr<std::shared_ptr<Team>> Worker::Subgroup(GroupId parent, std::vect
 }
 
 void Worker::Close(GroupId group) {
+  site_.gpus.keeper().Drain(group == kWorld ? std::nullopt
+                                            : std::optional(static_cast<uint64_t>(group)));
   Finish finish{.all = group == kWorld};
   std::shared_ptr<Team> subgroup;
   bool announce = false;
@@ -174,6 +177,7 @@ void Worker::FailJob(const absl::Status& cause) {
                                         absl::StrJoin(pending, ", ")));
   joining_.Abort(cause);
   for (const auto& [id, team] : teams_) team->Abort(cause);
+  site_.gpus.keeper().Abort(cause);
 }
 
 void Worker::OnLost(Rank rank, const absl::Status& cause) {
@@ -205,6 +209,7 @@ void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
 }
 
 void Worker::OnLetter(Rank from, const std::string& letter) {
+  if (site_.gpus.Deliver(letter)) return site_.crowd.Nudge();
   if (const auto world = mending()) return world->council().OnLetter(letter);
   if (site_.matchbox.Deliver(ToInt(from), letter)) site_.crowd.Nudge();
 }
@@ -214,6 +219,9 @@ void Worker::OnLink(const LinkHello& hello, std::unique_ptr<Link> link) {
 }
 
 Sequence Worker::Begun(GroupId group) {
+  if (const auto reached = site_.gpus.keeper().Reached(static_cast<uint64_t>(group))) {
+    return Sequence{*reached};
+  }
   absl::MutexLock lock(&mutex_);
   if (const auto found = teams_.find(group); found != teams_.end()) return found->second->begun();
   const auto closed = completed_.find(group);

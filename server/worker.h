@@ -30,6 +30,7 @@ class Worker final : private Control::Listener {
   ~Worker() override;
 
   const Settings& settings() const { return site_.settings; }
+  Gpus& gpus() { return site_.gpus; }
 
   // Waits for every rank, and proves the data path. There is no team before it has succeeded.
   absl::Status Join();

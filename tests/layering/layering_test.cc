@@ -42,9 +42,11 @@ const std::vector<Layer> kLayers = {
     {"client/embedded/", {kCollectivesApi, kClientApi, "collectives/", "client/", "server/"}},
     {"client/python/", {kCollectivesApi, kClientApi, "collectives/", "client/"}},
     {"client/",
-     {kCollectivesApi, kClientApi, "collectives/", "collectives/shm/", "client/embedded/", "proto/",
-      kGrpc}},
-    {"cli/", {kCollectivesApi, kClientApi, "collectives/", "client/", "server/", "proto/", kGrpc}},
+     {kCollectivesApi, kClientApi, "collectives/", "collectives/shm/", "collectives/nccl/",
+      "client/embedded/", "proto/", kGrpc}},
+    {"cli/",
+     {kCollectivesApi, kClientApi, "collectives/", "collectives/nccl/", "client/", "server/",
+      "proto/", kGrpc}},
     {"examples/", {kCollectivesApi, kClientApi}},
 };
 

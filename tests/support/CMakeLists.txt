@@ -10,5 +10,3 @@ ringmend_library(ringmend_test_support
   SOURCES cluster.cc network.cc process.cc
   PUBLIC ringmend_launch GTest::gtest
   PRIVATE ringmend_server)
-target_compile_definitions(ringmend_test_support
-  PRIVATE RINGMEND_BIN="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")

@@ -41,7 +41,9 @@ bool Eventually(absl::FunctionRef<bool()> condition, absl::Duration limit) {
   return true;
 }
 
-std::string Program(const std::string& name) { return RINGMEND_BIN "/" + name; }
+std::string Program(const std::string& name) {
+  return std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+}
 
 Command operator+(Command front, const Command& back) {
   front.insert(front.end(), back.begin(), back.end());

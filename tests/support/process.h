@@ -22,7 +22,7 @@ inline constexpr absl::Duration kPatience = absl::Seconds(60);
 // Polls until `condition` holds. False if it still does not after `limit`.
 bool Eventually(absl::FunctionRef<bool()> condition, absl::Duration limit = kPatience);
 
-// The path of a program that this project builds.
+// The path of a program that this project builds, which is beside the running one.
 std::string Program(const std::string& name);
 inline std::string Cli() { return Program("ringmend"); }
 inline std::string Trainer() { return Program("test_trainer"); }  // See trainer.cc.

@@ -1,0 +1,105 @@
+#include "collectives/nccl/communicator.h"
+
+#include <utility>
+
+#include "collectives/errors.h"
+
+namespace ringmend {
+namespace {
+
+// How far the host may run ahead of the GPU.
+constexpr size_t kMostFlights = 128;
+
+}  // namespace
+
+NcclCommunicator::NcclCommunicator(Setup setup, Keeper& keeper, HostCommunicator& host,
+                                   Waiter& waiter)
+    : setup_(std::move(setup)), keeper_(keeper), host_(host), waiter_(waiter) {}
+
+NcclCommunicator::~NcclCommunicator() {
+  if (ward_) keeper_.Release(*ward_);
+}
+
+// On the caller's stream, two ranks that each send and then receive would wait for each other.
+absl::Status NcclCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
+  return Execute(call, sequence, pager != nullptr || IsTransfer(call.verb));
+}
+
+absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
+  return Execute(call, sequence, /*to_end=*/true);
+}
+
+absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool to_end) {
+  const std::byte lists[1] = {};
+  RINGMEND_TRY(host_.Agree(call, sequence, Bytes(lists, ListsParts(call) ? 1 : 0)));
+  bool any_lists = false;
+  for (size_t index = 0; index < setup_.members.size(); ++index) {
+    any_lists = any_lists || !host_.NoteOf(index).empty();
+  }
+
+  // Also for a member with nothing to move, since the others may have something.
+  absl::Status status = ward_ ? absl::OkStatus() : Connect(call);
+  if (status.ok()) {
+    status = Launch(call, sequence, PlanFor(call, setup_.members, setup_.index, any_lists), to_end);
+  }
+  if (status.ok()) return status;
+  keeper_.Abort(status);
+  // On the caller's stream, later work follows the aborted kernel anyway.
+  if (to_end) RINGMEND_TRY(keeper_.AwaitAbort());
+  return status;
+}
+
+absl::Status NcclCommunicator::Connect(const Call& call) {
+  const Nccl* nccl = nullptr;
+  RINGMEND_TRY(Take(Nccl::Load(), nccl));
+  RINGMEND_TRY(Take(Gpu::Open(call.tensor(0).device.index), gpu_));
+  RINGMEND_TRY(Take(gpu_->NewStream(), stream_));
+  RINGMEND_TRY(Take(gpu_->NewEvent(), handover_));
+  ward_ = keeper_.Enrol(*nccl, *gpu_, waiter_, setup_.terms);
+
+  const auto id = std::make_shared<std::string>();
+  if (setup_.index == 0) {
+    RINGMEND_TRY(keeper_.Perform(
+        *ward_, [id](const Nccl& library, void*&) { return Take(library.NewId(), *id); }));
+  }
+  RINGMEND_TRY(setup_.share(*id));
+  const auto index = static_cast<int>(setup_.index);
+  const auto size = static_cast<int>(setup_.members.size());
+  RINGMEND_TRY(keeper_.Perform(*ward_, [id, index, size](const Nccl& library, void*& comm) {
+    return library.Init(*id, index, size, comm);
+  }));
+  keeper_.Watch(*ward_, std::nullopt);
+  return absl::OkStatus();
+}
+
+// Events are recorded here and not by the keeper, since that blocks while a stream's queue is full.
+absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::vector<NcclOp> ops,
+                                      bool to_end) {
+  RINGMEND_TRY(keeper_.AwaitFlights(*ward_, kMostFlights));
+  void* stream = call.tensor(0).stream;
+  if (to_end) {
+    RINGMEND_TRY(gpu_->Record(handover_, stream));
+    stream = stream_.get();
+    RINGMEND_TRY(gpu_->Follow(handover_, stream));
+  }
+  Keeper::Flight flight{sequence, call.timeout.value_or(setup_.timeout)};
+  RINGMEND_TRY(Mark(stream, flight.start));
+  if (!ops.empty()) {
+    waiter_.Restart();
+    RINGMEND_TRY(
+        keeper_.Perform(*ward_, [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
+          return library.Launch(comm, ops, stream);
+        }));
+  }
+  RINGMEND_TRY(Mark(stream, flight.end));
+  keeper_.Watch(*ward_, std::move(flight));
+  return to_end ? keeper_.AwaitFlights(*ward_, 0) : absl::OkStatus();
+}
+
+absl::Status NcclCommunicator::Mark(void* stream, Gpu::Handle& event) {
+  event = keeper_.SpareEvent(*ward_);
+  if (!event) RINGMEND_TRY(Take(gpu_->NewEvent(), event));
+  return gpu_->Record(event, stream);
+}
+
+}  // namespace ringmend

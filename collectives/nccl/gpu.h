@@ -1,0 +1,76 @@
+// One GPU, through the CUDA driver, which is loaded on first use. No CUDA header is needed here.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "collectives/call.h"
+
+namespace ringmend {
+
+inline bool OnGpu(const Call& call) {
+  return call.tensor_count() > 0 && call.tensor(0).device.type == DeviceType::kCuda;
+}
+
+// For RINGMEND_TRY: moves a result into `value`.
+template <typename Value>
+absl::Status Take(absl::StatusOr<Value> result, Value& value) {
+  if (result.ok()) value = *std::move(result);
+  return result.status();
+}
+
+// Thread-safe, and never destroyed. It works in the device's primary context, which is also the
+// CUDA runtime's, and leaves the calling thread's current context as it was.
+class Gpu {
+ public:
+  // Owns a stream, an event or memory.
+  using Handle = std::shared_ptr<void>;
+
+  // An error from these three is INVALID_ARGUMENT, and says what is missing.
+  static absl::StatusOr<int> Count();
+  static absl::StatusOr<Gpu*> Open(int index);
+  // Another process may number the same devices differently.
+  static absl::StatusOr<Gpu*> WithUuid(absl::string_view uuid);
+
+  virtual ~Gpu() = default;
+
+  virtual int index() const = 0;
+  virtual const std::string& uuid() const = 0;
+  // For a thread that goes on to call NCCL.
+  virtual absl::Status MakeCurrent() = 0;
+
+  // Refuses memory that is not this device's, and a stream that a call cannot be ordered on.
+  virtual absl::Status CheckUsable(const Tensor& tensor) = 0;
+
+  // It does not synchronize with the default stream.
+  virtual absl::StatusOr<Handle> NewStream() = 0;
+  virtual absl::Status Synchronize(void* stream) = 0;
+
+  virtual absl::StatusOr<Handle> NewEvent() = 0;
+  virtual absl::StatusOr<Handle> NewExportableEvent() = 0;
+  virtual absl::Status Record(const Handle& event, void* stream) = 0;
+  virtual absl::StatusOr<bool> Happened(const Handle& event) = 0;
+  // Holds `stream` until the event's latest record has happened.
+  virtual absl::Status Follow(const Handle& event, void* stream) = 0;
+
+  // Freeing it waits for the whole device.
+  virtual absl::StatusOr<Handle> Allocate(size_t size) = 0;
+  // Either side may be host memory.
+  virtual absl::Status Copy(void* to, const void* from, size_t size, void* stream) = 0;
+
+  // For another process. The original must outlive what is imported from it.
+  virtual absl::StatusOr<std::string> ExportEvent(const Handle& event) = 0;
+  virtual absl::StatusOr<Handle> ImportEvent(absl::string_view exported) = 0;
+  virtual absl::StatusOr<std::string> ExportMemory(const Handle& memory) = 0;
+  // Fails if there are fewer than `size` bytes.
+  virtual absl::StatusOr<Handle> ImportMemory(absl::string_view exported, size_t size) = 0;
+
+  // A kernel may never end. From now on handles release nothing, since that could wait for it.
+  virtual void Condemn() = 0;
+};
+
+}  // namespace ringmend

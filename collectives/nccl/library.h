@@ -1,0 +1,35 @@
+// NCCL, which is loaded on first use. No NCCL header is needed here.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "collectives/nccl/plan.h"
+
+namespace ringmend {
+
+// Its communicators are non-blocking: after Init and Launch, only Poll and Abort may follow until
+// Poll has returned true. One thread must make all calls on a communicator.
+//
+// An error that a lost peer may have caused is UNAVAILABLE if NCCL blames a peer, and UNKNOWN if it
+// blames the system. Any other is INTERNAL.
+class Nccl {
+ public:
+  // An error is INVALID_ARGUMENT, and says what is missing.
+  static absl::StatusOr<const Nccl*> Load();
+
+  virtual ~Nccl() = default;
+
+  // What the members of a new communicator must share. It includes NCCL's version.
+  virtual absl::StatusOr<std::string> NewId() const = 0;
+  // On the thread's current GPU. Even after an error, a `comm` that is not null must be aborted.
+  virtual absl::Status Init(const std::string& id, int index, int size, void*& comm) const = 0;
+  virtual absl::Status Launch(void* comm, std::span<const NcclOp> ops, void* stream) const = 0;
+  // Whether the last call has finished, or an error of that call or of any kernel before it.
+  virtual absl::StatusOr<bool> Poll(void* comm) const = 0;
+  // Ends their kernels and frees them. It waits for the whole device, and may never return.
+  virtual void Abort(std::span<void* const> comms) const = 0;
+};
+
+}  // namespace ringmend

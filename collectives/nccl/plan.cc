@@ -1,0 +1,156 @@
+#include "collectives/nccl/plan.h"
+
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "collectives/layout.h"
+#include "collectives/nccl/gpu.h"
+#include "collectives/signature.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+struct Reduction {
+  DType dtype = DType::kUInt8;
+  ReduceOp op = ReduceOp::kSum;
+};
+
+// The reduction of NCCL's that gives the same result, if there is one.
+std::optional<Reduction> Equivalent(DType dtype, ReduceOp op) {
+  using enum ReduceOp;
+  if (dtype == DType::kBool) {
+    if (op == kSum || op == kMax || op == kBOr) return Reduction{DType::kUInt8, kMax};
+    if (op == kProd || op == kMin || op == kBAnd) return Reduction{DType::kUInt8, kMin};
+    return std::nullopt;
+  }
+  if (dtype == DType::kComplex64 || dtype == DType::kComplex128) {
+    if (op != kSum && op != kAvg) return std::nullopt;
+    return Reduction{dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64, op};
+  }
+  if (dtype == DType::kInt16 || dtype == DType::kUInt16) return std::nullopt;
+  if (op == kBAnd || op == kBOr || op == kBXor) return std::nullopt;
+  return Reduction{dtype, op};
+}
+
+absl::Status CheckTensor(const Call& call, const Tensor& tensor, Gpu& gpu) {
+  if (Reduces(call.verb) && !Equivalent(tensor.dtype, call.op)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("NCCL has no ", NameOf(call.op), " of ", NameOf(tensor.dtype)));
+  }
+  if (!IsDense(tensor)) return absl::InvalidArgumentError("it must be contiguous");
+  if (tensor.stream != call.tensor(0).stream) {
+    return absl::InvalidArgumentError("the tensors of a call must name one stream");
+  }
+  return gpu.CheckUsable(tensor);
+}
+
+class Planner {
+ public:
+  Planner(const Call& call, const Members& members, size_t index)
+      : call_(call), members_(members), index_(index) {}
+
+  std::vector<NcclOp> Plan(bool any_lists) && {
+    if (IsInPlace(call_.verb)) {
+      PlanInPlace();
+    } else if (IsPairwise(call_.verb)) {
+      PlanPairwise();
+    } else if (any_lists) {
+      PlanPartByPart();
+    } else {
+      const Extent input = Whole(call_, 1);
+      const Extent output = Whole(call_, 0);
+      Add(call_.verb, At(input), At(output), call_.verb == Verb::kAllGather ? input : output, 0);
+    }
+    return std::move(ops_);
+  }
+
+ private:
+  std::byte* At(const Extent& extent) const {
+    return static_cast<std::byte*>(call_.tensor(extent.tensor).data) + extent.offset;
+  }
+
+  void Add(Verb verb, const void* from, void* to, const Extent& moved, size_t root) {
+    if (moved.size == 0) return;
+    const Reduction reduction =
+        Reduces(verb) ? *Equivalent(call_.tensor(moved.tensor).dtype, call_.op) : Reduction{};
+    ops_.push_back({verb, from, to, moved.size / SizeOf(reduction.dtype), static_cast<int>(root),
+                    reduction.dtype, reduction.op});
+  }
+
+  void PlanInPlace() {
+    size_t root = HasRoot(call_.verb) ? SourceOf(call_, members_, index_) : 0;
+    if (IsTransfer(call_.verb)) root = 1 - index_;
+    for (size_t number = 0; number < call_.outputs.size(); ++number) {
+      const Extent whole = Whole(call_, number);
+      Add(call_.verb, At(whole), At(whole), whole, root);
+    }
+  }
+
+  void PlanPairwise() {
+    for (size_t other = 0; other < members_.size(); ++other) {
+      const auto [gives, takes] = SharesWith(call_, members_, index_, other);
+      if (other == index_ && At(gives) == At(takes)) continue;
+      Add(Verb::kSend, At(gives), nullptr, gives, other);
+      Add(Verb::kRecv, nullptr, At(takes), takes, other);
+    }
+  }
+
+  // Each member is the root for its own part.
+  void PlanPartByPart() {
+    const size_t size = members_.size();
+    for (size_t root = 0; root < size; ++root) {
+      if (call_.verb == Verb::kAllGather) {
+        const Extent part = OutputPart(call_, root, size);
+        Add(Verb::kBroadcast, root == index_ ? call_.inputs[0].data : At(part), At(part), part,
+            root);
+      } else {
+        const Extent part = InputPart(call_, root, size);
+        Add(Verb::kReduce, At(part), root == index_ ? call_.outputs[0].data : nullptr, part, root);
+      }
+    }
+  }
+
+  const Call& call_;
+  const Members& members_;
+  const size_t index_;
+  std::vector<NcclOp> ops_;
+};
+
+}  // namespace
+
+absl::Status CheckGpuCall(const Call& call) {
+  if (call.verb == Verb::kSync) {
+    return absl::InvalidArgumentError("sync takes no GPU tensors; copy the state to the host");
+  }
+  const absl::StatusOr<Gpu*> gpu = Gpu::Open(call.tensor(0).device.index);
+  if (!gpu.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(NameOf(call.verb), ": ", gpu.status().message()));
+  }
+  for (size_t number = 0; number < call.tensor_count(); ++number) {
+    const Tensor& tensor = call.tensor(number);
+    const absl::Status status = CheckTensor(call, tensor, **gpu);
+    if (status.ok()) continue;
+    return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": the GPU tensor ",
+                                                   Describe(tensor), ": ", status.message()));
+  }
+  static const int first = (*gpu)->index();
+  if ((*gpu)->index() == first) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": the tensors are on GPU ",
+                                                 (*gpu)->index(), ", but this process uses GPU ",
+                                                 first, ", and can use only one"));
+}
+
+bool ListsParts(const Call& call) {
+  return (call.verb == Verb::kAllGather || call.verb == Verb::kReduceScatter) &&
+         call.tensor_count() > 2;
+}
+
+std::vector<NcclOp> PlanFor(const Call& call, const Members& members, size_t index,
+                            bool any_lists) {
+  return Planner(call, members, index).Plan(any_lists);
+}
+
+}  // namespace ringmend

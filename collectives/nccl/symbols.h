@@ -1,0 +1,46 @@
+// Fills a table of functions from a library that is loaded at run time, and never unloaded.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+
+// For a list of functions. A header may define a name as a macro for a versioned one, so the name
+// is expanded before it is quoted.
+#define RINGMEND_QUOTE(name) #name
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define RINGMEND_DECLARE_SYMBOL(name) decltype(&::name) name = nullptr;
+#define RINGMEND_FIND_SYMBOL(name) symbols.Find(RINGMEND_QUOTE(name), name);
+
+namespace ringmend {
+
+class Symbols {
+ public:
+  // A library of that name that the process has loaded already, such as PyTorch's, is preferred.
+  Symbols(const char* what, const char* file) : file_(file), library_(dlopen(file, RTLD_LAZY)) {
+    if (library_ != nullptr) return;
+    status_ = absl::InvalidArgumentError(
+        absl::StrCat("GPU tensors need ", what, ", which cannot be loaded: ", dlerror()));
+  }
+
+  template <typename Function>
+  void Find(const char* name, Function*& function) {
+    if (!status_.ok()) return;
+    function = reinterpret_cast<Function*>(dlsym(library_, name));
+    if (function != nullptr) return;
+    status_ = absl::InvalidArgumentError(
+        absl::StrCat("GPU tensors need a newer ", file_, ": this one has no ", name));
+  }
+
+  const absl::Status& status() const { return status_; }
+
+ private:
+  const char* const file_;
+  void* const library_;
+  absl::Status status_;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,63 @@
+#include "server/gpu_loan.h"
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "collectives/types.h"
+#include "ringmend/v1/local.pb.h"
+
+namespace ringmend {
+
+namespace {
+
+namespace local = v1::local;
+
+absl::Status Map(const local::GpuStage& stage, GpuLoan& loan) {
+  RINGMEND_TRY(Take(Gpu::WithUuid(stage.uuid()), loan.gpu));
+  RINGMEND_TRY(Take(loan.gpu->ImportMemory(stage.memory(), stage.size()), loan.memory));
+  RINGMEND_TRY(Take(loan.gpu->ImportEvent(stage.copied()), loan.copied));
+  return Take(loan.gpu->NewStream(), loan.stream);
+}
+
+absl::Status Place(const GpuLoan& loan, uint64_t size,
+                   const google::protobuf::RepeatedPtrField<local::Tensor>& entries,
+                   TensorList::Storage& tensors) {
+  for (int index = 0; index < entries.size(); ++index) {
+    Tensor& tensor = tensors[index];
+    const uint64_t offset = entries[index].offset();
+    if (offset > size || BytesOf(tensor) > size - offset) {
+      return absl::InvalidArgumentError("a tensor is outside the shared memory");
+    }
+    tensor.data = static_cast<std::byte*>(loan.memory.get()) + offset;
+    tensor.device = {DeviceType::kCuda, loan.gpu->index()};
+    tensor.stream = loan.stream.get();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Borrow(Gpus& gpus, uint64_t session, const local::Run& run, Call& call) {
+  std::string terms = run.gpu().SerializeAsString();
+  std::shared_ptr<GpuLoan> loan = gpus.TakeLoan(session);
+  if (!loan || loan->terms != terms) {
+    loan = std::make_shared<GpuLoan>(GpuLoan{std::move(terms)});
+    RINGMEND_TRY(Map(run.gpu(), *loan));
+  }
+  gpus.KeepLoan(session, loan);
+  RINGMEND_TRY(Place(*loan, run.gpu().size(), run.outputs(), call.outputs));
+  RINGMEND_TRY(Place(*loan, run.gpu().size(), run.inputs(), call.inputs));
+  return loan->gpu->Follow(loan->copied, loan->stream.get());
+}
+
+}  // namespace
+
+absl::Status BorrowGpu(Gpus& gpus, uint64_t session, const local::Run& run, Call& call) {
+  const absl::Status status = Borrow(gpus, session, run, call);
+  if (status.ok()) return status;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the daemon cannot reach the GPU tensors: ", status.message()));
+}
+
+}  // namespace ringmend

@@ -1,0 +1,42 @@
+if(NOT TARGET ringmend_cli)
+  return()
+endif()
+
+add_executable(gpu_rank conformance.cc rank.cc ${PROJECT_SOURCE_DIR}/cli/bench_pattern.cc)
+target_link_libraries(gpu_rank
+  PRIVATE ringmend_embedded ringmend_nccl GTest::gtest ${CMAKE_DL_LIBS})
+
+if(NOT TARGET ringmend_cuda_headers)
+  add_test(NAME gpu_absent COMMAND gpu_rank probe)
+  set_tests_properties(gpu_absent PROPERTIES PASS_REGULAR_EXPRESSION "without the CUDA toolkit")
+  return()
+endif()
+
+add_library(gpu_double_cuda SHARED double/cuda.cc)
+add_library(gpu_double_nccl SHARED double/kernel.cc double/nccl.cc)
+target_include_directories(gpu_double_cuda PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(gpu_double_cuda PUBLIC ringmend_cuda_headers Threads::Threads)
+target_link_libraries(gpu_double_nccl PRIVATE gpu_double_cuda)
+set(folder ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/gpu-double)
+set_target_properties(gpu_double_cuda PROPERTIES
+  OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${folder})
+set_target_properties(gpu_double_nccl PROPERTIES
+  OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY ${folder})
+
+ringmend_test(gpu_test
+  SOURCES gpu_test.cc
+  LINK ringmend_test_support ringmend_nccl
+  DEPENDS gpu_double_nccl gpu_rank ringmend_cli
+  SHARDS 3)
+
+# The real libraries, for their symbols. The toolkit's stub has all of the driver's.
+find_package(CUDAToolkit QUIET)
+find_library(RINGMEND_NCCL_LIBRARY NAMES libnccl.so.2
+  HINTS ${RINGMEND_NCCL_INCLUDE_DIR}/../lib ${CUDAToolkit_LIBRARY_DIR})
+find_library(RINGMEND_CUDA_STUB NAMES libcuda.so HINTS ${CUDAToolkit_LIBRARY_DIR}/stubs)
+if(RINGMEND_NCCL_LIBRARY AND RINGMEND_CUDA_STUB)
+  add_test(NAME gpu_symbols COMMAND gpu_rank probe)
+  set_tests_properties(gpu_symbols PROPERTIES
+    ENVIRONMENT "LD_PRELOAD=${RINGMEND_CUDA_STUB}:${RINGMEND_NCCL_LIBRARY}"
+    PASS_REGULAR_EXPRESSION "NCCL: OK\nCUDA: (OK|[^\n]*the driver offers none)")
+endif()

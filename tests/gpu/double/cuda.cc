@@ -1,0 +1,430 @@
+// The double's CUDA driver. It has four devices, or those that CUDA_VISIBLE_DEVICES lists.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <sstream>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "tests/gpu/double/device.h"
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+namespace ringmend::gpu_double {
+namespace {
+
+constexpr size_t kPage = 4096;
+
+// What all processes that have an event or an allocation see of it.
+struct Header {
+  std::atomic<uint64_t> recorded;
+  std::atomic<uint64_t> happened;
+  std::atomic<int> importers;
+};
+
+// A file that holds a header page, and then the data.
+struct Shared {
+  Header& header() const { return *reinterpret_cast<Header*>(mapping); }
+
+  int file = -1;
+  std::byte* mapping = nullptr;
+  size_t size = 0;
+  int device = 0;
+  bool exportable = true;
+  bool imported = false;
+};
+
+struct Exported {
+  pid_t process;
+  int file;
+  ino_t inode;
+};
+
+struct Stream {
+  std::deque<std::function<void()>> tasks;  // The first is running.
+  std::condition_variable work;
+  uint64_t finished = 0;
+  bool destroyed = false;
+};
+
+struct Process {
+  std::mutex mutex;
+  std::map<const std::byte*, Shared> memory;
+  std::set<Stream*> streams;
+  Stream* legacy = nullptr;
+};
+
+Process& process = *new Process();
+thread_local std::vector<CUcontext> contexts;
+
+std::vector<std::string> ListIn(const char* variable, const char* fallback) {
+  const char* value = std::getenv(variable);
+  std::istringstream text(value == nullptr ? fallback : value);
+  std::vector<std::string> items;
+  for (std::string item; std::getline(text, item, ',');) items.push_back(item);
+  return items;
+}
+
+std::vector<std::string> Devices() { return ListIn("CUDA_VISIBLE_DEVICES", "0,1,2,3"); }
+
+Shared Map(int file, size_t size) {
+  void* mapping = mmap(nullptr, kPage + size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  Require(mapping != MAP_FAILED, "cannot map a file");
+  return {file, static_cast<std::byte*>(mapping), size, CurrentDevice()};
+}
+
+Shared Create(size_t size) {
+  const int file = memfd_create("gpu-double", MFD_CLOEXEC);
+  Require(ftruncate(file, static_cast<off_t>(kPage + size)) == 0, "cannot make a file");
+  return Map(file, size);
+}
+
+CUresult Export(const Shared& shared, char* handle) {
+  if (!shared.exportable || shared.imported) return CUDA_ERROR_INVALID_VALUE;
+  struct stat status {};
+  fstat(shared.file, &status);
+  const Exported exported{getpid(), shared.file, status.st_ino};
+  std::memset(handle, 0, CU_IPC_HANDLE_SIZE);
+  std::memcpy(handle, &exported, sizeof exported);
+  return CUDA_SUCCESS;
+}
+
+bool Import(const char* handle, Shared& shared) {
+  Exported exported{};
+  std::memcpy(&exported, handle, sizeof exported);
+  Require(exported.process != getpid(), "a process cannot open its own IPC handle");
+  const std::string path =
+      "/proc/" + std::to_string(exported.process) + "/fd/" + std::to_string(exported.file);
+  const int file = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  struct stat status {};
+  if (fstat(file, &status) != 0 || status.st_ino != exported.inode) return false;
+  shared = Map(file, status.st_size - kPage);
+  shared.imported = true;
+  ++shared.header().importers;
+  return true;
+}
+
+CUdeviceptr Place(const Shared& shared) {
+  void* address = mmap(nullptr, shared.size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const std::lock_guard lock(process.mutex);
+  process.memory[static_cast<std::byte*>(address)] = shared;
+  return reinterpret_cast<CUdeviceptr>(address);
+}
+
+// The allocation that holds `address`, or one without a base.
+std::pair<const std::byte*, Shared> Find(CUdeviceptr address) {
+  const auto* byte = reinterpret_cast<const std::byte*>(address);
+  const std::lock_guard lock(process.mutex);
+  auto found = process.memory.upper_bound(byte);
+  if (found == process.memory.begin()) return {};
+  --found;
+  if (byte >= found->first + found->second.size) return {};
+  return *found;
+}
+
+// With the lock held. Streams are never freed.
+Stream* NewStream() {
+  auto* stream = new Stream();
+  process.streams.insert(stream);
+  std::thread([stream] {
+    std::unique_lock lock(process.mutex);
+    for (;; stream->tasks.pop_front(), ++stream->finished) {
+      stream->work.wait(lock, [&] { return stream->destroyed || !stream->tasks.empty(); });
+      if (stream->tasks.empty()) return;
+      const std::function<void()>& task = stream->tasks.front();
+      lock.unlock();
+      task();
+      lock.lock();
+    }
+  }).detach();
+  return stream;
+}
+
+// With the lock held.
+Stream& StreamOf(CUstream handle) {
+  if (handle == nullptr || handle == CU_STREAM_LEGACY) {
+    if (process.legacy == nullptr) process.legacy = NewStream();
+    return *process.legacy;
+  }
+  auto* stream = reinterpret_cast<Stream*>(handle);
+  Require(process.streams.contains(stream) && !stream->destroyed, "no such stream");
+  return *stream;
+}
+
+void Drain(const Stream& stream) {
+  std::unique_lock lock(process.mutex);
+  const uint64_t last = stream.finished + stream.tasks.size();
+  lock.unlock();
+  WaitUntil([&] {
+    const std::lock_guard held(process.mutex);
+    return stream.finished >= last;
+  });
+}
+
+// Like the real one, it waits for the whole device.
+CUresult Unmap(CUdeviceptr address, bool imported) {
+  CurrentDevice();
+  const auto [base, shared] = Find(address);
+  Require(reinterpret_cast<CUdeviceptr>(base) == address && shared.imported == imported,
+          "no such allocation");
+  std::unique_lock lock(process.mutex);
+  const std::set<Stream*> streams = process.streams;
+  lock.unlock();
+  for (const Stream* stream : streams) Drain(*stream);
+  if (imported) --shared.header().importers;
+  // Not fatal, since the other process may be dead.
+  if (!imported && shared.header().importers > 0)
+    std::fputs("double: freed while it is mapped\n", stderr);
+  lock.lock();
+  process.memory.erase(base);
+  munmap(const_cast<std::byte*>(base), shared.size);
+  munmap(shared.mapping, kPage + shared.size);
+  close(shared.file);
+  return CUDA_SUCCESS;
+}
+
+// Its header stays mapped, since tasks may still refer to it.
+Shared& EventOf(CUevent event) {
+  CurrentDevice();
+  Require(event != nullptr && reinterpret_cast<Shared*>(event)->file >= 0, "no such event");
+  return *reinterpret_cast<Shared*>(event);
+}
+
+}  // namespace
+
+void Require(bool holds, const char* rule) {
+  if (holds) return;
+  std::fprintf(stderr, "double: %s\n", rule);
+  std::abort();
+}
+
+int Fault(const std::string& name) {
+  for (const std::string& fault : ListIn("GPU_DOUBLE_FAULTS", "")) {
+    if (fault == name) return 1;
+    if (fault.starts_with(name + "=")) return std::stoi(fault.substr(name.size() + 1));
+  }
+  return 0;
+}
+
+int CurrentDevice() {
+  Require(!contexts.empty(), "the thread has no context");
+  return static_cast<int>(reinterpret_cast<intptr_t>(contexts.back())) - 1;
+}
+
+std::byte* Resolve(const void* address, size_t size) {
+  const auto [base, shared] = Find(reinterpret_cast<CUdeviceptr>(address));
+  const size_t offset = static_cast<const std::byte*>(address) - base;
+  Require(base != nullptr && size <= shared.size - offset, "an access outside device memory");
+  return shared.mapping + kPage + offset;
+}
+
+void Enqueue(CUstream stream, std::function<void()> task) {
+  const std::lock_guard lock(process.mutex);
+  StreamOf(stream).tasks.push_back(std::move(task));
+  StreamOf(stream).work.notify_one();
+}
+
+void WaitUntil(const std::function<bool()>& condition) {
+  for (int nap = 20; !condition(); nap = std::min(2 * nap, 5000)) {
+    std::this_thread::sleep_for(std::chrono::microseconds(nap));
+  }
+}
+
+extern "C" {
+
+CUresult cuInit(unsigned /*flags*/) {
+  return Devices().empty() ? CUDA_ERROR_NO_DEVICE : CUresult{};
+}
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  *text = error == CUDA_ERROR_NO_DEVICE ? "no CUDA-capable device is detected" : "an error";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+  *count = static_cast<int>(Devices().size());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = index;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  *uuid = {{Devices().at(device)[0]}};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  *context = reinterpret_cast<CUcontext>(intptr_t{device} + 1);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  contexts = {context};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+  contexts.push_back(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  CurrentDevice();
+  *context = contexts.back();
+  contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  CurrentDevice();
+  const std::lock_guard lock(process.mutex);
+  *stream = reinterpret_cast<CUstream>(NewStream());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream handle) {
+  const std::lock_guard lock(process.mutex);
+  Stream& stream = StreamOf(handle);
+  stream.destroyed = true;
+  stream.work.notify_one();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
+  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream handle) {
+  std::unique_lock lock(process.mutex);
+  const Stream& stream = StreamOf(handle);
+  lock.unlock();
+  Drain(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+  Enqueue(stream, [=] { function(argument); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  auto* shared = new Shared(Create(0));
+  shared->exportable = flags == (CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING);
+  *event = reinterpret_cast<CUevent>(shared);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  close(std::exchange(EventOf(event).file, -1));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  Header& header = EventOf(event).header();
+  Enqueue(stream, [&header, record = ++header.recorded] {
+    uint64_t seen = header.happened;
+    while (seen < record && !header.happened.compare_exchange_weak(seen, record)) {
+    }
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+  const Header& header = EventOf(event).header();
+  return header.happened == header.recorded ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
+  const Header& header = EventOf(event).header();
+  Enqueue(stream, [&header, record = header.recorded.load()] {
+    WaitUntil([&] { return header.happened >= record; });
+  });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
+  return Export(EventOf(event), handle->reserved);
+}
+
+CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
+  Shared shared;
+  if (!Import(handle.reserved, shared)) return CUDA_ERROR_INVALID_HANDLE;
+  *event = reinterpret_cast<CUevent>(new Shared(shared));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  if (size == 0) return CUDA_ERROR_INVALID_VALUE;
+  *address = Place(Create(size));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) { return Unmap(address, /*imported=*/false); }
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) { return Unmap(address, /*imported=*/true); }
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  const auto [base, shared] = Find(address);
+  Require(reinterpret_cast<CUdeviceptr>(base) == address, "only a base can be exported");
+  return Export(shared, handle->reserved);
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
+  Shared shared;
+  if (!Import(handle.reserved, shared)) return CUDA_ERROR_INVALID_HANDLE;
+  *address = Place(shared);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* size, CUdeviceptr address) {
+  const auto found = Find(address);
+  *base = reinterpret_cast<CUdeviceptr>(found.first);
+  *size = found.second.size;
+  return *base == 0 ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
+  Require(attribute == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, "the double lacks that attribute");
+  const auto [base, shared] = Find(address);
+  if (base == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  *static_cast<int*>(value) = shared.device;
+  return CUDA_SUCCESS;
+}
+
+// As with pageable memory, a host source is read at once and a host target is waited for.
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+  CurrentDevice();
+  auto* target = reinterpret_cast<std::byte*>(to);
+  const auto* source = reinterpret_cast<const std::byte*>(from);
+  if (Find(from).first == nullptr) {
+    Enqueue(stream, [target, bytes = std::vector(source, source + size)] {
+      std::memcpy(Resolve(target, bytes.size()), bytes.data(), bytes.size());
+    });
+    return CUDA_SUCCESS;
+  }
+  const bool to_host = Find(to).first == nullptr;
+  Enqueue(stream, [=] {
+    std::memcpy(to_host ? target : Resolve(target, size), Resolve(source, size), size);
+  });
+  return to_host ? cuStreamSynchronize(stream) : CUDA_SUCCESS;
+}
+
+}  // extern "C"
+}  // namespace ringmend::gpu_double
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,44 @@
+// What one group call of the double's NCCL does on a stream.
+#pragma once
+
+#include <nccl.h>
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+namespace ringmend::gpu_double {
+
+enum class Kind : int { kAllReduce, kBroadcast, kReduce, kAllGather, kReduceScatter, kSend, kRecv };
+
+// Both ends of a message must agree on all of it.
+struct Label {
+  Kind kind;
+  ncclDataType_t type;
+  ncclRedOp_t op;
+  int root;
+  size_t count;
+
+  bool operator==(const Label&) const = default;
+};
+
+struct Operation {
+  Label label;  // For kSend and kRecv, the root is the peer.
+  const void* from;
+  void* to;
+};
+
+struct Mesh {
+  int rank = 0;
+  std::vector<int> out;  // Sockets, by rank.
+  std::vector<int> in;
+  std::atomic<bool> aborted = false;
+};
+
+// False if it was aborted, or a peer is gone.
+bool Run(const std::vector<Operation>& operations, const Mesh& mesh);
+
+// What a kernel that did not finish leaves.
+void Scribble(const std::vector<Operation>& operations, const Mesh& mesh);
+
+}  // namespace ringmend::gpu_double

@@ -1,0 +1,242 @@
+// Jobs of real processes with GPU tensors: on the double, and on real GPUs where there are any.
+#include "collectives/nccl/gpu.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/nccl/library.h"
+#include "tests/support/cluster.h"
+
+namespace ringmend::test {
+namespace {
+
+const SettingTexts kContinue = {{"on-failure", "continue"}};
+
+struct Rig {
+  bool real;
+  Hosting hosting;
+};
+
+std::ostream& operator<<(std::ostream& out, const Rig& rig) {
+  return out << (rig.real ? "real_" : "double_") << rig.hosting;
+}
+
+// What one rank does differently.
+struct Quirk {
+  Command words;
+  std::string faults;
+  Environment daemon;
+};
+
+class Job : public testing::TestWithParam<Rig> {
+ protected:
+  void SetUp() override {
+    if (!GetParam().real) return;
+    absl::Status usable = Gpu::Count().status();
+    if (usable.ok()) usable = Nccl::Load().status();
+    if (!usable.ok()) GTEST_SKIP() << usable.message();
+  }
+
+  // Ranks without a quirk of their own get that of rank -1.
+  Cluster& Start(const Command& words, std::map<int, Quirk> quirks = {},
+                 const SettingTexts& settings = {}, int ranks = 3) {
+    job_.emplace(
+        ClusterOptions{.ranks = ranks, .hosting = GetParam().hosting, .settings = settings});
+    for (int rank = 0; rank < ranks; ++rank) {
+      Quirk quirk = quirks[quirks.contains(rank) ? rank : -1];
+      const Environment variables = VariablesOf(rank, ranks, quirk.faults);
+      quirk.daemon.insert(variables.begin(), variables.end());
+      if (job_->HasDaemon(rank)) job_->StartDaemon(rank, quirk.daemon);
+      job_->StartTrainer(rank, Command{Program("gpu_rank")} + words + quirk.words, variables);
+    }
+    return *job_;
+  }
+
+  // Also that the double saw no rule broken.
+  void ExpectSuccess() {
+    EXPECT_TRUE(job_->Finishes());
+    for (int rank = 0; rank < job_->size(); ++rank) {
+      EXPECT_TRUE(job_->trainer(rank).NeverPrinted("double:"));
+    }
+  }
+
+  // Rank 1's stream never comes to the second call, so the others' kernels wait for it.
+  Cluster& StartStuck(const SettingTexts& settings, const std::string& faults = "") {
+    Cluster& job =
+        Start({"loop", "sub"}, {{-1, {.faults = faults}}, {1, {.words = {"stall"}}}}, settings);
+    EXPECT_TRUE(job.AllPrint("launched 2"));
+    return job;
+  }
+
+ private:
+  static Environment VariablesOf(int rank, int ranks, const std::string& faults) {
+    if (!GetParam().real) {
+      return {{"LD_LIBRARY_PATH", Program("gpu-double")},
+              {"CUDA_VISIBLE_DEVICES", "0,1,2,3"},
+              {"GPU_DOUBLE_FAULTS", faults}};
+    }
+    if (*Gpu::Count() >= ranks) return {};
+    // NCCL lets ranks share a GPU only if it takes them for different hosts.
+    return {{"NCCL_HOSTID", absl::StrCat("rank", rank)},
+            {"NCCL_NET", "Socket"},
+            {"NCCL_IB_DISABLE", "1"}};
+  }
+
+  std::optional<Cluster> job_;
+};
+
+TEST_P(Job, ConformsOnTwoRanks) {
+  Start({}, {}, {}, /*ranks=*/2);
+  ExpectSuccess();
+}
+
+TEST_P(Job, ConformsOnFiveRanks) {
+  Start({}, {}, {}, /*ranks=*/5);
+  ExpectSuccess();
+}
+
+TEST_P(Job, AMismatchIsCaughtBeforeTheLaunch) {
+  Cluster& job = Start({"loop"}, {{2, {.words = {"longer"}}}});
+  EXPECT_TRUE(job.AllPrint("failed: FAILED_PRECONDITION"));
+  EXPECT_TRUE(job.AllPrint("float32[262145]"));
+  EXPECT_TRUE(job.AllExit(1));
+}
+
+TEST_P(Job, KillDuringAKernel) {
+  Cluster& job = StartStuck({});
+  job.trainer(1).Kill();
+  EXPECT_TRUE(job.OthersLose(1));
+  if (job.HasDaemon(1)) {
+    EXPECT_TRUE(job.daemon(1).Wait().has_value());
+  }
+}
+
+TEST_P(Job, FreezeDuringAKernel) {
+  Cluster& job = StartStuck({});
+  job.trainer(1).Freeze();
+  EXPECT_TRUE(job.OthersLose(1));
+}
+
+TEST_P(Job, ARankWhoseStreamIsLateIsNamedAtTheTimeout) {
+  Cluster& job = StartStuck({{"timeout", GetParam().real ? "30s" : "4s"}});
+  EXPECT_TRUE(job.AllPrint("failed: DEADLINE_EXCEEDED [1]", /*except=*/1));
+  EXPECT_TRUE(job.AllPrint("waiting for rank 1 on the GPU", /*except=*/1));
+  EXPECT_TRUE(job.AllExit(1, /*except=*/1));
+}
+
+TEST_P(Job, ConformsUnderContinue) {
+  Start({"--gtest_filter=Calls.*"}, {}, kContinue);
+  ExpectSuccess();
+}
+
+// The aborted kernels leave garbage, so a right sum shows that the input was kept from them.
+TEST_P(Job, SurvivorsFinishTheCallAfterAKillDuringAKernel) {
+  Cluster& job = Start({"loop", "thrice"}, {{0, {.words = {"stall"}}}}, kContinue);
+  ASSERT_TRUE(job.AllPrint("launched 2"));
+  job.trainer(0).Kill();
+  for (const int rank : {1, 2}) {
+    EXPECT_TRUE(job.trainer(rank).Prints("summed over 1,2", /*times=*/2));
+    EXPECT_TRUE(job.trainer(rank).Exits(0));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Job,
+                         testing::Values(Rig{false, Hosting::kEmbedded},
+                                         Rig{false, Hosting::kDaemon},
+                                         Rig{true, Hosting::kEmbedded},
+                                         Rig{true, Hosting::kDaemon}),
+                         testing::PrintToStringParamName());
+
+using Daemon = Job;
+
+TEST_P(Daemon, DiesDuringAKernel) {
+  Cluster& job = StartStuck({});
+  job.daemon(0).Kill();
+  EXPECT_TRUE(job.trainer(0).Prints("failed: ABORTED [] this rank is out: it lost its daemon"));
+  EXPECT_TRUE(job.trainer(0).Exits(1));
+  EXPECT_TRUE(job.trainer(2).Prints("failed: UNAVAILABLE [0]"));
+  EXPECT_TRUE(job.trainer(2).Exits(1));
+}
+
+TEST_P(Daemon, WithoutAGpuSaysSo) {
+  Cluster& job = Start({"loop"}, {{-1, {.daemon = {{"CUDA_VISIBLE_DEVICES", ""}}}}});
+  EXPECT_TRUE(job.AllPrint("the daemon cannot reach the GPU tensors: GPU tensors need a GPU"));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Daemon,
+                         testing::Values(Rig{false, Hosting::kDaemon}, Rig{true, Hosting::kDaemon}),
+                         testing::PrintToStringParamName());
+
+// What only the double can be made to do.
+using Fault = Job;
+
+TEST_P(Fault, AKernelThatHangsTimesOut) {
+  Cluster& job = Start({"loop"}, {{-1, {.faults = "hang=2"}}}, {{"timeout", "3s"}});
+  EXPECT_TRUE(job.AllPrint("call 2 timed out after 3s waiting for NCCL, though every rank has"));
+  EXPECT_TRUE(job.AllExit(1));
+}
+
+TEST_P(Fault, ALateErrorIsNeverTakenForAResult) {
+  Cluster& job = Start({"loop"}, {{2, {.faults = "fail=2"}}});
+  EXPECT_TRUE(job.OthersLose(2));
+  EXPECT_TRUE(job.AllPrint("NCCL failed: unhandled system error"));
+  EXPECT_TRUE(job.trainer(2).Exits(1));
+}
+
+TEST_P(Fault, SurvivorsGoOnWithoutARankWhoseNcclFailed) {
+  Cluster& job = Start({"loop", "thrice"}, {{1, {.faults = "fail=2"}}}, kContinue);
+  EXPECT_TRUE(job.trainer(1).Prints("NCCL failed"));
+  EXPECT_TRUE(job.AllPrint("summed over 0,2", /*except=*/1));
+  EXPECT_TRUE(job.AllExit(0, /*except=*/1));
+}
+
+TEST_P(Fault, AnAbortThatHangsIsLeftBehind) {
+  Cluster& job = StartStuck({{"failure-timeout", "2s"}}, "hang-abort,silent-peers");
+  job.worker(1).Kill();
+  EXPECT_TRUE(job.OthersLose(1));
+  EXPECT_TRUE(job.worker(0).Prints("NCCL's abort has not returned"));
+  EXPECT_TRUE(job.worker(0).Wait().has_value());
+}
+
+TEST_P(Fault, KillWhileTheCommunicatorIsMade) {
+  Cluster& job = Start({"loop"}, {{1, {.faults = "hang-init"}}});
+  ASSERT_TRUE(job.AllPrint("launched 1"));
+  job.trainer(1).Kill();
+  EXPECT_TRUE(job.OthersLose(1));
+}
+
+TEST_P(Fault, VersionsMustAgree) {
+  Cluster& job = Start({"loop"}, {{2, {.faults = "version=22203"}}});
+  EXPECT_TRUE(job.OthersLose(2));
+  EXPECT_TRUE(job.AllPrint("ranks have different versions of NCCL"));
+  EXPECT_TRUE(job.AllPrint("and 2.22.3"));
+}
+
+TEST_P(Fault, AnOldNcclIsRefused) {
+  Cluster& job = Start({"loop"}, {{-1, {.faults = "version=21805"}}});
+  EXPECT_TRUE(
+      job.AllPrint("INVALID_ARGUMENT [] GPU tensors need NCCL 2.22.0 or newer, not 2.18.5"));
+}
+
+TEST_P(Fault, ADaemonMayNumberTheGpusDifferently) {
+  Start({"loop", "thrice"}, {{-1, {.daemon = {{"CUDA_VISIBLE_DEVICES", "3,2,1,0"}}}}});
+  ExpectSuccess();
+}
+
+INSTANTIATE_TEST_SUITE_P(, Fault,
+                         testing::Values(Rig{false, Hosting::kEmbedded},
+                                         Rig{false, Hosting::kDaemon}),
+                         testing::PrintToStringParamName());
+
+TEST(NoGpuTest, TheErrorSaysWhatIsMissing) {
+  Process probe("probe", {Program("gpu_rank"), "probe"}, {{"CUDA_VISIBLE_DEVICES", ""}});
+  EXPECT_TRUE(probe.Prints("CUDA: INVALID_ARGUMENT: GPU tensors need "));
+  EXPECT_TRUE(probe.Exits(0));
+}
+
+}  // namespace
+}  // namespace ringmend::test
