@@ -21,6 +21,11 @@ namespace {
 
 constexpr size_t kPageSize = 4096;
 constexpr double kMaxSecondsPerRow = 3600;
+constexpr double kSettleSeconds = 0.1;
+
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 struct Kind {
   const char* name;
@@ -154,6 +159,14 @@ absl::StatusOr<double> Check(const BenchCall& call, BenchSubject& subject) {
   return subject.Max(static_cast<double>(CountWrong(call, subject.index(), subject.size())));
 }
 
+// Ranks often start on one core, and the scheduler takes a while to part them.
+absl::Status Settle(BenchSubject& subject) {
+  const auto start = std::chrono::steady_clock::now();
+  absl::StatusOr<double> spent = 0;
+  while (spent.ok() && *spent < kSettleSeconds) spent = subject.Max(SecondsSince(start));
+  return spent.status();
+}
+
 // As nccl-tests defines it: what the busiest link must carry, over the size.
 double BusFactor(const Kind& kind, int ranks) {
   if (kind.rooted) return 1;
@@ -215,8 +228,7 @@ absl::StatusOr<double> TimeCalls(double seconds, absl::FunctionRef<absl::Status(
   for (double spent = 0; times.empty() || spent < seconds;) {
     const auto start = std::chrono::steady_clock::now();
     RINGMEND_TRY(repeat(calls));
-    const absl::StatusOr<double> took =
-        max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    const absl::StatusOr<double> took = max(SecondsSince(start));
     RINGMEND_TRY(took.status());
     spent += *took;
     if (*took < seconds / kMostBatches) {
@@ -242,6 +254,7 @@ absl::Status Sweep(const BenchOptions& options, BenchSubject& subject, std::ostr
   const auto output = subject.Allocate(Largest(*rows, ranks, &BenchCall::output_count));
   RINGMEND_TRY(output.status());
 
+  RINGMEND_TRY(Settle(subject));
   int wrong_rows = 0;
   const Kind* headed = nullptr;
   for (const Row& row : *rows) {

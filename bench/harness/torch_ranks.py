@@ -16,6 +16,7 @@ from harness.contestants import DDP, Cell, Sweep
 from harness.processes import PATIENCE, BenchError, Processes
 
 MOST_BATCHES = 16
+SETTLE_SECONDS = 0.1
 DDP_WIDTHS = (1024, 2048, 2048, 2048, 10)  # 10.5 million parameters.
 DDP_BATCH = 32
 
@@ -94,6 +95,7 @@ def run_rank(backend: str, variables: dict[str, str], sweep: Sweep, results: Con
         importlib.import_module("ringmend.torch")  # Only after the fork, which gRPC cannot bear.
     dist.init_process_group(backend)
     torch.manual_seed(dist.get_rank())
+    time_calls(lambda: slowest(0), SETTLE_SECONDS)
     times = []
     for cell in sweep.cells():
         call = warm_training_step() if cell.collective == DDP else checked_collective(cell)
