@@ -1,6 +1,6 @@
 """Runs PyTorch's own distributed_test suite, from the installed torch, over one backend.
 
-    python torch_suite.py gloo|ringmend [--ranks 4] [--gloo-tests] [--report FILE] [PATTERN...]
+    python torch_suite.py gloo|ringmend [--ranks 8] [--gloo-tests] [--report FILE] [PATTERN...]
 
 The report maps each test's name to "passed", "skipped" or "failed".
 """
@@ -54,7 +54,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=["gloo", "ringmend"])
     parser.add_argument("patterns", nargs="*", help="shell patterns, such as '*all_gather*'")
-    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--ranks", type=int, default=8, help="with fewer, some tests skip")
     parser.add_argument("--gloo-tests", action="store_true", help="also those reserved for Gloo")
     parser.add_argument("--report", type=Path)
     args = parser.parse_intermixed_args()
