@@ -5,6 +5,18 @@
 #include "collectives/interrupt.h"
 
 namespace ringmend {
+namespace {
+
+void Finish(const Work& work, const Work::State& state) {
+  while (!work.Done(kInterruptInterval)) {
+    if (!InterruptRequested()) continue;
+    if (const auto backend = state.backend.lock()) {
+      backend->Abort(std::string(Interrupted().message()));
+    }
+  }
+}
+
+}  // namespace
 
 void Work::State::Complete(const absl::StatusOr<Outcome>& outcome) {
   std::vector<Callback> waiting;
@@ -26,17 +38,13 @@ Work& Work::operator=(Work&& other) noexcept {
 }
 
 Work::~Work() {
-  if (state_) Wait().IgnoreError();
+  if (state_) Finish(*this, *state_);
 }
 
 absl::StatusOr<Outcome> Work::Wait() const {
   if (!state_->birthplace.here()) return Birthplace::Elsewhere();
-  while (!Done(kInterruptInterval)) {
-    if (!InterruptRequested()) continue;
-    if (const auto backend = state_->backend.lock()) {
-      backend->Abort(std::string(Interrupted().message()));
-    }
-  }
+  Finish(*this, *state_);
+  // Only here, where every rank is at the same point of its program, may `members` change.
   if (state_->known) state_->known->Collect(state_->number, state_->result);
   return state_->result;
 }
@@ -49,11 +57,12 @@ bool Work::Done(absl::Duration patience) const {
 }
 
 void Work::OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const {
-  if (state_->birthplace.here()) {
+  if (!state_->birthplace.here()) return callback(Birthplace::Elsewhere());
+  {
     absl::MutexLock lock(&state_->mutex);
     if (!state_->done) return state_->callbacks.push_back(std::move(callback));
   }
-  callback(Wait());
+  callback(state_->result);
 }
 
 }  // namespace ringmend

@@ -119,10 +119,10 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
   if (!device) Refuse(label.Text(), "is neither in host memory nor on a CUDA device");
   if (array.data() == nullptr && array.size() != 0)
     Refuse(label.Text(), "has no memory of its own");
-  // torch conjugates lazily, with a flag that DLPack drops.
-  if (static_cast<Code>(array.dtype().code) == Code::Complex && nb::hasattr(object, "is_conj") &&
-      nb::cast<bool>(object.attr("is_conj")())) {
-    Refuse(label.Text(), "is a conjugate view: call resolve_conj() first");
+  // torch conjugates and negates lazily, with flags that DLPack drops.
+  if (!PyCapsule_CheckExact(object.ptr()) && nb::hasattr(object, "is_neg") &&
+      (nb::cast<bool>(object.attr("is_neg")()) || nb::cast<bool>(object.attr("is_conj")()))) {
+    Refuse(label.Text(), "is a conjugate or negative view: call resolve_conj().resolve_neg()");
   }
 
   tensor.data = const_cast<void*>(array.data());

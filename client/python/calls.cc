@@ -71,6 +71,13 @@ CallOptions OptionsWith(std::optional<double> timeout_seconds) {
   return {.timeout = absl::Seconds(*timeout_seconds)};
 }
 
+// OK while the call is pending.
+absl::Status StatusSoFar(const Work& work) {
+  absl::Status status;
+  if (work.Done()) work.OnDone([&](const auto& outcome) { status = outcome.status(); });
+  return status;
+}
+
 }  // namespace
 
 PendingCall::PendingCall(Work work, Arrays arrays)
@@ -92,6 +99,10 @@ bool PendingCall::Done(double patience_seconds) const {
     Blocking([&] { done = call_->work.Done(absl::Seconds(patience_seconds)); });
   }
   return done;
+}
+
+void PendingCall::Check() const {
+  if (const absl::Status status = StatusSoFar(call_->work); !status.ok()) Raise(status);
 }
 
 // The GIL guards it. It is never destroyed, because the interpreter is gone by then.
@@ -127,11 +138,8 @@ nb::object Run(Group& group, Verb verb, nb::handle out, nb::handle x, std::strin
 
   // Starting a call waits for no one. Keeping the GIL saves queueing for it behind other threads.
   Work work = Issue<true>(group, request);
-  if (work.Done()) {
-    // A bad argument is raised here, where the traceback shows it.
-    const absl::Status status = work.Wait().status();
-    if (absl::IsInvalidArgument(status)) Raise(status);
-  }
+  // A bad argument is raised here, where the traceback shows it.
+  if (const absl::Status status = StatusSoFar(work); absl::IsInvalidArgument(status)) Raise(status);
   return nb::cast(PendingCall(std::move(work), std::move(arrays)));
 }
 

@@ -36,6 +36,9 @@ class PendingCall {
 
   Outcome Wait();
   bool Done(double patience_seconds) const;
+  // Raises the error of a call that is done. Unlike Wait it leaves the group's `members` alone, so
+  // it may run at moments that differ between ranks.
+  void Check() const;
 
   // Frees the arrays of dropped calls that are now done.
   static void Sweep();

@@ -26,11 +26,16 @@ void Abort(Group& group, std::string_view reason) {
   Blocking([&] { group.Abort(reason); });
 }
 
-void Close(Group& group) {
+// False if the rank has only left the job, and the group is still to be closed.
+bool Close(Group& group) {
   // Closing waits for pending calls, and the one that the handler interrupted cannot go on.
-  if (InSignalHandler()) return Abort(group, "closed by a signal handler");
+  if (InSignalHandler()) {
+    Abort(group, "closed by a signal handler");
+    return false;
+  }
   Blocking([&] { group.Close(); });
   PendingCall::Sweep();
+  return true;
 }
 
 auto Empty(Group& group, const std::vector<int64_t>& extents, const std::string& dtype) {
@@ -55,7 +60,8 @@ void BindResults(nb::module_& module) {
       .def(
           "done", [](const PendingCall& call) { return call.Done(0); },
           "Whether wait() would return or raise at once.")
-      .def("_done_within", &PendingCall::Done);
+      .def("_done_within", &PendingCall::Done)
+      .def("_check", &PendingCall::Check);
 }
 
 void BindGroup(nb::module_& module) {

@@ -4,6 +4,7 @@ import ctypes
 import os
 import pickle
 import signal
+import time
 from datetime import timedelta
 
 import numpy as np
@@ -24,7 +25,11 @@ def test_a_bad_argument_is_named_and_leaves_the_group_unharmed(daemons):
             (TypeError, "x must be an array, not None", lambda: group.all_reduce(None)),
             (TypeError, "out .*object", lambda: group.all_gather(np.zeros(8, object), x)),
             (TypeError, ">f4", lambda: group.all_reduce(np.ones(2, ">f4"))),
-            (TypeError, "unsupported type.*128", lambda: group.all_reduce(np.ones(2, np.longdouble))),
+            (
+                TypeError,
+                "unsupported type.*128",
+                lambda: group.all_reduce(np.ones(2, np.longdouble)),
+            ),
             (TypeError, "conjugate", lambda: group.all_reduce((torch.ones(1) * 1j).conj())),
             (TypeError, "x ", lambda: group.all_reduce(torch.ones(1, device="meta"))),
             (ValueError, "read-only", lambda: group.all_reduce(frozen)),
@@ -106,6 +111,21 @@ def test_every_survivor_names_a_killed_rank(daemons):
         return caught.value.ranks
 
     assert run_ranks(rank, 4, daemons, killed=[2]) == [[2], [2], None, [2]]
+
+
+def test_under_continue_members_changes_only_at_a_wait():
+    def rank(group):
+        if group.rank == 2:
+            die()
+        group.all_reduce(np.ones(1), async_op=True)  # Dropped.
+        work = group.all_reduce(np.ones(1), async_op=True)
+        while not work.done():
+            time.sleep(0.01)
+        later = group.all_reduce(np.ones(1), async_op=True)
+        return group.members, work.wait().members, group.members, later.wait().members
+
+    seen = run_ranks(rank, killed=[2], on_failure="continue")
+    assert seen[:2] == [([0, 1, 2], [0, 1], [0, 1], [0, 1])] * 2
 
 
 def test_a_frozen_rank_is_lost_and_learns_it_on_waking():

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from jobs import die, processes, run_command
+from jobs import die, processes, run_command, run_script
 from torch_jobs import run_torch
 
 import ringmend
@@ -81,6 +81,9 @@ def test_reductions_and_sparse_tensors():
         assert x.item() == 3
         with pytest.raises(ValueError, match=r"band.*float32"):
             dist.all_reduce(x, dist.ReduceOp.BAND)
+
+        with pytest.raises(TypeError, match="negative view"):
+            dist.all_reduce(torch.tensor([1 + 2j]).conj().imag)
 
         dense = torch.eye(3)[:, :2] * (torch.arange(3) < me)[:, None]
         sparse = dense.to_sparse(1)
@@ -164,6 +167,31 @@ def test_work_is_pending_until_the_peer_arrives():
         assert work.result()[0] is x
 
     run_torch(rank, 2)
+
+
+def test_a_future_completes_after_the_group_is_destroyed():
+    def rank(_me):
+        first, second = (dist.all_reduce(torch.ones(1), async_op=True) for _ in range(2))
+        first.get_future()
+        dist.destroy_process_group()
+        return second.get_future().wait()[0].item()
+
+    assert run_torch(rank, 2) == [2, 2]
+
+
+def test_a_script_that_gives_up_on_a_pending_call_exits():
+    result = run_script(
+        """
+        import datetime, torch, torch.distributed as dist, ringmend.torch
+        dist.init_process_group("ringmend")
+        work = dist.irecv(torch.ones(1), 1 - dist.get_rank())
+        work.get_future().then(lambda future: print("callback ran"))
+        work.wait(datetime.timedelta(seconds=0.1) if dist.get_rank() == 0 else None)
+        """
+    )
+    assert result.returncode == 1
+    assert "[0] callback ran" in result.stdout
+    assert "lost rank 0" in result.stdout
 
 
 def test_a_future_holds_the_error():

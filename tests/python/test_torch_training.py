@@ -1,5 +1,7 @@
 """DDP, FSDP2 and DeviceMesh: the same weights as over Gloo, overlap, and lost ranks."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -134,14 +136,17 @@ def test_buckets_are_reduced_while_backward_goes_on():
         futures = []
 
         def reduce(_state, bucket):
-            futures.append(default_hooks.allreduce_hook(None, bucket))
-            return futures[-1]
+            futures.append(dist.all_reduce(bucket.buffer(), async_op=True).get_future())
+            result = torch.futures.Future()
+            result.set_result(bucket.buffer())
+            return result
 
         def in_the_first_layer(_gradient):
             # Rank 1 has not begun, so starting the earlier buckets did not wait for it...
             assert not futures[0].done()
             rank_0_reached_the_first_layer.set()
-            futures[0].wait()  # ...and they finish with no help from this thread.
+            # ...and they finish with no help from this thread.
+            torch.futures.wait_all(futures)
 
         model.register_comm_hook(None, reduce)
         loss = model(torch.ones(1, 8)).sum()
@@ -153,6 +158,24 @@ def test_buckets_are_reduced_while_backward_goes_on():
         return len(futures)
 
     assert min(run_torch(rank, 2)) > 1
+
+
+def test_collectives_started_by_a_hooks_callbacks_have_one_order_on_all_ranks():
+    def rank(me):
+        def reduce_twice(_state, bucket):
+            def again(future):
+                time.sleep(0.02 * me)  # Only rank 1's backward pass could run ahead.
+                return default_hooks._allreduce_fut(None, future.value()).wait()
+
+            time.sleep(0.01)
+            return default_hooks.allreduce_hook(None, bucket).then(again)
+
+        model = DistributedDataParallel(network(), bucket_cap_mb=0.0001)
+        model.register_comm_hook(None, reduce_twice)
+        return train(model, me, steps=3)
+
+    expected = run_torch(lambda me: train(DistributedDataParallel(network()), me, steps=3), 2)
+    np.testing.assert_allclose(run_torch(rank, 2), expected, rtol=0, atol=1e-6)
 
 
 def wrap_in_ddp_with_a_hook(model):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from ringmend import _core
 from ringmend._core import Outcome, Verb, Work
-from ringmend._errors import Error
+from ringmend._errors import Error, TimeoutError
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -255,24 +255,32 @@ class Group:
 
         Closing the group that `init` or `connect` returned also closes its subgroups.
         """
-        try:
-            self._native.close()
-        finally:
+        if self._native.close():
             _open[:] = [group for group in _open if self not in (group, group._root)]
 
     def __enter__(self) -> Group:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # A rank that failed has not "finished", and its pending calls may never be matched. The
-        # library's own errors are left out: peers already know them, and who is to blame.
-        if self is self._root and error is not None and not isinstance(error, Error | SystemExit):
+        # A rank that failed has not "finished", and its pending calls may never be matched.
+        if self is self._root and _is_news_of_failure(error):
             reason = f"it raised {type(error).__name__}: {error}".removesuffix(": ")[:200]
             self._native.abort(reason.encode(errors="replace").decode())
         self.close()
 
     def __repr__(self) -> str:
         return f"<ringmend.Group rank={self.rank} members={self.members}>"
+
+
+def _is_news_of_failure(error: BaseException | None) -> bool:
+    """Peers already know the library's own errors, and who is to blame for them."""
+    match error:
+        case SystemExit():
+            return bool(error.code)
+        case TimeoutError():
+            return not error.ranks  # This rank alone gave up waiting for a pending call.
+        case _:
+            return error is not None and not isinstance(error, Error)
 
 
 @atexit.register

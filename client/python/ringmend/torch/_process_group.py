@@ -65,6 +65,8 @@ def _takes(options_type: type[Any]) -> Callable[[Method], Method]:
 def _export(tensor: Tensor) -> object:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The result of a functional collective.
+    if tensor.is_neg() or tensor.is_conj():
+        return tensor  # To be refused: a capsule would hide the flag.
     # Several times faster than __dlpack__, which also refuses parameters.
     return _to_dlpack(tensor)
 
@@ -106,6 +108,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, verb: Verb, out: Tensors, x: Tensors, opts: Any, op: str = "sum", root: int = 0
     ) -> Work:
         """Makes one collective call. `out` is empty for one that works in place."""
+        self._completer.let_callbacks_finish()
         limit = opts.timeout.total_seconds()  # Negative unless it was set.
         async_op = getattr(opts, "asyncOp", True)
         call = self._run(

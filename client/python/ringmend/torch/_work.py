@@ -1,8 +1,6 @@
 """torch's Work and Future over Ringmend's calls."""
 
-import atexit
-import queue
-import threading
+import math
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -12,10 +10,9 @@ import torch
 import torch.distributed as dist
 
 import ringmend
-from ringmend._group import leave_all
+from ringmend.torch._completer import Completer
 
 _SIGNAL_CHECK_SECONDS = 0.1
-_CALLBACK_PATIENCE_SECONDS = 10
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,46 +20,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 def untraced(function: F) -> F:
     """Marks a way in from torch. Under torch.compile, Dynamo would trace it and fail."""
     return cast(F, torch.compiler.disable(function))
-
-
-class Completer:
-    """A thread that completes futures, and so runs their callbacks, in the order of their calls.
-
-    Callbacks may start collectives, which then have the same order on every rank. The library's
-    own threads never take the GIL, so a busy interpreter holds up no transfer.
-    """
-
-    def __init__(self) -> None:
-        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="ringmend-futures", daemon=True)
-        self._first_use = threading.Lock()
-
-    def submit(self, task: Callable[[], None]) -> None:
-        # A callback that waits for a further future, as PowerSGD's do, would wait for itself.
-        if threading.current_thread() is self._thread:
-            task()
-            return
-        self._tasks.put(task)
-        if self._first_use.acquire(blocking=False):
-            self._thread.start()
-            atexit.register(self._stop_at_exit)
-
-    def stop(self) -> None:
-        """For when no call is pending any more."""
-        atexit.unregister(self._stop_at_exit)
-        self._tasks.put(None)
-        if self._thread.is_alive() and threading.current_thread() is not self._thread:
-            self._thread.join(_CALLBACK_PATIENCE_SECONDS)
-
-    def _stop_at_exit(self) -> None:
-        # A thread that is inside torch when the interpreter shuts down aborts the process.
-        leave_all()
-        self.stop()
-
-    def _serve(self) -> None:
-        while task := self._tasks.get():
-            task()
-            del task  # It holds the call's tensors.
 
 
 class Work(dist.Work):
@@ -110,13 +67,13 @@ class Work(dist.Work):
     @untraced
     def get_future(self) -> "_Future":
         if self._future is None:
-            self._future = _Future(self.calls)
+            self._future = _Future(self.calls, self._completer)
             self._complete_later(self._future)
         return self._future
 
     def _complete_later(self, future: "_Future") -> None:
         calls, outputs = self.calls, self.result()
-        in_backward = bool(calls) and torch._C._current_graph_task_id() != -1
+        in_backward = bool(calls) and _in_backward()
         if in_backward:
             _raise_from_backward(calls)
 
@@ -133,7 +90,9 @@ class Work(dist.Work):
         elif self.is_completed():
             complete()
         else:
-            threading.Thread(target=complete, name="ringmend-future", daemon=True).start()
+            own = Completer()
+            own.submit(complete)
+            own.stop(wait=False)
 
 
 class Transfer(Work):
@@ -152,9 +111,24 @@ class Transfer(Work):
 
 
 class _Future(torch.futures.Future[Any]):
-    def __init__(self, calls: Sequence[ringmend.Work]) -> None:
+    def __init__(self, calls: Sequence[ringmend.Work], completer: Completer | None) -> None:
         super().__init__()
         self._calls = calls
+        self._completer = completer
+
+    @untraced
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        self._expect_callback()
+        return super().then(callback)
+
+    @untraced
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._expect_callback()
+        super().add_done_callback(callback)
+
+    def _expect_callback(self) -> None:
+        if self._completer is not None and _in_backward():
+            self._completer.hold_later_calls()
 
     @untraced
     def wait(self) -> Any:
@@ -163,12 +137,17 @@ class _Future(torch.futures.Future[Any]):
         return super().wait()
 
 
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def _error_of(calls: Sequence[ringmend.Work]) -> Exception | None:
     """Waits for all of `calls`, and returns the first error."""
     first = None
     for call in calls:
+        call._done_within(math.inf)
         try:
-            call.wait()
+            call._check()
         except Exception as error:
             first = first or error
     return first

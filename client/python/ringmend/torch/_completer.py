@@ -1,0 +1,81 @@
+"""The threads that complete torch's futures, and so run their callbacks."""
+
+import atexit
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+from ringmend._group import leave_all
+
+_CALLBACK_PATIENCE_SECONDS = 10
+
+_running: set["Completer"] = set()
+
+
+class Completer:
+    """Runs tasks in order on a thread of its own.
+
+    The library's threads never take the GIL, so a busy interpreter holds up no transfer.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="ringmend-futures", daemon=True)
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._callbacks_done: threading.Event | None = None
+
+    def submit(self, task: Callable[[], None]) -> None:
+        with self._lock:
+            # A callback that waits for a further future, as PowerSGD's do, would wait for itself.
+            if not self._stopped and not self._on_own_thread():
+                self._tasks.put(task)
+                if self._thread.ident is None:
+                    _running.add(self)
+                    self._thread.start()
+                return
+        task()
+
+    def hold_later_calls(self) -> None:
+        """Makes let_callbacks_finish wait for the tasks submitted so far.
+
+        A DDP hook's callbacks may start collectives while backward starts the next bucket's. Left
+        to race, they would start in different orders on different ranks.
+        """
+        if not self._on_own_thread():
+            self._callbacks_done = threading.Event()
+            self.submit(self._callbacks_done.set)
+
+    def let_callbacks_finish(self) -> None:
+        if self._callbacks_done is not None and not self._on_own_thread():
+            self._callbacks_done.wait()
+            self._callbacks_done = None
+
+    def stop(self, wait: bool = True) -> None:
+        """Ends the thread after its tasks. Later ones run on the thread that submits them."""
+        with self._lock:
+            self._stopped = True
+            self._tasks.put(None)
+        if wait and self._thread.is_alive() and not self._on_own_thread():
+            self._thread.join(_CALLBACK_PATIENCE_SECONDS)
+
+    def _on_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # It holds the call's tensors.
+        _running.discard(self)
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is inside torch when the interpreter shuts down aborts the process."""
+    leave_all()  # Ends the calls that the tasks wait for.
+    for completer in list(_running):
+        completer.stop()
+
+
+os.register_at_fork(after_in_child=_running.clear)
