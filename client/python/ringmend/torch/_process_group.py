@@ -16,8 +16,9 @@ from torch._C import _to_dlpack
 
 import ringmend
 from ringmend._core import ANY_RANK, Verb
+from ringmend.torch._completer import Completer
 from ringmend.torch._sparse import all_reduce_sparse
-from ringmend.torch._work import Completer, Transfer, Work, untraced
+from ringmend.torch._work import Transfer, Work, untraced
 
 _OPS = {
     dist.ReduceOp.SUM: "sum",
