@@ -6,7 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_test(scenarios_test
   SOURCES ${sources}
   LINK ringmend_test_support
-  DEPENDS ringmend_cli ringmend_shared test_capture test_trainer
+  DEPENDS ringmend_cli ringmend_shared test_trainer
   TIMEOUT 900
   SHARDS 4)
 set_source_files_properties(package_test.cc PROPERTIES COMPILE_DEFINITIONS

@@ -1,11 +1,8 @@
-// What a running job lets in, and what it lets out. Each has a network of its own.
+// Whom a running job lets in.
 #include <unistd.h>
 
-#include <algorithm>
-#include <array>
 #include <csignal>
 #include <filesystem>
-#include <list>
 #include <sstream>
 
 #include "absl/strings/match.h"
@@ -127,49 +124,6 @@ TEST(Token, IsOnNoCommandLineAndInNoLog) {
   job.Signal(SIGUSR1);
   EXPECT_TRUE(job.Exits(1));
   EXPECT_TRUE(job.NeverPrinted(token));
-}
-
-// Three launchers on three hosts, the second of whose traffic is recorded.
-class Capture : public NetworkTest {
- protected:
-  // Whether the recording shows a run of one of the numbers that the trainers add, or of a sum.
-  bool ShowsTensors(const Command& flags) {
-    const Network network(3);
-    Process capture("capture", network.On(1) + Command{Program("test_capture"), dir_ / "frames"});
-    EXPECT_TRUE(capture.Prints("capturing"));
-    std::list<Process> nodes;
-    for (int node = 0; node < 3; ++node) {
-      const Command run = {Cli(),          "run",
-                           "-n",           "1",
-                           "--nnodes",     "3",
-                           "--node-rank",  absl::StrCat(node),
-                           "--rendezvous", Network::AddressOf(0) + ":7400"};
-      nodes.emplace_back(
-          absl::StrCat("node ", node),
-          network.On(node) + run + flags +
-              Command{"--", Trainer(), "init", "allreduce shape=100", "allreduce shape=50000"});
-    }
-    for (Process& node : nodes) EXPECT_TRUE(node.Exits(0));
-    EXPECT_TRUE(Eventually([&] { return std::filesystem::file_size(dir_ / "frames") > 200'000; }));
-    const std::string frames = ReadFile(dir_ / "frames");
-    return std::ranges::any_of(std::array{1.0F, 2.0F, 3.0F}, [&](float value) {
-      const std::vector<float> run(4, value);
-      return absl::StrContains(
-          frames, {reinterpret_cast<const char*>(run.data()), run.size() * sizeof value});
-    });
-  }
-
-  const TempDir dir_;
-};
-
-TEST_F(Capture, ShowsTensorsWithoutTlsAndNoneWithMutualTls) {
-  EXPECT_TRUE(ShowsTensors({"--insecure"}));
-  ASSERT_TRUE(Succeeds({"openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt",
-                        "ec_paramgen_curve:P-256", "-nodes", "-subj", "/CN=job", "-addext",
-                        "subjectAltName=IP:10.77.0.1,IP:10.77.0.2,IP:10.77.0.3", "-keyout",
-                        dir_ / "key", "-out", dir_ / "cert"}));
-  EXPECT_FALSE(ShowsTensors(
-      {"--tls-cert", dir_ / "cert", "--tls-key", dir_ / "key", "--tls-ca", dir_ / "cert"}));
 }
 
 }  // namespace

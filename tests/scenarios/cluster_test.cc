@@ -208,6 +208,18 @@ TEST_F(Launchers, NodesStartInAnyOrderAndMayDifferInSize) {
   for (Process& node : processes_) EXPECT_TRUE(node.Exits(0));
 }
 
+TEST_F(Launchers, NodesMeetUnderMutualTlsWithNoToken) {
+  ASSERT_TRUE(Succeeds({"openssl", "req", "-x509", "-newkey", "rsa", "-nodes", "-subj", "/CN=job",
+                        "-addext", "subjectAltName=DNS:n008,IP:10.77.0.1,IP:10.77.0.2,IP:10.77.0.3",
+                        "-keyout", dir_ / "key", "-out", dir_ / "cert"}));
+  const Command tls = {"--tls-cert", dir_ / "cert", "--tls-key",
+                       dir_ / "key", "--tls-ca",    dir_ / "cert"};
+  for (int node = 0; node < 3; ++node) {
+    Start(node, Node(node, 1, tls) + kOneStep, {{"RINGMEND_TOKEN", ""}});
+  }
+  ExpectOneJob();
+}
+
 TEST_F(Launchers, NodesGiveTorchrunsVariables) {
   const Command echo = {"sh", "-c", "echo $RANK $LOCAL_RANK $GROUP_RANK $WORLD_SIZE $MASTER_ADDR"};
   for (int node = 0; node < 3; ++node) Start(node, Node(node, 2, {"--embedded"}) + echo);

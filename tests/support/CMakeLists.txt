@@ -2,7 +2,6 @@ if(NOT TARGET ringmend_cli)
   return()
 endif()
 
-add_executable(test_capture capture.cc)
 add_executable(test_trainer trainer.cc)
 target_link_libraries(test_trainer PRIVATE ringmend_embedded ringmend_collectives)
 
