@@ -3,6 +3,7 @@ if(NOT TARGET ringmend_embedded)
 endif()
 
 find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS launch/*.cc)
 ringmend_library(ringmend_launch
@@ -15,10 +16,10 @@ add_executable(ringmend_cli ${sources})
 set_target_properties(ringmend_cli PROPERTIES OUTPUT_NAME ringmend)
 target_compile_definitions(ringmend_cli PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ringmend_cli
-  PRIVATE CLI11::CLI11 ringmend_embedded ringmend_launch ringmend_proto ringmend_server
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ringmend_embedded ringmend_launch ringmend_proto ringmend_server
           ${CMAKE_DL_LIBS})
-# Parsing flags needs no speed, and this halves the time that CLI11 takes to compile.
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)
+# These need no speed, and this halves the time that CLI11 and JSON take to compile.
+set_source_files_properties(main.cc status.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 include(GNUInstallDirs)
 install(TARGETS ringmend_cli RUNTIME DESTINATION ${CMAKE_INSTALL_BINDIR})

@@ -13,6 +13,7 @@
 #include "cli/doctor.h"
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"
+#include "cli/status.h"
 #include "collectives/interrupt.h"
 #include "server/cluster.h"
 #include "server/daemon.h"
@@ -23,6 +24,7 @@ namespace {
 
 constexpr char kExamples[] = R"(  ringmend run -n 4 -- python train.py --epochs 3
   ringmend doctor --cluster hosts.txt
+  ringmend status n1:7400
   ringmend bench -n 4 --sizes 4K,1M,25M
   ringmend run --help)";
 
@@ -38,6 +40,10 @@ constexpr char kWorkerExamples[] =
 constexpr char kDoctorExamples[] = R"(  ringmend doctor
   ringmend doctor --cluster hosts.txt --token-file token
   srun --label ringmend doctor)";
+
+constexpr char kStatusExamples[] = R"(  ringmend status n1:7400 --token-file token --watch
+  ringmend status --cluster hosts.txt --json
+  ringmend status 127.0.0.1:7400 --trace calls.json)";
 
 constexpr char kBenchExamples[] = R"(  ringmend bench -n 4 --sizes 4K,1M,25M
   ringmend bench --embedded --transport tcp --dtype float32,bfloat16 --json)";
@@ -122,9 +128,37 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   command.add_flag("--json", options.json, "Print one JSON object for each row");
 }
 
+void AddStatusOptions(CLI::App& command, StatusOptions& options) {
+  command.add_option("ADDRESS", options.address, "Any worker's HOST:PORT")->type_name("");
+  CLI::Option* json = command.add_flag("--json", options.json, "Print one line of JSON");
+  CLI::Option* watch = command.add_flag("--watch", options.watch, "Ask again every second");
+  command.add_option("--trace", options.trace, "Save the worker's last calls for Perfetto")
+      ->type_name("FILE")
+      ->excludes(json)
+      ->excludes(watch);
+  for (const SettingSpec& spec : SettingSpecs()) {
+    const std::string name(spec.name);
+    if (name != "peers" && name != "cluster" && name != "token-file" && !name.starts_with("tls-"))
+      continue;
+    command
+        .add_option_function<std::string>(
+            "--" + name,
+            [&options, name](const std::string& text) { options.settings[name] = text; },
+            std::string(spec.help))
+        ->type_name(std::string(spec.value_name))
+        ->group("Settings");
+  }
+}
+
 int Complain(const char* command, absl::string_view message, int exit_code) {
   std::cerr << "ringmend " + std::string(command) + ": " + std::string(message) + "\n";
   return exit_code;
+}
+
+int ExitCodeOf(const char* command, const absl::Status& status) {
+  if (status.ok()) return EXIT_SUCCESS;
+  return Complain(command, status.message(),
+                  absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE);
 }
 
 int Worker(const SettingTexts& texts, const std::string& socket) {
@@ -137,10 +171,7 @@ int Worker(const SettingTexts& texts, const std::string& socket) {
   const absl::StatusOr<Settings> settings = ResolveSettings(texts);
   SetInterruptPoll(nullptr);
 
-  const absl::Status status = settings.ok() ? RunDaemon(*settings, socket) : settings.status();
-  if (status.ok()) return EXIT_SUCCESS;
-  return Complain("worker", status.message(),
-                  absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE);
+  return ExitCodeOf("worker", settings.ok() ? RunDaemon(*settings, socket) : settings.status());
 }
 
 // Outside a job it starts one, whose ranks run the same command line.
@@ -189,6 +220,11 @@ int Main(int argc, char** argv) {
   CLI::App* doctor = app.add_subcommand("doctor", "Check this host and its peers before a job");
   AddSettings(*doctor->footer(Footer(kDoctorExamples)), Placement::kByUser, settings);
 
+  StatusOptions question;
+  CLI::App* status =
+      app.add_subcommand("status", "Show a job's members, and who is waiting for whom");
+  AddStatusOptions(*status->footer(Footer(kStatusExamples)), question);
+
   BenchOptions benchmark;
   LaunchOptions bench_job{.ranks = 2};
   CLI::App* bench = app.add_subcommand("bench", "Time collectives over a sweep of sizes");
@@ -214,6 +250,7 @@ int Main(int argc, char** argv) {
     return Launch(job);
   }
   if (*worker && dashes == arguments.end()) return Worker(settings, socket);
+  if (*status && dashes == arguments.end()) return ExitCodeOf("status", ShowStatus(question));
   if (*doctor && dashes == arguments.end()) return RunDoctor(settings);
   if (*bench && dashes == arguments.end())
     return Bench(benchmark, bench_job, bench->count("-n") > 0, arguments);

@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -59,6 +60,11 @@ class Link {
   // Whether trying again in a loop is faster than sleeping. It is not when another thread of this
   // process has to run for bytes to move.
   virtual bool RewardsSpinning() const { return true; }
+
+  // The transport's name.
+  virtual const char* kind() const { return ""; }
+  // If set, whoever sleeps on this link adds the nanoseconds to it.
+  std::atomic<int64_t>* slept = nullptr;
 };
 
 // Drawn by each worker, and given to its peers over gRPC.

@@ -71,8 +71,14 @@ absl::Status Pump::Sleep() {
     ready = !fd;
   }
   const bool blocked = !wants_.empty() && fds_.size() == wants_.size();
+  const absl::Duration before = Uptime();
   absl::Status status = blocked ? waiter_.Sleep(fds_) : absl::OkStatus();
-  for (size_t i = 0; i < armed; ++i) wants_[i].peer.link->Disarm();
+  const int64_t slept = absl::ToInt64Nanoseconds(Uptime() - before);
+  for (size_t i = 0; i < armed; ++i) {
+    Link& link = *wants_[i].peer.link;
+    link.Disarm();
+    if (link.slept != nullptr) link.slept->fetch_add(slept, std::memory_order_relaxed);
+  }
   return status;
 }
 

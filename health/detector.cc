@@ -22,6 +22,8 @@ std::string Show(absl::Duration duration) {
 
 void Detector::SetMembers(std::vector<Identity> members, absl::Duration now) {
   Advance(now);
+  departures_ += std::ranges::count_if(
+      members_, [&](Identity member) { return !std::ranges::binary_search(members, member); });
   members_ = std::move(members);
   written_off_.clear();
   Rewire();
@@ -160,7 +162,7 @@ std::vector<Reading> Detector::Readings() const {
   std::vector<Reading> readings;
   readings.reserve(contacts_.size());
   for (const auto& [peer, contact] : contacts_) {
-    readings.push_back({peer, clock_ - contact.answered, contact.round_trip});
+    readings.push_back({peer, Doubted(contact), contact.round_trip});
   }
   return readings;
 }

@@ -24,7 +24,7 @@ struct DetectorOptions {
 // What a worker knows of one of its neighbours.
 struct Reading {
   Identity peer;
-  absl::Duration silence;
+  bool doubted = false;  // It has been silent for half the failure timeout.
   std::optional<absl::Duration> round_trip;
 };
 
@@ -63,6 +63,9 @@ class Detector {
   bool Flushed() const;
   // Whether `worker` is known to be lost or to have left.
   bool IsGone(Identity worker) const;
+  const std::vector<Identity>& members() const { return members_; }
+  // How many members SetMembers has left out so far.
+  size_t departures() const { return departures_; }
   const News& news() const { return news_; }
   std::vector<Reading> Readings() const;
 
@@ -103,6 +106,7 @@ class Detector {
   const Identity self_;
   const DetectorOptions options_;
   std::vector<Identity> members_;
+  size_t departures_ = 0;
   std::map<Identity, Contact> contacts_;  // The neighbours.
   bool rewire_ = false;
   std::set<Identity> written_off_;  // Verdicts that were not spread.

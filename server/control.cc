@@ -4,7 +4,6 @@
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
-#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -135,6 +134,8 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   }
 
   std::vector<int> Late(GroupId group, Sequence call, const std::vector<int>& members) override;
+  std::map<int, Sequence> Progress(GroupId group, const std::vector<int>& members) override;
+  Survey Look() override;
 
  private:
   grpc::Status Handle(const v1::HelloRequest& request, v1::HelloResponse& response) override {
@@ -214,7 +215,8 @@ void GrpcControl::Send(const Probe& probe) {
     });
   };
   // The detector does the timing, and a deadline would wake gRPC's timer thread for each probe.
-  board_->caller().Call(CardOf(probe.to.rank).address, &Caller::Stub::AsyncProbe, Pack(probe), absl::InfiniteDuration(), then);
+  board_->caller().Call(CardOf(probe.to.rank).address, &Caller::Stub::AsyncProbe, Pack(probe),
+                        absl::InfiniteDuration(), then);
 }
 
 void GrpcControl::Report(const Notice& notice) {
@@ -257,11 +259,19 @@ bool GrpcControl::IsGone(Identity worker) {
 
 // One that does not answer is not late: if it is frozen, the probes will say so.
 std::vector<int> GrpcControl::Late(GroupId group, Sequence call, const std::vector<int>& members) {
+  std::vector<int> late;
+  for (const auto& [rank, begun] : Progress(group, members)) {
+    if (begun < call) late.push_back(rank);
+  }
+  return late;
+}
+
+std::map<int, Sequence> GrpcControl::Progress(GroupId group, const std::vector<int>& members) {
   struct Poll {
     std::mutex mutex;
     std::condition_variable answered;
     size_t answers = 0;
-    std::set<int> late;
+    std::map<int, Sequence> begun;
   };
   const auto poll = std::make_shared<Poll>();
   v1::ProgressRequest request;
@@ -272,9 +282,9 @@ std::vector<int> GrpcControl::Late(GroupId group, Sequence call, const std::vect
     ++asked;
     board_->caller().Call(
         CardOf(Rank{rank}).address, &Caller::Stub::AsyncProgress, request, kProgressLimit,
-        [poll, rank, call](const grpc::Status& status, const v1::ProgressResponse& response) {
+        [poll, rank](const grpc::Status& status, const v1::ProgressResponse& response) {
           const std::lock_guard lock(poll->mutex);
-          if (status.ok() && Sequence{response.begun()} < call) poll->late.insert(rank);
+          if (status.ok()) poll->begun[rank] = Sequence{response.begun()};
           ++poll->answers;
           poll->answered.notify_one();
         });
@@ -282,7 +292,42 @@ std::vector<int> GrpcControl::Late(GroupId group, Sequence call, const std::vect
   std::unique_lock lock(poll->mutex);
   poll->answered.wait_for(lock, absl::ToChronoNanoseconds(kProgressLimit),
                           [&] { return poll->answers == asked; });
-  return {poll->late.begin(), poll->late.end()};
+  return poll->begun;
+}
+
+Survey GrpcControl::Look() {
+  using Health = Survey::Health;
+  Survey survey;
+  for (int rank = 0; IsInJob(rank); ++rank) {
+    const bool is_coming = joiner_.IsGathering(rank);
+    survey.ranks.push_back(
+        {rank, CardOf(Rank{rank}).address, is_coming ? Health::kUnprobed : Health::kAbsent});
+  }
+  survey.ranks[settings_.rank].health = Health::kOk;
+  monitor_.Use([&](Detector& detector, absl::Duration) {
+    survey.losses = detector.departures();
+    for (const Identity& member : detector.members()) {
+      if (!IsInJob(ToInt(member.rank))) continue;
+      Survey::Entry& entry = survey.ranks[ToInt(member.rank)];
+      const Notice* fate = detector.news().FateOf(member);
+      if (fate != nullptr && fate->kind == Notice::Kind::kLeft) {
+        entry.health = Health::kFinished;
+      } else if (detector.IsGone(member)) {
+        entry.health = Health::kLost;
+        if (fate != nullptr) entry.note = fate->body;
+        if (fate != nullptr) ++survey.losses;
+      } else if (member != self_) {
+        entry.health = Health::kUnprobed;
+      }
+    }
+    for (const Reading& reading : detector.Readings()) {
+      if (!IsInJob(ToInt(reading.peer.rank)) || detector.IsGone(reading.peer)) continue;
+      Survey::Entry& entry = survey.ranks[ToInt(reading.peer.rank)];
+      entry.round_trip = reading.round_trip;
+      entry.health = reading.doubted ? Health::kSilent : Health::kOk;
+    }
+  });
+  return survey;
 }
 
 }  // namespace

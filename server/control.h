@@ -13,6 +13,7 @@
 #include "collectives/waiter.h"
 #include "health/ids.h"
 #include "server/settings.h"
+#include "server/survey.h"
 
 namespace grpc {
 class Service;
@@ -110,6 +111,10 @@ class Control {
 
   // Asks which of `members` have not begun `call`, and waits a second at most for the answers.
   virtual std::vector<int> Late(GroupId group, Sequence call, const std::vector<int>& members) = 0;
+  // The same question: the last call that each other member has begun, if it answers.
+  virtual std::map<int, Sequence> Progress(GroupId group, const std::vector<int>& members) = 0;
+
+  virtual Survey Look() = 0;
 };
 
 }  // namespace ringmend

@@ -260,6 +260,11 @@ void Joiner::SayFarewell(Caller& caller, const absl::Status& cause) {
   landed.wait_for(absl::ToChronoNanoseconds(kFarewellLimit));
 }
 
+bool Joiner::IsGathering(int rank) {
+  const std::lock_guard lock(mutex_);
+  return members_.empty() && cards_.contains(rank);
+}
+
 void Joiner::SetMembers(const std::vector<Card>& members) {
   const std::lock_guard lock(mutex_);
   members_ = members;

@@ -31,6 +31,9 @@ class Joiner {
 
   absl::StatusOr<std::vector<Card>> Run(Switchboard& board, Waiter& waiter);
 
+  // Whether the job is still forming, and `rank` has turned up for it.
+  bool IsGathering(int rank);
+
   // Whom a replacement is told about.
   void SetMembers(const std::vector<Card>& members);
 

@@ -127,9 +127,19 @@ Placement Mesh::Place(const Members& members, const std::vector<Card>& cards) co
 absl::StatusOr<std::unique_ptr<Link>> Mesh::Open(Control& control, const Card& peer,
                                                  uint64_t channel, Waiter& waiter) {
   control.Watch(peer.rank);
-  if (card_.rank < peer.rank) {
-    return Dial(control, peer, {channel, settings_.rank, peer.secret}, waiter);
+  auto link = card_.rank < peer.rank
+                  ? Dial(control, peer, {channel, settings_.rank, peer.secret}, waiter)
+                  : Await(peer, channel, waiter);
+  if (link.ok() && std::cmp_less(ToInt(peer.rank), traffic_.size())) {
+    Traffic& traffic = traffic_[ToInt(peer.rank)];
+    traffic.link = (*link)->kind();
+    (*link)->slept = &traffic.slept;
   }
+  return link;
+}
+
+absl::StatusOr<std::unique_ptr<Link>> Mesh::Await(const Card& peer, uint64_t channel,
+                                                  Waiter& waiter) {
   std::unique_ptr<Link> link;
   RINGMEND_TRY(crowd_.Await(waiter, [&] {
     absl::MutexLock lock(&mutex_);

@@ -2,6 +2,7 @@
 // other until a call asks for it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -22,7 +23,15 @@ namespace ringmend {
 // Thread-safe, once Listen has returned.
 class Mesh {
  public:
-  explicit Mesh(const Settings& settings) : settings_(settings) {}
+  // With one peer.
+  struct Traffic {
+    std::atomic<const char*> link = "";  // The kind of the last one that was opened.
+    std::atomic<int64_t> slept = 0;      // See Link.
+  };
+
+  explicit Mesh(const Settings& settings) : settings_(settings), traffic_(settings.peers.size()) {}
+
+  const Traffic& traffic(int rank) const { return traffic_[rank]; }
 
   // Opens the sockets that the `transport` setting needs, and fills in the card. After an error
   // the card is still good for all other transports.
@@ -51,8 +60,10 @@ class Mesh {
 
  private:
   bool UsesShm() const;
+  absl::StatusOr<std::unique_ptr<Link>> Await(const Card& peer, uint64_t channel, Waiter& waiter);
 
   const Settings& settings_;
+  std::vector<Traffic> traffic_;  // By rank.
   Card card_;
   Crowd crowd_;
 

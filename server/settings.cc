@@ -98,9 +98,10 @@ absl::Status ParsePeers(absl::string_view text, Settings& settings) {
   return absl::OkStatus();
 }
 
-absl::Status ParseListen(absl::string_view text, Settings& settings) {
+template <std::string Settings::*kField>
+absl::Status ParseHostPort(absl::string_view text, Settings& settings) {
   const absl::StatusOr<Address> address = ParseAddress(text);
-  if (address.ok()) settings.listen = address->ToString();
+  if (address.ok()) settings.*kField = address->ToString();
   return address.status();
 }
 
@@ -156,6 +157,11 @@ std::string ShowText(const Settings& settings) {
 template <std::string Settings::*kField>
 constexpr Codec kPemFile = {ParsePemFile<kField>, ShowText<kField>};
 
+absl::Status ParseTraceDir(absl::string_view text, Settings& settings) {
+  settings.trace_dir = std::string(text);
+  return absl::OkStatus();
+}
+
 absl::Status ParseInsecure(absl::string_view text, Settings& settings) {
   if (absl::SimpleAtob(text, &settings.insecure)) return absl::OkStatus();
   return Invalid(Quoted(text), " is neither true nor false");
@@ -196,7 +202,7 @@ constexpr std::array kTable = {
           {ParseNothing, ShowNothing}},
     Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
           Scope::kWorker,
-          {ParseListen, ShowText<&Settings::listen>}},
+          {ParseHostPort<&Settings::listen>, ShowText<&Settings::listen>}},
     Entry{{"on-failure", "MODE", "abort", "What a lost worker means: abort or continue", false},
           Scope::kJob,
           kChoice<OnFailure, &Settings::on_failure, kOnFailureNames>},
@@ -236,6 +242,13 @@ constexpr std::array kTable = {
     Entry{{"insecure", "", "false", "Listen beyond loopback with no token or mutual TLS", false},
           Scope::kWorker,
           {ParseInsecure, ShowInsecure}},
+    Entry{{"metrics", "HOST:PORT", "", "Serve Prometheus here; run adds the local rank to PORT",
+           false},
+          Scope::kProcess,
+          {ParseHostPort<&Settings::metrics>, ShowText<&Settings::metrics>}},
+    Entry{{"trace-dir", "PATH", "", "Folder for a trace of the last calls, when one fails", false},
+          Scope::kProcess,
+          {ParseTraceDir, ShowText<&Settings::trace_dir>}},
 };
 
 const Entry* Find(absl::string_view name) {

@@ -37,6 +37,8 @@ struct Settings {
   std::string tls_key;
   std::string tls_ca;
   bool insecure = false;
+  std::string metrics;  // HOST:PORT, or empty for none.
+  std::string trace_dir;
   std::shared_ptr<void> reservation;  // Keeps the port of `listen` free, if it was not given.
 };
 

@@ -15,6 +15,7 @@
 #include "server/gpus.h"
 #include "server/matchbox.h"
 #include "server/mesh.h"
+#include "server/recorder.h"
 #include "server/settings.h"
 
 namespace ringmend {
@@ -25,6 +26,7 @@ struct Site {
 
   const Settings settings;
   Mesh mesh{settings};
+  Recorder recorder{settings};
   Crowd crowd;  // Is nudged by every letter, finish and failure.
   Matchbox matchbox;
   Finishes finishes;
@@ -40,6 +42,7 @@ struct Site {
 // Thread-safe. Its worker must outlive it.
 class Team {
  public:
+  explicit Team(Site& site) : recorder_(site.recorder) {}
   virtual ~Team() = default;
 
   virtual GroupId id() const = 0;
@@ -47,7 +50,7 @@ class Team {
 
   // Runs a call that CheckCall accepts, on the calling thread. Collectives run one at a time;
   // transfers run beside them and beside each other.
-  virtual absl::StatusOr<Outcome> Run(const Call& call, Pager* pager) = 0;
+  absl::StatusOr<Outcome> Run(const Call& call, Pager* pager);
 
   // The rest is for the worker.
 
@@ -64,6 +67,11 @@ class Team {
   virtual Sequence completed() const = 0;
   // "all_reduce (call 7)" while one is pending, and otherwise empty.
   virtual std::string Pending() const = 0;
+
+ private:
+  virtual absl::StatusOr<Outcome> Perform(const Call& call, Pager* pager) = 0;
+
+  Recorder& recorder_;
 };
 
 }  // namespace ringmend

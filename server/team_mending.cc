@@ -46,7 +46,8 @@ bool CanRunAmong(const Call& call, const Members& issued, const Members& members
 }  // namespace
 
 MendingTeam::MendingTeam(Site& site)
-    : site_(site),
+    : Team(site),
+      site_(site),
       council_(site.settings, *site.control, site.mesh.card(), site.cards, waiter_),
       admitted_(council_.Use([](Membership& machine) { return machine.newcomer() == nullptr; })),
       last_view_(council_.Use([](Membership& machine) { return machine.view(); })) {
@@ -72,7 +73,7 @@ absl::Status MendingTeam::Refusal(const Call& call) const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Outcome> MendingTeam::Run(const Call& call, Pager* pager) {
+absl::StatusOr<Outcome> MendingTeam::Perform(const Call& call, Pager* pager) {
   const std::lock_guard lock(running_);
   if (waiter_.aborted()) return waiter_.status();
   RINGMEND_TRY(Refusal(call));

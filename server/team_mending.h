@@ -26,7 +26,7 @@ class MendingTeam final : public Team {
   GroupId id() const override { return {}; }
   // Those of the last call.
   Members members() const override;
-  absl::StatusOr<Outcome> Run(const Call& call, Pager* pager) override;
+  absl::StatusOr<Outcome> Perform(const Call& call, Pager* pager) override;
   absl::Status Prove() override;
   // The council must then be told to leave.
   void Abort(const absl::Status& cause) override { waiter_.Abort(cause); }

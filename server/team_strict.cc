@@ -16,7 +16,8 @@ constexpr absl::Duration kNewsPatience = absl::Milliseconds(100);
 }  // namespace
 
 StrictTeam::StrictTeam(Site& site, GroupId id, Members members)
-    : site_(site),
+    : Team(site),
+      site_(site),
       id_(id),
       members_(std::move(members)),
       waiter_([this](absl::Duration waited) { return Oversee(waited); }),
@@ -30,7 +31,7 @@ std::unique_ptr<HostCommunicator> StrictTeam::NewCommunicator(const Members& mem
   return std::make_unique<HostCommunicator>(site_.mesh.Place(members, site_.cards), open, waiter);
 }
 
-absl::StatusOr<Outcome> StrictTeam::Run(const Call& call, Pager* pager) {
+absl::StatusOr<Outcome> StrictTeam::Perform(const Call& call, Pager* pager) {
   if (OnGpu(call)) RINGMEND_TRY(site_.gpus.Admit(call));
   if (IsTransfer(call.verb)) return Transfer(call, pager);
   const std::lock_guard lock(running_);

@@ -22,7 +22,7 @@ class StrictTeam final : public Team {
 
   GroupId id() const override { return id_; }
   Members members() const override { return members_; }
-  absl::StatusOr<Outcome> Run(const Call& call, Pager* pager) override;
+  absl::StatusOr<Outcome> Perform(const Call& call, Pager* pager) override;
   absl::Status Prove() override;
   void Abort(const absl::Status& cause) override;
   void Nudge() override { waiter_.Nudge(); }

@@ -42,15 +42,19 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(Settings settings,
   std::unique_ptr<Worker> worker(new Worker(std::move(settings)));
   Site& site = worker->site_;
   const absl::Status listening = site.mesh.Listen();
+  std::vector<grpc::Service*> served = services;
+  served.push_back(worker->inspector_->service());
   // An address that cannot be bound is better explained by this.
-  auto control = Control::Start(site.settings, site.mesh.card(), *worker, services);
+  auto control = Control::Start(site.settings, site.mesh.card(), *worker, served);
   if (!control.ok()) return control.status();
   site.control = *std::move(control);
   RINGMEND_TRY(listening);
+  RINGMEND_TRY(worker->inspector_->Start());
   return worker;
 }
 
 Worker::~Worker() {
+  inspector_->Stop();
   std::map<GroupId, std::shared_ptr<Team>> teams;
   {
     absl::MutexLock lock(&mutex_);
@@ -162,6 +166,17 @@ absl::Status Worker::failure() const {
 std::shared_ptr<MendingTeam> Worker::mending() const {
   absl::MutexLock lock(&mutex_);
   return mending_;
+}
+
+Glimpse Worker::TakeGlimpse() const {
+  Glimpse glimpse{.failure = failure()};
+  if (const std::shared_ptr<MendingTeam> team = mending()) {
+    glimpse.epoch = team->council().Use([](Membership& machine) { return machine.view()->epoch; });
+  }
+  absl::MutexLock lock(&mutex_);
+  glimpse.gone = gone_;
+  for (const auto& [id, team] : teams_) glimpse.teams.push_back(team);
+  return glimpse;
 }
 
 void Worker::FailJob(const absl::Status& cause) {

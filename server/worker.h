@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/control.h"
+#include "server/inspector.h"
 #include "server/settings.h"
 #include "server/team.h"
 
@@ -54,6 +55,7 @@ class Worker final : private Control::Listener {
   std::shared_ptr<Team> AddTeam(GroupId id, Members members) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailJob(const absl::Status& cause);
   std::shared_ptr<MendingTeam> mending() const;
+  Glimpse TakeGlimpse() const;
 
   void OnLost(Rank rank, const absl::Status& cause) override;
   void OnFinished(Rank rank, const Finish& finish) override;
@@ -63,6 +65,8 @@ class Worker final : private Control::Listener {
   Sequence Begun(GroupId group) override;
 
   Site site_;
+  const std::unique_ptr<Inspector> inspector_ =
+      Inspector::Make(site_, [this] { return TakeGlimpse(); });
   Waiter joining_;
 
   mutable absl::Mutex mutex_;

@@ -93,14 +93,23 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
 
 std::string Job::SocketOf(int rank) const { return absl::StrCat("@ringmend-", id_, "-", rank); }
 
+Environment Job::EnvironmentOf(int rank) const {
+  Environment environment = environment_;
+  if (absl::StatusOr<Address> metrics = ParseAddress(settings_.metrics); metrics.ok()) {
+    metrics->port += rank - first_rank();
+    environment[VariableOf("metrics")] = metrics->ToString();
+  }
+  return environment;
+}
+
 SpawnOptions Job::Daemon(int rank) const {
   return {.command = {OwnExecutable(), "worker", "--rank", absl::StrCat(rank), "--peers", peers_,
                       "--socket", SocketOf(rank)},
-          .environment = environment_};
+          .environment = EnvironmentOf(rank)};
 }
 
 SpawnOptions Job::Trainer(int rank) const {
-  Environment environment = environment_;
+  Environment environment = EnvironmentOf(rank);
   if (options_.embedded) {
     environment[VariableOf("peers")] = peers_;
   } else {

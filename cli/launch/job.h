@@ -32,6 +32,7 @@ class Job {
  private:
   Job() = default;
   absl::Status Place(SettingTexts& texts);
+  Environment EnvironmentOf(int rank) const;
   std::string SocketOf(int rank) const;
 
   LaunchOptions options_;

@@ -158,6 +158,10 @@ class Supervisor {
 };
 
 void Supervisor::Run() {
+  // A token that was drawn for the job is known to no one, so no one could ask.
+  if (!job_.settings().token.empty()) {
+    relay_.Say("to see how the job is doing: ringmend status " + job_.settings().listen);
+  }
   absl::Status started;
   for (int i = 0; i < job_.options().ranks && started.ok(); ++i) {
     started = StartRank(job_.first_rank() + i);

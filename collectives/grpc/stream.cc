@@ -71,6 +71,8 @@ class Stream::Handle final : public Link {
     return true;
   }
 
+  const char* kind() const override { return "grpc"; }
+
   bool Broken() override {
     const std::lock_guard lock(stream_->mutex_);
     return stream_->ended_;

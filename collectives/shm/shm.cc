@@ -91,6 +91,8 @@ class ShmLink final : public Link {
     return true;
   }
 
+  const char* kind() const override { return "shm"; }
+
   bool Broken() override { return ended_ || corrupt_; }
 
   std::optional<pollfd> Arm(Interest interest) override {

@@ -56,6 +56,8 @@ class TcpLink final : public Link {
     return view.size();
   }
 
+  const char* kind() const override { return "tcp"; }
+
   bool Broken() override { return broken_; }
 
   std::optional<pollfd> Arm(Interest interest) override {

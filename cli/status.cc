@@ -1,0 +1,208 @@
+#include "cli/status.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "collectives/errors.h"
+#include "ringmend/v1/status.grpc.pb.h"
+#include "server/access.h"
+#include "server/address.h"
+#include "server/cluster.h"
+
+namespace ringmend {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Stub = v1::Inspection::Stub;
+using Member = v1::StatusResponse::Member;
+using Group = v1::StatusResponse::Group;
+
+// The worker itself waits a second for its peers.
+constexpr absl::Duration kAnswerLimit = absl::Seconds(5);
+constexpr absl::Duration kWatchInterval = absl::Seconds(1);
+constexpr size_t kMostPeersTried = 4;
+
+std::vector<int> Ranks(const google::protobuf::RepeatedField<int32_t>& field) {
+  return {field.begin(), field.end()};
+}
+
+std::string AsJson(const v1::StatusResponse& status) {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  Json json = {{"rank", status.rank()},   {"release", status.release()},
+               {"state", status.state()}, {"failure", or_null(status.failure())},
+               {"epoch", status.epoch()}, {"members", Json::array()},
+               {"groups", Json::array()}};
+  for (const Member& member : status.members()) {
+    json["members"].push_back(
+        {{"rank", member.rank()},
+         {"address", member.address()},
+         {"task", or_null(member.task())},
+         {"health", member.health()},
+         {"note", or_null(member.note())},
+         {"round_trip_seconds",
+          member.has_round_trip_seconds() ? Json(member.round_trip_seconds()) : Json()},
+         {"link", or_null(member.link())}});
+  }
+  for (const Group& group : status.groups()) {
+    json["groups"].push_back({{"id", absl::StrCat(absl::Hex(group.id()))},
+                              {"members", Ranks(group.members())},
+                              {"completed", group.completed()},
+                              {"pending", or_null(group.pending())},
+                              {"latest", group.latest()},
+                              {"late", Ranks(group.late())},
+                              {"unanswered", Ranks(group.unanswered())}});
+  }
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+// Draws a status for people. Text that comes from the worker cannot steer their terminal.
+class Page {
+ public:
+  explicit Page(bool colour) : colour_(colour) {}
+
+  std::string Draw(const v1::StatusResponse& status) const {
+    std::string text =
+        absl::StrFormat("rank %d is %s, in epoch %d (Ringmend %s)\n", status.rank(),
+                        Plain(status.state()), status.epoch(), Plain(status.release()));
+    if (!status.failure().empty()) text += Paint(kRed, Plain(status.failure())) + "\n";
+    size_t width = absl::string_view("ADDRESS").size();
+    for (const Member& member : status.members()) width = std::max(width, Place(member).size());
+    absl::StrAppendFormat(&text, "\nRANK  %-*s  HEALTH    ROUND TRIP  LINK\n", width, "ADDRESS");
+    for (const Member& member : status.members()) text += Row(member, width);
+    for (const Group& group : status.groups()) text += Describe(group);
+    return text;
+  }
+
+ private:
+  static constexpr int kRed = 31;
+  static constexpr int kGreen = 32;
+  static constexpr int kYellow = 33;
+
+  static std::string Plain(std::string text) {
+    std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
+    return text;
+  }
+
+  static std::string Place(const Member& member) {
+    return Plain(member.task().empty() ? member.address() : member.address() + " " + member.task());
+  }
+
+  std::string Paint(int colour, const std::string& text) const {
+    return colour_ ? absl::StrFormat("\x1b[%dm%s\x1b[0m", colour, text) : text;
+  }
+
+  std::string Row(const Member& member, size_t width) const {
+    const std::string& health = member.health();
+    const int colour = health == "lost"                           ? kRed
+                       : health == "silent" || health == "absent" ? kYellow
+                                                                  : kGreen;
+    const std::string row =
+        absl::StrFormat("%4d  %-*s  %s  %10s  %-4s  %s", member.rank(), width, Place(member),
+                        Paint(colour, absl::StrFormat("%-8s", Plain(health))),
+                        member.has_round_trip_seconds()
+                            ? absl::StrFormat("%.2f ms", member.round_trip_seconds() * 1e3)
+                            : "-",
+                        member.link().empty() ? "-" : Plain(member.link()), Plain(member.note()));
+    return absl::StrCat(absl::StripTrailingAsciiWhitespace(row), "\n");
+  }
+
+  std::string Describe(const Group& group) const {
+    std::string text = absl::StrFormat("\ngroup %x, of %s: completed call %d\n", group.id(),
+                                       NameRanks(Ranks(group.members())), group.completed());
+    if (!group.pending().empty()) text += "  pending: " + Plain(group.pending()) + "\n";
+    if (!group.late().empty()) {
+      text += Paint(kYellow, absl::StrCat("  late for call ", group.latest(), ": ",
+                                          NameRanks(Ranks(group.late())))) +
+              "\n";
+    }
+    if (!group.unanswered().empty()) {
+      text += Paint(kYellow, "  no answer: " + NameRanks(Ranks(group.unanswered()))) + "\n";
+    }
+    return text;
+  }
+
+  const bool colour_;
+};
+
+absl::StatusOr<std::vector<std::string>> Candidates(const std::string& address,
+                                                    const SettingTexts& texts) {
+  if (!address.empty()) {
+    const absl::StatusOr<Address> parsed = ParseAddress(address);
+    if (!parsed.ok()) return parsed.status();
+    return std::vector{parsed->ToString()};
+  }
+  absl::StatusOr<Place> place = FindPlace(texts);
+  if (!place.ok()) return place.status();
+  if (place->peers.empty()) {
+    return absl::InvalidArgumentError("give a worker's HOST:PORT, or --peers or --cluster");
+  }
+  place->peers.resize(std::min(place->peers.size(), kMostPeersTried));
+  return place->peers;
+}
+
+// Asks each of `addresses` until one answers, which then comes first.
+template <typename Request, typename Response>
+absl::Status Ask(const Settings& settings, std::vector<std::string>& addresses,
+                 grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                 Response& response) {
+  std::string problems;
+  for (std::string& address : addresses) {
+    grpc::ClientContext context;
+    Sign(settings, context);
+    context.set_deadline(absl::ToChronoTime(absl::Now() + kAnswerLimit));
+    Stub stub(MakeChannel(settings, address));
+    const grpc::Status status = (stub.*method)(&context, {}, &response);
+    if (status.ok()) {
+      address.swap(addresses.front());
+      return absl::OkStatus();
+    }
+    absl::StrAppend(&problems, problems.empty() ? "" : "; ", address, ": ", Explain(status),
+                    status.error_code() == grpc::UNAUTHENTICATED
+                        ? " (set RINGMEND_TOKEN or --token-file)"
+                        : "");
+  }
+  return absl::UnavailableError(problems);
+}
+
+absl::Status SaveTrace(const Settings& settings, std::vector<std::string>& addresses,
+                       const std::string& path) {
+  v1::TraceResponse trace;
+  RINGMEND_TRY(Ask(settings, addresses, &Stub::Trace, trace));
+  std::ofstream file(path);
+  file << trace.json() << std::flush;
+  return file ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path);
+}
+
+}  // namespace
+
+absl::Status ShowStatus(const StatusOptions& options) {
+  const SettingTexts texts = WithEnvironment(options.settings);
+  const absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
+  if (!settings.ok()) return settings.status();
+  absl::StatusOr<std::vector<std::string>> addresses = Candidates(options.address, texts);
+  if (!addresses.ok()) return addresses.status();
+  if (!options.trace.empty()) return SaveTrace(*settings, *addresses, options.trace);
+
+  const bool is_terminal = isatty(STDOUT_FILENO) != 0;
+  const Page page(is_terminal && std::getenv("NO_COLOR") == nullptr);
+  for (;; absl::SleepFor(kWatchInterval)) {
+    v1::StatusResponse status;
+    RINGMEND_TRY(Ask(*settings, *addresses, &Stub::Status, status));
+    if (options.watch && !options.json) std::cout << (is_terminal ? "\x1b[H\x1b[2J" : "\n");
+    std::cout << (options.json ? AsJson(status) : page.Draw(status)) << std::flush;
+    if (!options.watch || !std::cout) return absl::OkStatus();
+  }
+}
+
+}  // namespace ringmend
