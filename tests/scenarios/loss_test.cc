@@ -130,21 +130,24 @@ INSTANTIATE_TEST_SUITE_P(, Loss, kBothHostings, testing::PrintToStringParamName(
 
 using Freeze = testing::TestWithParam<std::string>;  // The transport.
 
-// The daemon wakes in the middle of a call whose buffer its trainer has taken back.
+// The daemon wakes to find the data of a call whose buffer its trainer has taken back.
 TEST_P(Freeze, OfADaemonLeavesAReturnedBufferAlone) {
   SettingTexts settings = kQuickVerdicts;
   settings["transport"] = GetParam();
-  Cluster job({.ranks = 3, .settings = settings});
-  job.Start({"init", "watch", "allreduce shape=4000000 op=max shared forever"});
-  ASSERT_TRUE(job.AllPrint("under way"));
+  Cluster job({.ranks = 2, .settings = settings});
+  job.Start({"init", "0: pause", "1: watch", "broadcast shape=4000000 shared async", "wait"});
+  ASSERT_TRUE(job.trainer(0).Prints("paused"));
+  ASSERT_TRUE(job.trainer(1).Prints("done: broadcast"));
+  absl::SleepFor(absl::Milliseconds(300));  // Nothing shows when the call reaches the daemon.
   job.daemon(1).Freeze();
-  ASSERT_TRUE(job.AllPrint("paused"));
+  job.trainer(0).Signal(SIGUSR1);
+  EXPECT_TRUE(job.OthersLose(1));
+  ASSERT_TRUE(job.trainer(1).Prints("paused"));
   EXPECT_TRUE(job.trainer(1).Prints("failed: ABORTED"));
   job.daemon(1).Thaw();
   EXPECT_TRUE(job.daemon(1).Wait());
-  for (int rank = 0; rank < job.size(); ++rank) job.trainer(rank).Signal(SIGUSR1);
-  EXPECT_TRUE(job.AllPrint("untouched"));
-  EXPECT_TRUE(job.OthersLose(1));
+  job.trainer(1).Signal(SIGUSR1);
+  EXPECT_TRUE(job.trainer(1).Prints("untouched"));
 }
 
 INSTANTIATE_TEST_SUITE_P(, Freeze, testing::Values("shm", "tcp", "grpc"),

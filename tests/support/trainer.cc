@@ -281,9 +281,10 @@ void Script::AfterFailure() {
   if (watch_) {
     const Tensor& tensor = buffers_.back().tensor();
     const std::span bytes(static_cast<char*>(tensor.data), BytesOf(tensor));
-    std::ranges::fill(bytes, 'x');
+    // As floats these bytes are tiny, so adding anything to them shows.
+    std::ranges::fill(bytes, 1);
     RunLocal(Step("pause"));
-    Print(std::ranges::count(bytes, 'x') == std::ssize(bytes) ? "untouched" : "overwritten");
+    Print(std::ranges::count(bytes, 1) == std::ssize(bytes) ? "untouched" : "overwritten");
   }
   Print("later: " + Explain(group_->Barrier().status()));
 }
