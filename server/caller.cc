@@ -10,10 +10,10 @@ Caller::Attempt::Attempt(Caller& owner, std::string to, absl::Duration limit)
     : caller(owner), address(std::move(to)), stub(owner.StubFor(address)) {
   Sign(caller.settings_, context);
   if (limit != absl::InfiniteDuration()) {
-  context.set_deadline(
-      gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                   gpr_time_from_nanos(absl::ToInt64Nanoseconds(limit), GPR_TIMESPAN)));
-}
+    context.set_deadline(
+        gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                     gpr_time_from_nanos(absl::ToInt64Nanoseconds(limit), GPR_TIMESPAN)));
+  }
   caller.attempts_.insert(this);
 }
 

@@ -79,7 +79,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
   grpc::ByteBuffer arriving_;
 
   std::mutex mutex_;
-  std::unique_ptr<GrpcCall> call_;  // Dropped at the end, as a server cannot stop while it has a call.
+  std::unique_ptr<GrpcCall>
+      call_;  // Dropped at the end, as a server cannot stop while it has a call.
   std::function<void(Stream*)> on_end_;
   bool may_write_ = false;  // The call has started, and no write is in flight.
   bool closed_ = false;     // The link was destroyed.
