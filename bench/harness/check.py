@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
+from harness.mending import check_sync, check_training
 from harness.network import check_network
 from harness.processes import PATIENCE, BenchError, Processes
 from harness.text import (
@@ -167,6 +168,9 @@ def main() -> None:
     add(check_idle, seconds=10)
     add(check_scale).add_argument("--transport", choices=["shm", "tcp", "grpc"], default="tcp")
     add(check_network, seconds=5)
+    add(check_sync)
+    training = add(check_training, steps=10000, interval=10)
+    training.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves")
 
     arguments = vars(parser.parse_args())
     try:

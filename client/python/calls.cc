@@ -56,6 +56,9 @@ auto Issue(Group& group, Request& request) {
       return call(&Group::Send, &Group::SendAsync, x, peer, tag);
     case Verb::kRecv:
       return call(&Group::Recv, &Group::RecvAsync, x, peer, tag);
+    case Verb::kSync:
+      if constexpr (!kAsync) return group.Sync(std::move(x), options);
+      break;
     case Verb::kBarrier:
       break;
   }
@@ -134,7 +137,8 @@ nb::object Run(Group& group, Verb verb, nb::handle out, nb::handle x, std::strin
                   .peer = peer,
                   .tag = tag,
                   .options = OptionsWith(timeout_seconds)};
-  if (!async_op) return nb::cast(Await([&] { return Issue<false>(group, request); }));
+  if (!async_op || verb == Verb::kSync)
+    return nb::cast(Await([&] { return Issue<false>(group, request); }));
 
   // Starting a call waits for no one. Keeping the GIL saves queueing for it behind other threads.
   Work work = Issue<true>(group, request);

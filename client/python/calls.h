@@ -22,6 +22,7 @@ enum class Verb : uint8_t {
   kScatter,
   kAllToAll,
   kBarrier,
+  kSync,
   kSend,
   kRecv,
 };

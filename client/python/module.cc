@@ -75,6 +75,7 @@ void BindGroup(nb::module_& module) {
       .value("SCATTER", Verb::kScatter)
       .value("ALL_TO_ALL", Verb::kAllToAll)
       .value("BARRIER", Verb::kBarrier)
+      .value("SYNC", Verb::kSync)
       .value("SEND", Verb::kSend)
       .value("RECV", Verb::kRecv);
 
@@ -83,6 +84,7 @@ void BindGroup(nb::module_& module) {
       .def_prop_ro("members", [](const Group& group) { return AsList(group.members()); })
       .def_prop_ro("index", &Group::index)
       .def_prop_ro("size", &Group::size)
+      .def_prop_ro("continues", &Group::continues)
       .def("run", &Run, "verb"_a, "out"_a.none(), "x"_a.none(), "op"_a, "peer"_a, "tag"_a,
            "timeout"_a.none(), "async_op"_a)
       .def("subgroup",

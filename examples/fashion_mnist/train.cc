@@ -2,6 +2,7 @@
 // gradients, so that every rank makes the same update.
 //
 //   ringmend run -n 4 -- fashion_mnist --epochs 2
+//   ringmend run -n 4 --on-failure continue --respawn 1 -- fashion_mnist
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -34,6 +35,12 @@ absl::Status Train(ringmend::Group& group, const Dataset& data, Weights& weights
   Weights gradient;
   float recent_loss = 0;
   for (size_t step = 0; step < steps; ++step) {
+    // A replacement learns the weights and the step here. For all others it is a barrier.
+    const auto synced = group.Sync({View(absl::MakeSpan(weights)),
+                                    {&step, ringmend::DTypeOf<size_t>(), {1}},
+                                    View({&recent_loss, 1})});
+    if (!synced.ok()) return synced.status();
+
     gradient.assign(weights.size(), 0);
     std::array<float, 2> totals{};
     auto& [loss, examples] = totals;

@@ -6,12 +6,13 @@ import atexit
 import operator
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from ringmend import _core
 from ringmend._core import Outcome, Verb, Work
 from ringmend._errors import Error, TimeoutError
+from ringmend._state import State
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -76,6 +77,11 @@ class Group:
     def size(self) -> int:
         """The number of members."""
         return self._native.size
+
+    @property
+    def continues(self) -> bool:
+        """Whether on-failure is "continue". Then `members` is that of the latest outcome."""
+        return self._native.continues
 
     @overload
     def all_reduce(self, x: Arrays, op: Op = "sum", **how: Unpack[_Now]) -> Outcome: ...
@@ -237,6 +243,17 @@ class Group:
         """Fills `x` from rank `source`, or from any. The outcome's one member is the sender."""
         peer = _core.ANY_RANK if source is None else source
         return self._run(Verb.RECV, None, x, "sum", peer, tag, timeout, async_op)
+
+    def sync(self, state: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
+        """Admits the replacements that are waiting, and is their first call.
+
+        `state` holds arrays and numbers. A replacement's arrays are filled in place with those of
+        the longest-standing member, and the result has that member's numbers. For everyone else it
+        is a barrier, and the result is their own state.
+        """
+        packed = State(state)
+        self._run(Verb.SYNC, None, packed.arrays, "sum", 0, 0, timeout, False)
+        return packed.result()
 
     def subgroup(self, ranks: Iterable[int]) -> Group:
         """A group of some members, with its own order of calls. Only `ranks` call this."""

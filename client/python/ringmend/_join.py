@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import warnings
 from datetime import timedelta
 
 from ringmend import _core
@@ -15,7 +16,7 @@ def init(**settings: object) -> Group:
     Durations are seconds. One that is left out, or None, comes from its RINGMEND_ variable or has
     its default. Returns once every rank has joined.
     """
-    return Group(_core.init(_options(settings)))
+    return _joined(_core.init(_options(settings)))
 
 
 def connect(address: str, **settings: object) -> Group:
@@ -23,7 +24,20 @@ def connect(address: str, **settings: object) -> Group:
 
     A setting that contradicts the daemon's is an error.
     """
-    return Group(_core.connect(address, _options(settings)))
+    return _joined(_core.connect(address, _options(settings)))
+
+
+def _joined(native: _core.Group) -> Group:
+    group = Group(native)
+    # `ringmend run` sets torchrun's other variables too.
+    if group.continues and "TORCHELASTIC_ERROR_FILE" in os.environ:
+        warnings.warn(
+            "on-failure is continue, but torchrun ends the survivors when a rank dies: "
+            "start the job with `ringmend run`",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return group
 
 
 def _options(settings: dict[str, object]) -> dict[str, str]:

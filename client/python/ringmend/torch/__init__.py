@@ -7,8 +7,10 @@ torch.distributed.init_process_group("ringmend")
 import torch.distributed as dist
 
 from ringmend.torch._create import create_process_group as _create_process_group
+from ringmend.torch._replica import Replica
+from ringmend.torch._survive import survive
 
-__all__: list[str] = []
+__all__ = ["Replica", "survive"]
 
 
 def _register() -> None:

@@ -38,14 +38,10 @@ def _join_launched_job(rank: int, size: int) -> ringmend.Group | None:
     group = ringmend.init(rank=rank)
     _launched_job_used = True
     # Under on-failure=continue a job may have fewer members than it has ranks.
-    if group.members[-1] >= size or (group.size < size and not _continues()):
+    if group.members[-1] >= size or (group.size < size and not group.continues):
         with group:
             raise ValueError(f"torch's world size is {size}, but the job has {group.size} ranks")
     return group
-
-
-def _continues() -> bool:
-    return os.environ.get("RINGMEND_ON_FAILURE") == "continue"
 
 
 def _call_timeout(timeout: timedelta) -> float | None:

@@ -82,6 +82,36 @@ def _reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors
     return _OPS[kind], inputs
 
 
+def broadcast_from_any(
+    group: ringmend.Group, tensors: Tensors, root: int = 0, timeout: float | None = None
+) -> None:
+    """Broadcasts from `root` or, once that is lost, from the lowest member."""
+    while True:  # Each turn has fewer members.
+        exported = [_export(tensor) for tensor in tensors]  # A capsule serves once.
+        members = group.members
+        root = root if root in members else members[0]
+        try:
+            group._run(Verb.BROADCAST, None, exported, "sum", root, 0, timeout, False)
+            return
+        except ringmend.PeerLostError:
+            if root in group.members:
+                raise
+
+
+def _refuse_summed_gradients(op: str, tensors: Tensors) -> None:
+    in_backward = torch._C._current_graph_task_id() != -1
+    if (
+        in_backward
+        and op == "sum"
+        and any(x.is_floating_point() or x.is_complex() for x in tensors)
+    ):
+        raise ringmend.Error(
+            "under on-failure=continue, gradients that are summed and divided by the world size "
+            "would be too small after a loss: call ringmend.torch.survive(ddp) on a "
+            "DistributedDataParallel model, or reduce with ReduceOp.AVG"
+        )
+
+
 class ProcessGroup(dist.ProcessGroup):
     """`ranks` holds the Ringmend rank of each of torch's group ranks."""
 
@@ -94,6 +124,8 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         super().__init__(ranks.index(group.rank), len(ranks))
         self.group = group
+        self.reroots = False  # Whether a broadcast outlives its root.
+        self._continues = group.continues
         self._run = group._run
         self._ranks = ranks
         self._ascending = ranks == sorted(ranks)
@@ -109,6 +141,8 @@ class ProcessGroup(dist.ProcessGroup):
         self, verb: Verb, out: Tensors, x: Tensors, opts: Any, op: str = "sum", root: int = 0
     ) -> Work:
         """Makes one collective call. `out` is empty for one that works in place."""
+        if self._continues and verb is Verb.ALL_REDUCE:
+            _refuse_summed_gradients(op, x)
         self._completer.let_callbacks_finish()
         limit = opts.timeout.total_seconds()  # Negative unless it was set.
         async_op = getattr(opts, "asyncOp", True)
@@ -172,6 +206,8 @@ class ProcessGroup(dist.ProcessGroup):
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         op, tensors = _reduction(opts, tensors, in_place=True)
         if len(tensors) == 1 and tensors[0].is_sparse:
+            if self._continues:
+                raise ValueError("on-failure=continue cannot reduce a sparse tensor")
             all_reduce_sparse(self.group, tensors[0], op, self._timeout)
             return Work(outputs=tensors)
         return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
@@ -183,6 +219,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_takes(c10d.BroadcastOptions)
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
+        if self.reroots:
+            broadcast_from_any(self.group, tensors, self._rank_of(opts.rootRank), self._timeout)
+            return Work(outputs=tensors)
         return self._call(Verb.BROADCAST, (), tensors, opts, root=self._rank_of(opts.rootRank))
 
     @_takes(c10d.ReduceOptions)
@@ -250,6 +289,11 @@ class ProcessGroup(dist.ProcessGroup):
         return self._merge([self.reduce_scatter_single(out, x, opts) for out, x in pairs])
 
     def _reduce_scatter(self, output: Tensor, parts: Tensors, opts: Any) -> Work:
+        if self._continues:
+            raise ringmend.Error(
+                "under on-failure=continue torch has no reduce_scatter: FSDP shards the model, so "
+                "a lost rank is lost state; use on-failure=abort, and restart from a checkpoint"
+            )
         op, parts = _reduction(opts, parts, in_place=False)
         return self._call(Verb.REDUCE_SCATTER, [output], parts, opts, op)
 

@@ -1,0 +1,64 @@
+"""The argument of Group.sync, as arrays."""
+
+import numbers
+import operator
+import struct
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from ringmend._errors import MismatchError
+
+_NAMES = struct.Struct("<I")
+_SCALAR_SIZE = 9  # The code of its struct format, and eight bytes.
+
+
+class State:
+    """`arrays` holds the caller's in the order of their names, and last one with all scalars."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
+            raise TypeError("sync takes a dict from names to arrays and numbers")
+        self._state = state
+        self._scalars = []
+        self.arrays = []
+        names = sorted(state)
+        packed = [_NAMES.pack(zlib.crc32(repr(names).encode()))]
+        for name in names:
+            value = state[name]
+            if isinstance(value, int | float | numbers.Real):
+                self._scalars.append(name)
+                packed.append(_pack(name, value))
+            elif hasattr(value, "__dlpack__") or isinstance(value, bytearray | memoryview):
+                self.arrays.append(value)
+            else:
+                kind = type(value).__name__
+                raise TypeError(f"sync: {name!r} must be an array or a number, not {kind}")
+        self._before = b"".join(packed)
+        self._block = bytearray(self._before)
+        self.arrays.append(self._block)
+
+    def result(self) -> dict[str, Any]:
+        """The state as the call has left it."""
+        result = dict(self._state)
+        if self._block == self._before:
+            return result
+        if self._block[: _NAMES.size] != self._before[: _NAMES.size]:
+            raise MismatchError(f"the job's state has other names than {sorted(result)}")
+        for number, name in enumerate(self._scalars):
+            result[name] = _unpack(self._block, _NAMES.size + number * _SCALAR_SIZE)
+        return result
+
+
+def _pack(name: str, value: Any) -> bytes:
+    if not isinstance(value, int | numbers.Integral):
+        return struct.pack("<cd", b"d", value)
+    try:
+        return struct.pack("<cq", b"?" if isinstance(value, bool) else b"q", operator.index(value))
+    except struct.error:
+        raise ValueError(f"sync: {name!r} does not fit in a signed 64-bit integer") from None
+
+
+def _unpack(block: bytearray, offset: int) -> Any:
+    code = chr(block[offset])
+    return struct.unpack_from("<" + (code if code in "d?" else "q"), block, offset + 1)[0]

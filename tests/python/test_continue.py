@@ -1,0 +1,218 @@
+"""on-failure=continue: sync, DDP with survive, and Replica."""
+
+import os
+import select
+import time
+
+import numpy as np
+import pytest
+import torch
+from jobs import PATIENCE, die, job_environments, processes, run_processes, run_ranks
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch_jobs import run_torch
+
+import ringmend
+import ringmend.torch
+
+
+@pytest.fixture
+def continuing(monkeypatch):
+    monkeypatch.setenv("RINGMEND_ON_FAILURE", "continue")
+
+
+def with_a_replacement(function):
+    """Runs `function(is_replacement)` in three ranks, and in a new rank 0 once the first dies."""
+    started = processes.Event()
+    first = processes.Value("i")
+
+    def main(number):
+        if number == 0:
+            first.value = os.getpid()
+            started.set()
+        if number == 3:
+            assert started.wait(PATIENCE)
+            select.select([os.pidfd_open(first.value)], [], [], PATIENCE)
+        return function(number == 3)
+
+    with job_environments(3, on_failure="continue") as environments:
+        return run_processes(main, [*environments, environments[0]], killed=[0])[1:]
+
+
+def test_the_same_all_reduce_finishes_among_the_survivors(daemons):
+    def main(group):
+        assert group.continues
+        group.barrier()
+        if group.rank == 0:
+            die()
+        x = np.full(1_000_000, group.rank, dtype="float32")
+        outcome = group.all_reduce(x, op="avg")
+        return set(x.tolist()), outcome.members, group.members, group.index
+
+    results = run_ranks(main, daemons=daemons, killed=[0], on_failure="continue")
+    assert results[1:] == [({1.5}, [1, 2], [1, 2], 0), ({1.5}, [1, 2], [1, 2], 1)]
+
+
+def test_sync_without_a_newcomer_changes_nothing(daemons):
+    def main(group):
+        state = {"w": np.full(3, group.rank), "step": group.rank}
+        synced = group.sync(state)
+        assert synced["w"] is state["w"]
+        with pytest.raises(TypeError, match="'name' must be an array or a number, not str"):
+            group.sync({"name": "text"})
+        with pytest.raises(ValueError, match="'big' does not fit"):
+            group.sync({"big": 2**63})
+        return synced["w"].tolist(), synced["step"], group.continues
+
+    assert run_ranks(main, size=2, daemons=daemons) == [([0] * 3, 0, False), ([1] * 3, 1, False)]
+
+
+def test_a_replacement_gets_arrays_and_scalars():
+    def main(is_replacement):
+        with ringmend.init() as group:
+            state = {"w": np.zeros(5), "step": 0, "best": 0, "warm": False}
+            if not is_replacement:
+                state = {"warm": True, "best": 0.25, "step": -(2**62), "w": np.arange(5.0)}
+                if group.rank == 0:
+                    die()
+                group.barrier()
+            for _ in range(PATIENCE * 100):
+                state = group.sync(state)
+                if group.size == 3:
+                    break
+                time.sleep(0.01)
+            return repr(sorted({**state, "w": state["w"].tolist()}.items()))
+
+    expected = {"best": 0.25, "step": -(2**62), "w": [0.0, 1.0, 2.0, 3.0, 4.0], "warm": True}
+    assert with_a_replacement(main) == [repr(list(expected.items()))] * 3
+
+
+def network(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 31), *middle, nn.Tanh(), nn.Linear(31, 1))
+
+
+def loss_of(model, step, ranks):
+    """The mean of what each of `ranks` sees in `step`."""
+    batches = [torch.randn(4, 8, generator=torch.manual_seed(step * 10 + rank)) for rank in ranks]
+    return sum((model(batch) - 1).square().mean() for batch in batches) / len(ranks)
+
+
+def weights_of(model):
+    return nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+
+
+# DDP broadcasts its buckets from rank 0 before step 1, and its buffers before every step.
+@pytest.mark.parametrize("last_step", [0, 2])
+def test_ddp_with_survive_averages_over_the_survivors(continuing, last_step):
+    def train(model, ranks_in):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(5):
+            optimizer.zero_grad()
+            loss_of(model, step, ranks_in(step)).backward()
+            optimizer.step()
+        return weights_of(model)
+
+    def main(rank):
+        model = DistributedDataParallel(
+            network(nn.BatchNorm1d(31)), find_unused_parameters=last_step > 0
+        )
+        ringmend.torch.survive(model)
+        return train(model, lambda step: die() if rank == 0 and step > last_step else [rank])
+
+    _, one, two = run_torch(main, daemons=True, killed=[0])
+    alone = network(nn.BatchNorm1d(31))
+    expected = train(alone, lambda step: [1, 2] if step > last_step else [0, 1, 2])
+    np.testing.assert_array_equal(one, two)
+    np.testing.assert_allclose(one, expected, atol=1e-5)
+
+
+def test_ddp_without_survive_and_fsdp_are_refused(continuing):
+    def main(rank):
+        replicated = DistributedDataParallel(network())
+        with pytest.raises(ringmend.Error, match=r"ringmend\.torch\.survive"):
+            loss_of(replicated, 0, [rank]).backward()
+        sharded = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
+        with pytest.raises(ringmend.Error, match="FSDP"):
+            loss_of(sharded, 0, [rank]).backward()
+
+    run_torch(main, size=2)
+
+
+def test_continue_warns_under_torchrun(monkeypatch):
+    def main(_rank):
+        with pytest.warns(RuntimeWarning, match="torchrun ends the survivors"):
+            ringmend.init().close()
+
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", "error.json")
+    with job_environments(1, on_failure="continue") as environments:
+        run_processes(main, environments)
+
+
+OPTIMIZERS = {
+    "adam": lambda parameters: torch.optim.AdamW(parameters, lr=0.01, amsgrad=True),
+    "momentum": lambda parameters: torch.optim.SGD(parameters, 0.05, momentum=0.9, dampening=0.5),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_replica_trains_as_one_process_would_through_a_replacement(name):
+    def build():
+        model = network()
+        optimizer = OPTIMIZERS[name](model.parameters())
+        return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 3, gamma=0.9)
+
+    def advance(model, optimizer, schedule, step, ranks):
+        optimizer.zero_grad()
+        loss_of(model, step, ranks).backward()
+        optimizer.step()
+        schedule.step()
+
+    def main(is_replacement):
+        model, optimizer, schedule = build()
+        replica = ringmend.torch.Replica(model, optimizer, schedule)
+        group, history = replica.group, []
+        if group.rank != 0 or is_replacement:
+            nn.init.zeros_(model[0].weight)  # The first rank's weights count.
+        for step in replica.steps(PATIENCE * 100):
+            if (group.rank, step, is_replacement) == (0, 4, False):
+                die()
+            advance(model, optimizer, schedule, step, [group.rank])
+            history.append(group.members)
+            time.sleep(0.01 if group.size < 3 else 0)
+            if step > 4 and history[-5:] == [[0, 1, 2]] * 5:
+                break
+        group.close()
+        return weights_of(model), history
+
+    (one, history), (two, _), (new, _) = with_a_replacement(main)
+    assert history[4] == [1, 2]
+    alone = build()
+    for step, members in enumerate(history):
+        advance(*alone, step, members)
+    np.testing.assert_array_equal(one, two)
+    np.testing.assert_array_equal(one, new)
+    np.testing.assert_allclose(one, weights_of(alone[0]), atol=1e-4)
+
+
+def test_a_replica_starts_averaging_before_backward_ends():
+    def main(group):
+        unused = nn.Linear(1, 1)
+        model = nn.Sequential(unused, nn.Linear(4, 1100), nn.Linear(1100, 1000))
+        replica = ringmend.torch.Replica(model, torch.optim.SGD(model.parameters()), group=group)
+
+        def await_the_last_layer(_gradient):
+            deadline = time.monotonic() + PATIENCE / 2
+            while model[2].bias.grad[0] != 1.5:
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
+
+        for _ in replica.steps(1):
+            hidden = model[1](torch.ones(4))
+            hidden.register_hook(await_the_last_layer)
+            (model[2](hidden).sum() * (group.rank + 1)).backward()
+        return unused.weight.grad.item()
+
+    assert run_ranks(main, size=2, on_failure="continue") == [0, 0]
