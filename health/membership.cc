@@ -55,6 +55,13 @@ void Membership::Leave(const std::string& reason) {
   Advance();
 }
 
+void Membership::Inquire() {
+  const std::vector<Member>& members = view_->members;
+  if (!Working() || members.size() == 1) return;
+  if (members[inquiries_ % members.size()].Is(self())) ++inquiries_;
+  outbox_.Send(members[inquiries_++ % members.size()], view_->epoch, Message::Knock{});
+}
+
 Step Membership::Next() {
   if (newcomer_ && !out_) {
     newcomer_->Ready();
@@ -205,7 +212,7 @@ void Membership::Depart(const ViewPtr& next) {
 void Membership::GiveUp(const std::string& reason) {
   out_ = leaving_.value_or(reason);
   for (const Member& member : view_->members) {
-    if (member.Is(self()) || regroup_->IsLost(member.rank)) continue;
+    if (member.Is(self())) continue;
     outbox_.Send(member, view_->epoch,
                  Message::Goodbye{commit_.settled(), leaving_.value_or("it had no quorum")});
   }

@@ -31,6 +31,8 @@ class Membership {
   void Lose(const Member& member, const std::string& reason);
   // Takes this worker out in order: it votes until a decision excludes it. See Gone().
   void Leave(const std::string& reason);
+  // Asks a member, another each time, whether there is a later epoch.
+  void Inquire();
 
   // The events of a call, which Commit describes. A newcomer's first call must be a sync.
   Step Next();
@@ -86,6 +88,7 @@ class Membership {
   std::optional<std::string> out_;
   std::map<Rank, Message> early_;  // From each member, its last message of the next epoch.
   std::vector<ViewPtr> decisions_;
+  size_t inquiries_ = 0;
 };
 
 }  // namespace ringmend

@@ -214,12 +214,15 @@ void Regroup::DecideIfChosen() {
   }
 }
 
-// Another member may have the decision, or not know yet that the epoch is over.
+// Another member may have the decision, or not know yet that the epoch is over. Without a quorum,
+// the last hope is that a verdict was wrong.
 void Regroup::Gossip() {
+  const bool asks_the_lost = without_quorum_ > 0;
   for (size_t tries = 0; tries < view_->members.size(); ++tries) {
     gossip_ = (gossip_ + 1) % view_->members.size();
     const Member& member = view_->members[gossip_];
-    if (member.rank == self_ || member.rank == coordinator_ || IsLost(member.rank)) continue;
+    if (member.rank == self_ || member.rank == coordinator_) continue;
+    if (IsLost(member.rank) && !asks_the_lost) continue;
     Send(member, report_);
     return;
   }

@@ -30,7 +30,6 @@ class Regroup {
 
   // Later news reaches the decision if it comes in time. How far the member got must not change.
   Report& report() { return report_; }
-  bool IsLost(Rank rank) const { return lost_.contains(rank); }
 
   // Set once this member, as coordinator, knows the choice. It has then told everyone.
   const ViewPtr& decision() const { return decision_; }
@@ -67,6 +66,7 @@ class Regroup {
   void DecideIfChosen();
   void Gossip();
   bool QuorumLives() const;
+  bool IsLost(Rank rank) const { return lost_.contains(rank); }
 
   const ViewPtr view_;
   const Rank self_;

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "collectives/errors.h"
+#include "collectives/signature.h"
 
 namespace ringmend {
 namespace {
@@ -18,8 +19,16 @@ constexpr int64_t kProofElements = 8192;
 
 // Rounds of the protocol itself, which no caller's barrier can be mistaken for.
 const Call kVote{.tag = 1};
-const Call kEmpty{.tag = 2};
-const Call kReconcile{.tag = 3};
+const Call kReconcile{.tag = 2};
+
+// What must agree about a call whatever members it was issued under. It is negative, and so can be
+// the tag of the empty round that stands in for the call.
+int32_t GistOf(const Call& call) {
+  uint64_t hash = Mix(static_cast<uint64_t>(call.verb), HasRoot(call.verb) ? call.root : 0);
+  if (Reduces(call.verb)) hash = Mix(hash, static_cast<uint64_t>(call.op));
+  if (call.tensor_count() > 0) hash = Mix(hash, static_cast<uint64_t>(call.tensor(0).dtype));
+  return static_cast<int32_t>(hash) | INT32_MIN;
+}
 
 // The machine counts the proof as its first call, and users count from the one after.
 uint64_t NumberOf(const Step& step) { return static_cast<uint64_t>(step.call) - 1; }
@@ -31,6 +40,9 @@ bool Overwrites(const Call& call, int rank) {
   return (in_place || call.verb == Verb::kReduceScatter) && !call.outputs.empty() &&
          Writes(call, rank, 0);
 }
+
+// ABORTED is the one error that promises nothing about a call's input.
+absl::Status Unrestored(const absl::Status& cause) { return absl::AbortedError(cause.message()); }
 
 std::vector<int> Difference(const Members& from, const Members& less) {
   std::vector<int> ranks;
@@ -125,9 +137,8 @@ absl::StatusOr<Outcome> MendingTeam::Pursue(Errand& errand) {
         return Conclude(errand, step);
     }
   }
-  absl::Status cause = Quit(status.ok() ? waiter_.status() : status);
-  RollBack(errand).IgnoreError();
-  return cause;
+  const absl::Status cause = Quit(status.ok() ? waiter_.status() : status);
+  return RollBack(errand).ok() ? cause : Unrestored(cause);
 }
 
 absl::Status MendingTeam::Enter(const ViewPtr& view) {
@@ -189,7 +200,7 @@ absl::Status MendingTeam::Exchange(Errand& errand, uint64_t number) {
   errand.missing.reset();
   if (!CanRunAmong(call, issued, term_->members)) {
     errand.missing = Difference(issued, term_->members);
-    return term_->host->Agree(kEmpty, number);
+    return term_->host->Agree({.tag = GistOf(call)}, number);
   }
   if (OnGpu(call)) return ExchangeOnGpu(call, number);
   if (Overwrites(call, site_.settings.rank)) {
@@ -219,23 +230,25 @@ absl::Status MendingTeam::DeliverOnGpu(const Errand& errand) {
 }
 
 // Ranks that wait for their calls at different times can issue one under different members. If
-// any of them ran it as an empty call, it is that for all.
+// any of them ran it as an empty call, it is that for all, provided that all meant the same call.
 absl::Status MendingTeam::Reconcile(Errand& errand, uint64_t number, const absl::Status& mismatch) {
-  std::vector<int32_t> note;
-  if (errand.missing) {
-    note.assign(errand.missing->begin(), errand.missing->end());
-    note.push_back(-1);  // Members may also have grown, and an empty note says "I ran it".
-  }
+  // The gist, whether it ran empty, and the missing ranks.
+  std::vector<int32_t> note = {GistOf(errand.call), errand.missing ? 1 : 0};
+  if (errand.missing) note.insert(note.end(), errand.missing->begin(), errand.missing->end());
   RINGMEND_TRY(term_->host->Agree(kReconcile, number, std::as_bytes(std::span(note))));
+  bool same = true;
+  errand.missing.reset();
   for (size_t index = 0; index < term_->members.size(); ++index) {
     const Bytes theirs = term_->host->NoteOf(index);
-    if (theirs.size() < sizeof(int32_t)) continue;
     note.resize(theirs.size() / sizeof(int32_t));
+    if (note.size() < 2) return LinkFailure(term_->members[index], "its note is too short");
     std::memcpy(note.data(), theirs.data(), note.size() * sizeof(int32_t));
-    errand.missing.emplace(note.begin(), note.end() - 1);
-    return absl::OkStatus();
+    same &= note[0] == GistOf(errand.call);
+    if (note[1] != 0 && !errand.missing) errand.missing.emplace(note.begin() + 2, note.end());
   }
-  return mismatch;
+  if (!errand.missing) return mismatch;
+  return same ? absl::OkStatus()
+              : Extended(mismatch, "; barrier() stands for a call that was issued before a loss");
 }
 
 absl::Status MendingTeam::Report(const absl::Status& failure, Epoch epoch) {
@@ -263,12 +276,14 @@ absl::StatusOr<Outcome> MendingTeam::Conclude(Errand& errand, const Step& step) 
   if (step.kind == Step::Kind::kFail) {
     const absl::Status& failure = step.view->failure;
     Log(site_.settings.rank, failure.message());
-    if (const absl::Status restored = RollBack(errand); !restored.ok()) return Quit(restored);
+    if (const absl::Status restored = RollBack(errand); !restored.ok()) {
+      return Unrestored(Quit(restored));
+    }
     return absl::IsFailedPrecondition(failure) ? Quit(failure) : failure;
   }
   if (!std::exchange(admitted_, true)) {
     const absl::Status filled = snapshot_.Restore(errand.call, errand.pager);
-    if (!filled.ok()) return Quit(filled);
+    if (!filled.ok()) return Unrestored(Quit(filled));
     last_view_ = nullptr;
   }
   if (step.view != last_view_) NoteMembers(step.view);
@@ -314,6 +329,10 @@ absl::Status MendingTeam::Quit(const absl::Status& cause) {
 }
 
 absl::Status MendingTeam::Oversee(absl::Duration waited) {
+  // A worker that slept through its eviction may have no link left whose end would tell it.
+  if (absl::Floor(waited, site_.settings.failure_timeout) > errand_->waited) {
+    council_.Use([](Membership& machine) { machine.Inquire(); });
+  }
   errand_->waited = waited;
   return errand_->patience.Check(errand_->waited_before + waited, [this] {
     return site_.control->Late(id(), begun(), {term_->members.begin(), term_->members.end()});

@@ -85,6 +85,17 @@ TEST_F(Calls, ALayoutCallFailsEverywhereIfOneRankIssuedItUnderOldMembers) {
   });
 }
 
+TEST_F(Calls, ALossDoesNotHideAMismatch) {
+  Start();
+  Lose(1);
+  Together({0, 2}, [&](int rank) {
+    std::vector<int> own = {rank};
+    std::vector<int> parts(3);
+    const auto outcome = rank == 0 ? group(rank).AllGather(parts, own) : group(rank).AllReduce(own);
+    EXPECT_TRUE(absl::IsFailedPrecondition(outcome.status())) << outcome.status();
+  });
+}
+
 TEST_F(Calls, ABroadcastNeedsOnlyItsRoot) {
   Start();
   Lose(0);

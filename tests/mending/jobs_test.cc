@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "server/port.h"
 #include "tests/mending/survivors.h"
 
@@ -56,6 +57,21 @@ TEST(Jobs, AnEmbeddedPairStopsWithoutRankZero) {
   job.trainer(0).Kill();
   EXPECT_TRUE(job.trainer(1).Prints("failed: ABORTED"));
   EXPECT_TRUE(job.trainer(1).Prints("no quorum of the 2 members; rank 0 is lost"));
+}
+
+// It has no link of its last epoch, and it sleeps until the letters to it have expired.
+TEST(Jobs, ARankThatSleptThroughItsEvictionFindsOut) {
+  Cluster job({.hosting = Hosting::kEmbedded, .settings = Continuing()});
+  job.Start({"init", "0: pause", "3: pause", "0: barrier", "1,2: allreduce shape=1 forever"});
+  ASSERT_TRUE(job.trainer(0).Prints("paused") && job.trainer(3).Prints("paused"));
+  job.trainer(3).Kill();
+  ASSERT_TRUE(job.trainer(0).Prints("lost rank 3"));
+  job.trainer(0).Freeze();
+  ASSERT_TRUE(job.trainer(1).Prints("under way"));
+  absl::SleepFor(absl::Seconds(7));
+  job.trainer(0).Thaw();
+  job.trainer(0).Signal(SIGUSR1);
+  EXPECT_TRUE(job.trainer(0).Prints("failed: ABORTED"));
 }
 
 TEST(Jobs, AReplacementMayHaveANewAddressAndKnowOneLivePeer) {

@@ -30,6 +30,7 @@ void Node::Act() {
   }
   if (world_.now() % kStepsPerTick == tick_phase_) {
     Probe();
+    if (world_.now() - begun_at_ > kPatience * kStepsPerTick) machine_.Inquire();
     machine_.Tick();
   }
   if (world_.now() >= idle_until_ && world_.random().OneIn(2)) Call();
@@ -108,6 +109,7 @@ void Node::Call() {
 void Node::Begin(const Step& step) {
   open_from_ = step.view->epoch;
   attempt_ = step;
+  begun_at_ = world_.now();
   round_ = &world_.RoundOf(step.view->epoch, step.call);
   memory_ = InputOf(self(), step.call);
   round_->inputs[ToInt(self().rank)] = memory_;

@@ -73,6 +73,7 @@ class Node {
 
   Phase phase_ = Phase::kIdle;
   Step attempt_;
+  int begun_at_ = 0;
   Round* round_ = nullptr;
   size_t cursor_ = 0;  // The next member to read or hear from.
   std::vector<Member> applicants_;

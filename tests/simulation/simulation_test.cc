@@ -70,6 +70,13 @@ TEST(Simulation, NeedsTheRevocationCheck) {
   EXPECT_TRUE(Shows(Mutation::kSkipRevocationCheck, "a wrong sum"));
 }
 
+TEST(Simulation, AWrongVerdictDoesNotCostAPairItsHigherRank) {
+  Job job(1, 2, Mutation::kNone);
+  job.world().At(Rank{1})->Accuse(Rank{0});
+  ASSERT_TRUE(job.RunUntil(40, [&] { return job.judge().last_call() >= Sequence{3}; }));
+  EXPECT_EQ(job.judge().latest()->members.size(), 2);
+}
+
 TEST(Simulation, RegroupsAThousandWorkersWithAFewMessagesEach) {
   constexpr int kRanks = 1024;
   Job job(1, kRanks, Mutation::kNone);
