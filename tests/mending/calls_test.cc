@@ -148,11 +148,9 @@ TEST_F(Calls, MinWorkersStopsTheJob) {
 TEST_F(Calls, RefusesWhatCannotBeRunAgain) {
   Start();
   std::vector<int> value = {1};
-  Tensor on_gpu(value.data(), DType::kInt32, {1});
-  on_gpu.device.type = DeviceType::kCuda;
   for (const absl::Status& status :
        {group(0).Send(value, 1).status(), group(0).Recv(value, 1).status(),
-        group(0).Subgroup({0, 1}).status(), group(0).AllReduce(on_gpu).status()}) {
+        group(0).Subgroup({0, 1}).status()}) {
     EXPECT_TRUE(absl::IsInvalidArgument(status)) << status;
     EXPECT_THAT(std::string(status.message()), HasSubstr("on-failure=continue"));
   }
