@@ -224,5 +224,5 @@ def test_timeouts_name_the_late_rank(monitored):
 
 
 def test_pytorchs_own_suite():
-    result = run_command(sys.executable, Path(__file__).with_name("torch_suite.py"), "ringmend")
-    assert result.returncode == 0
+    driver = Path(__file__).with_name("torch_suite.py")
+    assert run_command(sys.executable, driver, "ringmend", "--ranks", 3).returncode == 0
