@@ -102,6 +102,15 @@ void Detector::OnMiss(Identity peer, const Miss& miss, absl::Duration now) {
     Resign(absl::StrCat("it was paused for ", Show(*long_pause_), ", and rank ", ToInt(peer.rank),
                         " has gone since"));
   }
+  // A lower rank that others can reach may have voted this worker out, and ended the job.
+  for (const auto& [other, way] : contacts_) {
+    if (options_.spread_verdicts && other < self_ && other != peer && !Leaving() &&
+        clock_ - way.answered > options_.failure_timeout &&
+        way.vouched - way.answered > options_.failure_timeout / 2) {
+      Resign(absl::StrCat("it is cut off from rank ", ToInt(other.rank), ", and rank ",
+                          ToInt(peer.rank), " has gone since"));
+    }
+  }
   Accuse(peer, miss.what);
 }
 

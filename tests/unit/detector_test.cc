@@ -136,6 +136,20 @@ TEST(Detector, BelievesWitnessesForAWhileAndThenEndsACutPair) {
   ExpectAllLose(job, {2});
 }
 
+TEST(Detector, ThatWasVotedOutUnawaresBlamesItselfForTheExitsThatFollow) {
+  ProbedJob job(3);
+  job.Cut(0, 1);
+  job.Cut(1, 0);
+  for (int step = 0; step < 10'000 && job.HeardBy(2).empty(); ++step)
+    job.Run(absl::Milliseconds(1));
+  ASSERT_EQ(job.Subjects(2), std::vector{1});
+  ASSERT_TRUE(job.HeardBy(1).empty());
+  job.Kill(2);
+  job.Run(kTimeout);
+  ASSERT_FALSE(job.HeardBy(1).empty());
+  EXPECT_EQ(job.Subjects(1).front(), 1);
+}
+
 TEST(Detector, EndsAOneWayCut) {
   ProbedJob job(4);
   job.Cut(3, 0);
