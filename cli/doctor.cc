@@ -15,12 +15,13 @@
 #include <system_error>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "collectives/errors.h"
 #include "collectives/fd.h"
-#include "ringmend/v1/peer.grpc.pb.h"
+#include "ringmend/v1/status.grpc.pb.h"
 #include "server/access.h"
 #include "server/address.h"
 #include "server/cluster.h"
@@ -126,10 +127,16 @@ Finding Visit(const Settings& settings, const std::string& address) {
   grpc::ClientContext context;
   Sign(settings, context);
   context.set_deadline(std::chrono::system_clock::now() + kAnswerTime);
-  v1::ProgressResponse response;
+  v1::StatusResponse response;
   const grpc::Status status =
-      v1::Peer::NewStub(MakeChannel(settings, address))->Progress(&context, {}, &response);
-  if (status.ok()) return {Level::kOk, "a worker is running"};
+      v1::Inspection::NewStub(MakeChannel(settings, address))->Status(&context, {}, &response);
+  if (status.ok() && response.release() != RINGMEND_VERSION) {
+    return {Level::kProblem,
+            "a worker of Ringmend " + absl::CHexEscape(response.release().substr(0, 40)) +
+                " is running",
+            "install one release on every host"};
+  }
+  if (status.ok()) return {Level::kOk, "a worker of this release is running"};
   if (WasRefused(status)) return {Level::kOk, "the host answers, and the port is free"};
   if (status.error_code() == grpc::UNAUTHENTICATED) {
     return {Level::kProblem, "a worker is running, and says: " + Explain(status),

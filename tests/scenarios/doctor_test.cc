@@ -1,6 +1,10 @@
 // `ringmend doctor`, on hosts that have no way out of their own network.
+#include <grpcpp/server.h>
+
 #include <csignal>
 
+#include "ringmend/v1/status.grpc.pb.h"
+#include "server/access.h"
 #include "tests/support/cluster.h"
 
 namespace ringmend::test {
@@ -59,6 +63,25 @@ TEST_F(Doctor, VisitsARunningJobWithoutHarm) {
   Expect(1, peers, {"PROBLEM  ranks 0, 1", "token"});
   for (const int rank : {0, 1}) job.trainer(rank).Signal(SIGUSR1);
   EXPECT_TRUE(job.Finishes());
+}
+
+class OlderWorker final : public v1::Inspection::Service {
+  grpc::Status Status(grpc::ServerContext* /*context*/, const v1::StatusRequest* /*request*/,
+                      v1::StatusResponse* response) override {
+    response->set_release("0.0.1");
+    return grpc::Status::OK;
+  }
+};
+
+TEST(Releases, ThatDifferAreFoundByTheDoctor) {
+  const Cluster unstarted({.ranks = 1});
+  OlderWorker worker;
+  grpc::ServerBuilder builder;
+  ASSERT_EQ(Listen({}, unstarted.AddressOf(0), builder), absl::OkStatus());
+  const std::unique_ptr<grpc::Server> server = builder.RegisterService(&worker).BuildAndStart();
+  Process doctor("doctor", {Cli(), "doctor", "--peers", unstarted.AddressOf(0)});
+  EXPECT_TRUE(doctor.Prints("a worker of Ringmend 0.0.1 is running"));
+  EXPECT_TRUE(doctor.Exits(1));
 }
 
 }  // namespace
