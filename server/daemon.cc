@@ -69,9 +69,8 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
     if (!started.ok()) return started.status();
     local = *std::move(started);
   }
-  const std::unique_ptr<PlainService> plain = PlainService::Make(seat);
-  const absl::StatusOr<std::unique_ptr<Worker>> worker =
-      Worker::Start(settings, {plain->service()});
+  PlainService& plain = PlainService::Make(seat);
+  const absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(settings, {plain.service()});
   if (!worker.ok()) {
     seat.SetJoined(worker.status());
     if (seat.claimed()) seat.AwaitVacated(settings.failure_timeout);
@@ -86,7 +85,7 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   absl::Status result = seat.joined().value_or(absl::OkStatus());
   result.Update((*worker)->failure());
   (*worker)->Close(Worker::kWorld);
-  plain->Stop();
+  plain.Stop();
   local.reset();
   return result;
 }

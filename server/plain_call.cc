@@ -59,7 +59,8 @@ absl::StatusOr<PlainCall> PlainCall::Parse(const v1::CallSpec& spec, int rank,
   if (!verb.ok()) return verb.status();
   const absl::StatusOr<ReduceOp> op = ParseReduceOp(spec.op().empty() ? "sum" : spec.op());
   if (!op.ok()) return op.status();
-  Call call{.verb = *verb, .tag = spec.tag()};
+  // The members may change before it runs, and it was laid out for these.
+  Call call{.verb = *verb, .tag = spec.tag(), .issued = members};
   if (Reduces(*verb)) call.op = *op;
   if (HasRoot(*verb) || IsTransfer(*verb)) call.root = spec.root();
 

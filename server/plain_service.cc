@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -31,11 +32,41 @@ constexpr absl::Duration kClientPoll = absl::Milliseconds(20);
 
 using RunStream = grpc::ServerReaderWriter<v1::RunResponse, v1::RunRequest>;
 
+// Calls that must keep their order: a group's collectives, or its transfers of one direction, peer
+// and tag.
+using Lane = std::tuple<uint64_t, Verb, int, int>;
+
 thread_local grpc::ServerContext* running_call = nullptr;
 
 absl::Status Stopping() { return absl::AbortedError("the daemon is stopping"); }
 absl::Status NoSuchGroup() {
   return absl::InvalidArgumentError("group: there is no such open group");
+}
+
+// `request` is the first message.
+absl::Status Upload(grpc::ServerContext& context, RunStream& stream, v1::RunRequest& request,
+                    PlainCall& plain) {
+  RINGMEND_TRY(plain.Allocate());
+  RINGMEND_TRY(plain.Feed(request.data()));
+  while (stream.Read(&request)) {
+    if (request.has_call()) return absl::InvalidArgumentError("only the first message has `call`");
+    RINGMEND_TRY(plain.Feed(request.data()));
+  }
+  if (context.IsCancelled()) return absl::CancelledError("the call was cancelled before it began");
+  return plain.CheckFed();
+}
+
+// False if the client has gone.
+bool Download(RunStream& stream, const Outcome& outcome, PlainCall& plain) {
+  v1::RunResponse response;
+  for (const int rank : outcome.members) response.add_members(rank);
+  response.set_data(plain.Drain(kResponseBytes));
+  while (stream.Write(response)) {
+    response.clear_members();
+    response.set_data(plain.Drain(kResponseBytes));
+    if (response.data().empty()) return true;
+  }
+  return false;
 }
 
 class SeatService final : public PlainService, private v1::Collectives::Service {
@@ -51,8 +82,10 @@ class SeatService final : public PlainService, private v1::Collectives::Service 
     return Answer(*context, [&] {
       RINGMEND_TRY(seat_.Claim({}));
       absl::Status status = Host(*context, request->heartbeats(), *writer);
-      if (!status.ok()) gate_.Pass([&] { seat_.Lose(std::string(status.message())); });
-      seat_.Vacate();
+      gate_.Pass([&] {
+        if (!status.ok()) seat_.Lose(std::string(status.message()));
+        seat_.Vacate();
+      });
       return status;
     });
   }
@@ -103,10 +136,10 @@ class SeatService final : public PlainService, private v1::Collectives::Service 
   absl::Status Serve(grpc::ServerContext& context, RunStream& stream);
   absl::StatusOr<Outcome> Execute(grpc::ServerContext& context, const v1::CallSpec& spec,
                                   const Call& call);
-  absl::Status Reserve(size_t bytes);
+  absl::Status Reserve(const Lane& lane, size_t bytes);
 
   Seat& seat_;
-  const Settings& settings_;
+  const Settings settings_;
   Gate gate_;                          // Guards the worker's life.
   std::atomic<uint64_t> session_ = 0;  // Zero until a client is attached.
   std::atomic<bool> closed_ = false;
@@ -115,7 +148,7 @@ class SeatService final : public PlainService, private v1::Collectives::Service 
   std::mutex mutex_;
   size_t pending_calls_ = 0;
   size_t bytes_held_ = 0;
-  std::set<uint64_t> busy_groups_;
+  std::set<Lane> busy_lanes_;
 };
 
 grpc::Status SeatService::Answer(grpc::ServerContext& context,
@@ -192,44 +225,31 @@ absl::Status SeatService::Serve(grpc::ServerContext& context, RunStream& stream)
     plain = PlainCall::Parse(spec, settings_.rank, team->members());
     return plain.status();
   }));
-  RINGMEND_TRY(Reserve(plain->bytes()));
+  const Call& call = plain->call();
+  const Lane lane = IsTransfer(call.verb) ? Lane{spec.group(), call.verb, call.root, call.tag}
+                                          : Lane{spec.group(), Verb::kBarrier, 0, 0};
+  RINGMEND_TRY(Reserve(lane, plain->bytes()));
   const absl::Cleanup release = [this, bytes = plain->bytes()] {
     const std::lock_guard lock(mutex_);
     --pending_calls_;
     bytes_held_ -= bytes;
   };
-  RINGMEND_TRY(plain->Allocate());
-  RINGMEND_TRY(plain->Feed(request.data()));
-  while (stream.Read(&request)) {
-    if (request.has_call()) return absl::InvalidArgumentError("only the first message has `call`");
-    RINGMEND_TRY(plain->Feed(request.data()));
+  const absl::Status uploaded = Upload(context, stream, request, *plain);
+  const absl::StatusOr<Outcome> outcome = uploaded.ok() ? Execute(context, spec, call) : uploaded;
+  {
+    // Before the client can know that this call is over, and make the next.
+    const std::lock_guard lock(mutex_);
+    busy_lanes_.erase(lane);
   }
-  if (context.IsCancelled()) return absl::CancelledError("the call was cancelled before it began");
-  RINGMEND_TRY(plain->CheckFed());
-
-  const absl::StatusOr<Outcome> outcome = Execute(context, spec, plain->call());
   if (!outcome.ok()) return outcome.status();
-  v1::RunResponse response;
-  for (const int rank : outcome->members) response.add_members(rank);
-  response.set_data(plain->Drain(kResponseBytes));
-  while (stream.Write(response)) {
-    response.clear_members();
-    response.set_data(plain->Drain(kResponseBytes));
-    if (response.data().empty()) break;
-  }
-  return absl::OkStatus();
+  if (Download(stream, *outcome, *plain) && !context.IsCancelled()) return absl::OkStatus();
+  // If it made the call again, it would be one call ahead of the other ranks from then on.
+  gate_.Pass([&] { seat_.Lose("its trainer cancelled a call that had begun"); });
+  return absl::CancelledError("the call was cancelled");
 }
 
 absl::StatusOr<Outcome> SeatService::Execute(grpc::ServerContext& context, const v1::CallSpec& spec,
                                              const Call& call) {
-  // Separate streams have no order, and the ranks would not agree on one.
-  const bool is_ordered = !IsTransfer(call.verb);
-  std::unique_lock lock(mutex_);
-  if (is_ordered && !busy_groups_.insert(spec.group()).second) {
-    return absl::InvalidArgumentError("another collective is pending in this group; wait for it");
-  }
-  lock.unlock();
-
   running_call = &context;
   SetInterruptPoll([] { return running_call->IsCancelled(); });
   Outcome outcome;
@@ -241,14 +261,19 @@ absl::StatusOr<Outcome> SeatService::Execute(grpc::ServerContext& context, const
   });
   SetInterruptPoll(nullptr);
 
-  lock.lock();
-  if (is_ordered) busy_groups_.erase(spec.group());
   if (!status.ok()) return status;
   return outcome;
 }
 
-absl::Status SeatService::Reserve(size_t bytes) {
+absl::Status SeatService::Reserve(const Lane& lane, size_t bytes) {
   const std::lock_guard lock(mutex_);
+  // Separate streams have no order, and the ranks would not agree on one.
+  if (busy_lanes_.contains(lane)) {
+    return absl::InvalidArgumentError(
+        IsTransfer(std::get<Verb>(lane))
+            ? "a like call with this peer and tag is pending; wait for it"
+            : "another collective is pending in this group; wait for it");
+  }
   if (pending_calls_ == kMostPendingCalls) {
     return absl::ResourceExhaustedError(
         absl::StrCat(kMostPendingCalls, " calls are pending already"));
@@ -256,6 +281,7 @@ absl::Status SeatService::Reserve(size_t bytes) {
   if (bytes > kMostBytesHeld - bytes_held_) {
     return absl::ResourceExhaustedError("the tensors of the pending calls would be over 4 GiB");
   }
+  busy_lanes_.insert(lane);
   ++pending_calls_;
   bytes_held_ += bytes;
   return absl::OkStatus();
@@ -263,8 +289,6 @@ absl::Status SeatService::Reserve(size_t bytes) {
 
 }  // namespace
 
-std::unique_ptr<PlainService> PlainService::Make(Seat& seat) {
-  return std::make_unique<SeatService>(seat);
-}
+PlainService& PlainService::Make(Seat& seat) { return *new SeatService(seat); }
 
 }  // namespace ringmend

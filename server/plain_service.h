@@ -1,16 +1,15 @@
 // The Collectives service of collectives.proto, for trainers that use a stock gRPC client.
 #pragma once
 
-#include <memory>
-
 #include "server/seat.h"
 
 namespace ringmend {
 
 class PlainService {
  public:
-  // `seat` must outlive the result.
-  static std::unique_ptr<PlainService> Make(Seat& seat);
+  // `seat` must outlive the server. The result is never destroyed, because a handler that is stuck
+  // writing to a frozen client may outlast both.
+  static PlainService& Make(Seat& seat);
   virtual ~PlainService() = default;
 
   virtual grpc::Service* service() = 0;

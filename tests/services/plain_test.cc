@@ -53,9 +53,7 @@ class Client {
   // `spec` is a CallSpec as text. The input goes in pieces that split elements.
   Result Run(const std::string& spec, const Ints& input = {}, size_t piece = 999'999,
              absl::Duration limit = kPatience) {
-    v1::RunRequest request;
-    request.mutable_call()->set_session(seat_.session());
-    EXPECT_TRUE(google::protobuf::TextFormat::MergeFromString(spec, request.mutable_call()));
+    v1::RunRequest request = FirstMessage(spec);
     const auto context = NewContext(limit);
     const auto stream = stub_->Run(context.get());
     const std::string bytes(reinterpret_cast<const char*>(input.data()), input.size() * 4);
@@ -82,6 +80,18 @@ class Client {
     return result;
   }
 
+  // A call whose stream the test drives itself.
+  struct OpenCall {
+    std::unique_ptr<grpc::ClientContext> context;
+    std::unique_ptr<grpc::ClientReaderWriter<v1::RunRequest, v1::RunResponse>> stream;
+  };
+  OpenCall Open(const std::string& spec) {
+    OpenCall call{NewContext()};
+    call.stream = stub_->Run(call.context.get());
+    call.stream->Write(FirstMessage(spec));
+    return call;
+  }
+
   uint64_t Subgroup(const Ints& ranks) {
     v1::SubgroupRequest request;
     request.mutable_ranks()->Assign(ranks.begin(), ranks.end());
@@ -100,6 +110,13 @@ class Client {
 
  private:
   using Stub = v1::Collectives::Stub;
+
+  v1::RunRequest FirstMessage(const std::string& spec) const {
+    v1::RunRequest request;
+    request.mutable_call()->set_session(seat_.session());
+    EXPECT_TRUE(google::protobuf::TextFormat::MergeFromString(spec, request.mutable_call()));
+    return request;
+  }
 
   template <typename Request, typename Response>
   grpc::Status Ask(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
@@ -263,6 +280,50 @@ TEST_F(Plain, ThatCancelsACallLeaves) {
   ASSERT_NO_FATAL_FAILURE(Start(2));
   EXPECT_FALSE(clients_[1]->Run("verb: 'barrier'", {}, 1, absl::Seconds(2)).status.ok());
   EXPECT_TRUE(job_->daemon(0).Prints("lost rank 1"));
+}
+
+TEST_F(Plain, ThatCancelsWhileTheOutputComesLeaves) {
+  ASSERT_NO_FATAL_FAILURE(Start(2));
+  const std::string spec = "verb: 'broadcast' root: 0" + Int32("tensors", 8 << 20);
+  const Client::OpenCall call = clients_[1]->Open(spec);
+  call.stream->WritesDone();
+  ASSERT_TRUE(clients_[0]->Run(spec, Ints(8 << 20)).status.ok());
+  v1::RunResponse response;
+  ASSERT_TRUE(call.stream->Read(&response));
+  call.context->TryCancel();
+  EXPECT_TRUE(job_->daemon(0).Prints("cancelled a call that had begun"));
+}
+
+TEST_F(Plain, RefusesACallThatCouldOvertakeAnother) {
+  ASSERT_NO_FATAL_FAILURE(Start(2));
+  for (const std::string verb : {"verb: 'all_reduce'", "verb: 'send' root: 1"}) {
+    // Neither has its input, so the one that came first waits for it, and the other is refused.
+    const std::string spec = verb + Int32("tensors", 1);
+    std::array calls = {clients_[0]->Open(spec), clients_[0]->Open(spec)};
+    std::atomic<int> refused = 0;
+    const auto await = [&](int own) {
+      v1::RunResponse response;
+      calls[own].stream->Read(&response);
+      refused += Fails(calls[own].stream->Finish(), grpc::INVALID_ARGUMENT, "is pending") ? 1 : 0;
+      calls[1 - own].context->TryCancel();
+    };
+    auto other = std::async(std::launch::async, await, 1);
+    await(0);
+    other.wait();
+    EXPECT_EQ(refused, 1) << verb;
+  }
+}
+
+TEST_F(Plain, GoesOnAmongTheSurvivors) {
+  ASSERT_NO_FATAL_FAILURE(Start(3, {{"on-failure", "continue"}}));
+  job_->daemon(2).Kill();
+  clients_.pop_back();
+  OnEach([](Client& client, int rank) {
+    const std::string gather = "verb: 'all_gather'" + Int32("inputs", 1);
+    EXPECT_EQ(client.Run(gather + Int32("outputs", 3), {rank}).blamed, "2");
+    EXPECT_EQ(client.Run(gather + Int32("outputs", 2), {rank}).values, (Ints{0, 1}));
+    EXPECT_EQ(client.Run("verb: 'sync'" + Int32("tensors", 1), {rank}).members, (Ints{0, 1}));
+  });
 }
 
 TEST_F(Plain, ThatStopsItsHeartbeatsIsLost) {
