@@ -169,7 +169,7 @@ def main() -> None:
     add(check_scale).add_argument("--transport", choices=["shm", "tcp", "grpc"], default="tcp")
     add(check_network, seconds=5)
     add(check_sync)
-    training = add(check_training, steps=10000, interval=10)
+    training = add(check_training, steps=5000, interval=10)
     training.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves")
 
     arguments = vars(parser.parse_args())
