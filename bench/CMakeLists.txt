@@ -22,3 +22,10 @@ if(MPI_CXX_FOUND)
   target_link_libraries(bench_mpi PRIVATE ringmend_bench_sweep MPI::MPI_CXX)
   add_dependencies(bench bench_mpi)
 endif()
+
+if(TARGET ringmend_cuda_headers)
+  add_executable(bench_nccl programs/nccl.cc ../cli/bench_gpu.cc)
+  target_link_libraries(bench_nccl
+    PRIVATE ringmend_bench_sweep ringmend_cuda_headers ringmend_embedded)
+  add_dependencies(bench bench_nccl)
+endif()

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/types/span.h"
+#include "cli/bench_gpu.h"
 #include "cli/bench_sweep.h"
 #include "collectives/errors.h"
 #include "ringmend/ringmend.h"
@@ -14,8 +15,8 @@ namespace {
 
 class GroupSubject : public BenchSubject {
  public:
-  GroupSubject(Group group, bool shared)
-      : group_(std::move(group)), members_(group_.members()), shared_(shared) {}
+  GroupSubject(Group group, bool shared, Device device = {})
+      : group_(std::move(group)), members_(group_.members()), shared_(shared), device_(device) {}
 
   int index() const override { return group_.index(); }
   int size() const override { return static_cast<int>(members_.size()); }
@@ -29,8 +30,9 @@ class GroupSubject : public BenchSubject {
   }
 
   absl::Status Repeat(const BenchCall& call, int64_t times) override {
-    const Tensor input(call.input, call.dtype, {static_cast<int64_t>(call.input_count)});
-    const Tensor output(call.output, call.dtype, {static_cast<int64_t>(call.output_count)});
+    Tensor input(call.input, call.dtype, {static_cast<int64_t>(call.input_count)});
+    Tensor output(call.output, call.dtype, {static_cast<int64_t>(call.output_count)});
+    input.device = output.device = device_;
     for (int64_t i = 0; i < times; ++i) RINGMEND_TRY(Call(call, input, output).status());
     return absl::OkStatus();
   }
@@ -66,11 +68,19 @@ class GroupSubject : public BenchSubject {
   Group group_;
   const Members members_;
   const bool shared_;
+  const Device device_;
 };
 
 absl::Status JoinAndSweep(const BenchOptions& options) {
   absl::StatusOr<Group> group = Init();
   RINGMEND_TRY(group.status());
+  if (options.device == "cuda") {
+    Gpu* gpu = nullptr;
+    RINGMEND_TRY(Take(ChooseBenchGpu(group->index()), gpu));
+    GroupSubject inner(*std::move(group), /*shared=*/false, {DeviceType::kCuda, gpu->index()});
+    GpuSubject subject(inner, *gpu);
+    return Sweep(options, subject, std::cout);
+  }
   GroupSubject subject(*std::move(group), options.shared);
   return Sweep(options, subject, std::cout);
 }

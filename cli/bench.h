@@ -12,7 +12,8 @@ struct BenchOptions {
   std::vector<std::string> collectives = {"all-reduce"};
   std::vector<std::string> dtypes = {"float32"};
   std::string op = "sum";
-  bool shared = false;  // Buffers come from Group::Empty.
+  std::string device = "cpu";  // Or cuda.
+  bool shared = false;         // Buffers come from Group::Empty.
 
   // A size is that of a rank's largest buffer. `sizes`, if it has any, replaces the sweep.
   uint64_t min_bytes = 8;

@@ -88,6 +88,13 @@ absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
     return absl::InvalidArgumentError(
         absl::StrCat("--seconds must be from 0 to ", kMaxSecondsPerRow));
   }
+  if (options.device != "cpu" && options.device != "cuda") {
+    return absl::InvalidArgumentError(
+        absl::StrCat("unknown device \"", options.device, "\"; use cpu or cuda"));
+  }
+  if (options.shared && options.device != "cpu") {
+    return absl::InvalidArgumentError("--shared is for --device cpu");
+  }
   const absl::StatusOr<std::vector<uint64_t>> sizes = SizesOf(options);
   RINGMEND_TRY(sizes.status());
   const absl::StatusOr<ReduceOp> op = ParseReduceOp(options.op);
@@ -155,7 +162,7 @@ absl::StatusOr<double> Check(const BenchCall& call, BenchSubject& subject) {
   Pattern::InputOf(subject.index(), subject.size(), call.dtype, call.op)
       .Write(call.input, call.input_count);
   std::memset(call.output, 0xff, call.output_count * SizeOf(call.dtype));
-  RINGMEND_TRY(subject.Repeat(call, 1));
+  RINGMEND_TRY(subject.RunOnce(call));
   return subject.Max(static_cast<double>(CountWrong(call, subject.index(), subject.size())));
 }
 

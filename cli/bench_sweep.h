@@ -44,6 +44,8 @@ class BenchSubject {
   // Ordinary memory, unless it is overridden.
   virtual absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes);
   virtual absl::Status Repeat(const BenchCall& call, int64_t times) = 0;
+  // The call whose result is checked, in the memory from Allocate.
+  virtual absl::Status RunOnce(const BenchCall& call) { return Repeat(call, 1); }
   // The largest `value` of any rank.
   virtual absl::StatusOr<double> Max(double value) = 0;
 };

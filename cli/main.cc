@@ -111,6 +111,7 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
       ->type_name("LIST")
       ->delimiter(',');
   command.add_option("--op", options.op, "Reduction")->capture_default_str();
+  command.add_option("--device", options.device, "cpu or cuda")->capture_default_str();
   command.add_flag("--shared", options.shared, "Use buffers in shared memory");
   command.add_option("-b,--min-bytes", options.min_bytes, "First size of the sweep, such as 8")
       ->type_name("SIZE")

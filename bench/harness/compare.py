@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from harness.contestants import DDP, ENTRIES, Cell, Sweep
+from harness.contestants import DDP, ENTRIES, GPU_ENTRIES, Cell, Sweep
 from harness.processes import BIN, BenchError
 from harness.report import Sample, plot, print_tables, tabulate
 from harness.text import KIB, MIB, parse_count, parse_size
@@ -28,6 +28,7 @@ class Part:
 
 
 EVERYONE = list(dict.fromkeys(entry.contestant for entry in ENTRIES))
+ON_GPU = [entry.contestant for entry in GPU_ENTRIES]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast"]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
@@ -43,6 +44,7 @@ PARTS = {
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
     "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
     "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),
+    "gpu": Part([2], ON_GPU, SIZES, ["all-reduce"], ["float32"], rounds=5, seconds=0.5),
 }
 
 EXAMPLES = """examples:
@@ -73,12 +75,15 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("parts", nargs="*", type=one_of([*PARTS]), help=f"{', '.join(PARTS)} (default: all)")
+    add(
+        "parts", nargs="*", type=one_of([*PARTS]), help=f"{', '.join(PARTS)} (default: all but gpu)"
+    )
     add("--save", type=Path, metavar="FILE", help="append every sample, as JSON lines")
     add("--load", type=Path, metavar="FILE", help="report saved samples, and time nothing")
     add("--plot", type=Path, metavar="FILE", help="where to draw (default: build/compare.png)")
     add = parser.add_argument_group("in place of each part's own choice").add_argument
-    add("--only", type=list_of(one_of(EVERYONE)), metavar="LIST", help=", ".join(EVERYONE))
+    everyone = EVERYONE + ON_GPU
+    add("--only", type=list_of(one_of(everyone)), metavar="LIST", help=", ".join(everyone))
     add("--ranks", type=list_of(parse_count), metavar="LIST", help="such as 2,4")
     add("--sizes", type=list_of(parse_size), metavar="LIST", help="such as 8,1M,25M")
     for flag, names in (("--collectives", COLLECTIVES), ("--dtypes", DTYPES)):
@@ -89,7 +94,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def measure(name: str, part: Part) -> Iterator[Sample]:
-    entries = [entry for entry in ENTRIES if entry.contestant in part.only]
+    entries = [entry for entry in ENTRIES + GPU_ENTRIES if entry.contestant in part.only]
     for ranks in part.ranks:
         sweep = Sweep(ranks, part.collectives, part.dtypes, part.sizes, part.seconds)
         for turn in range(part.rounds):
@@ -106,7 +111,7 @@ def collect(arguments: argparse.Namespace) -> list[Sample]:
 
     samples = []
     with open(arguments.save or "/dev/null", "a", buffering=1) as saved:
-        for name in arguments.parts or PARTS:
+        for name in arguments.parts or [name for name in PARTS if name != "gpu"]:
             fields = ["ranks", "only", "rounds", "seconds"]
             fields += [] if name == "ddp" else ["sizes", "collectives", "dtypes"]
             given = {field: value for field in fields if (value := getattr(arguments, field))}

@@ -1,12 +1,14 @@
 """The libraries and paths that bench/compare times."""
 
 import itertools
+import json
 import os
+import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from harness.processes import BIN, RINGMEND, json_lines_of
+from harness.processes import BIN, PATIENCE, RINGMEND, BenchError, Processes, json_lines_of
 from harness.text import KIB, MIB
 
 DDP = "ddp"  # In place of a collective: one training step.
@@ -93,6 +95,20 @@ def limit(name: str, *flags: str) -> Entry:
     return Entry(name, partial(time_program, [str(BIN / "bench_limits"), *flags]), enters=enters)
 
 
+def time_nccl(sweep: Sweep) -> list[float]:
+    command = [str(BIN / "bench_nccl"), *sweep.flags()]
+    host = {"LOCAL_WORLD_SIZE": str(sweep.ranks)}
+    with Processes() as processes:
+        ranks = [
+            processes.start(command, variables | host, stdout=subprocess.PIPE)
+            for variables in processes.plan_job(sweep.ranks)
+        ]
+        outputs = [rank.communicate(timeout=PATIENCE)[0] for rank in ranks]
+        if any(rank.returncode for rank in ranks):
+            raise BenchError(f"{' '.join(command)} failed")
+    return [json.loads(line)["time_us"] for line in outputs[0].splitlines()]
+
+
 def open_mpi(transport: str, settings: str, flags: str, suits: Callable[[Cell], bool]) -> Entry:
     def measure(sweep: Sweep) -> list[float]:
         crowded = sweep.ranks > len(os.sched_getaffinity(0))
@@ -155,6 +171,12 @@ ENTRIES = [
     limit("socket", "--socket"),
 ]
 
+GPU_ENTRIES = [
+    ringmend("cuda", "--embedded --device cuda"),
+    Entry("nccl", time_nccl, enters=lambda cell: cell.dtype == "float32"),
+    ringmend("cuda-daemon", "--device cuda"),
+]
+
 # The order of a table's rows.
 TITLES = {
     "shm": "`shm`",
@@ -173,6 +195,9 @@ TITLES = {
     "gloo": "Gloo",
     "copy": "Memory copy",
     "socket": "Bare socket",
+    "cuda": "CUDA tensors",
+    "cuda-daemon": "CUDA tensors, daemons",
+    "nccl": "Plain NCCL",
 }
 
 # Each of Ringmend's paths, and the peers that it is held against.
@@ -186,4 +211,6 @@ RIVALS = {
     "grpc": ["mpi-tcp", "gloo"],
     "torch": ["gloo"],
     "torch-daemon": ["gloo"],
+    "cuda": ["nccl"],
+    "cuda-daemon": ["nccl"],
 }

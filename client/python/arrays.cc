@@ -84,6 +84,23 @@ bool IsDense(const Array& array) {
   return true;
 }
 
+// The stream on which the owner of a CUDA array works. One that names none has, as DLPack asks,
+// made the array ready on the default stream.
+void* StreamOf(nb::handle object) {
+  nb::object stream;
+  if (nb::hasattr(object, "__cuda_stream__")) {
+    stream = object.attr("__cuda_stream__")()[1];
+  } else if (nb::hasattr(object, "record_stream")) {  // torch has neither of the two protocols.
+    const nb::object current = nb::module_::import_("torch.cuda").attr("current_stream");
+    stream = current(object.attr("device")).attr("cuda_stream");
+  } else {
+    stream = nb::getattr(object, "__cuda_array_interface__", nb::dict()).attr("get")("stream");
+  }
+  // Zero and one both stand for the default stream.
+  const uintptr_t handle = stream.is_none() ? 0 : nb::cast<uintptr_t>(stream);
+  return handle == 1 ? nullptr : reinterpret_cast<void*>(handle);
+}
+
 [[noreturn]] void Refuse(const std::string& label, const std::string& why) {
   throw nb::type_error(absl::StrCat(label, " ", why).c_str());
 }
@@ -128,6 +145,7 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
   tensor.data = const_cast<void*>(array.data());
   tensor.dtype = *dtype;
   tensor.device = *device;
+  if (device->type == DeviceType::kCuda) tensor.stream = StreamOf(object);
   tensor.shape.assign(array.shape_ptr(), array.shape_ptr() + array.ndim());
   if (!IsDense(array)) tensor.strides.assign(array.stride_ptr(), array.stride_ptr() + array.ndim());
   held_.push_back(std::move(array));

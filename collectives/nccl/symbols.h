@@ -23,7 +23,8 @@ class Symbols {
   Symbols(const char* what, const char* file) : file_(file), library_(dlopen(file, RTLD_LAZY)) {
     if (library_ != nullptr) return;
     status_ = absl::InvalidArgumentError(
-        absl::StrCat("GPU tensors need ", what, ", which cannot be loaded: ", dlerror()));
+        absl::StrCat("GPU tensors need ", what, ", which cannot be loaded: ", dlerror(),
+                     "; install it, or add its folder to LD_LIBRARY_PATH"));
   }
 
   template <typename Function>

@@ -143,6 +143,7 @@ int Main(int argc, char** argv) {
   if (words.contains("probe")) {
     Print("NCCL: " + Nccl::Load().status().ToString());
     Print("CUDA: " + Gpu::Count().status().ToString());
+    Print(absl::StrCat("GPUs: ", Gpu::Count().value_or(0)));
     return EXIT_SUCCESS;
   }
   Group group = Must(Init());

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.compare import ON_GPU
 from harness.contestants import TITLES, Cell
 from harness.report import Sample, print_tables, tabulate
 
@@ -41,8 +42,8 @@ def test_compare_times_every_contestant_and_reads_back_what_it_saved(tmp_path):
     table = run_harness(
         "compare", f"two-ranks --sizes 1K --rounds 1 --seconds 0.001 --save {saved}"
     )
-    for title in TITLES.values():
-        assert f"| {title} " in table
+    for name in TITLES.keys() - ON_GPU:
+        assert f"| {TITLES[name]} " in table
     assert run_harness("compare", f"--load {saved} --plot {plot}") == table
     assert plot.read_bytes().startswith(b"\x89PNG")
 

@@ -16,7 +16,7 @@ __all__ = ["Replica", "survive"]
 def _register() -> None:
     """Also the entry point by which newer versions of torch find the backend without an import."""
     dist.Backend.register_backend(
-        "ringmend", _create_process_group, extended_api=True, devices=["cpu"]
+        "ringmend", _create_process_group, extended_api=True, devices=["cpu", "cuda"]
     )
 
 

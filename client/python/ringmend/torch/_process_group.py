@@ -17,6 +17,7 @@ from torch._C import _to_dlpack
 import ringmend
 from ringmend._core import ANY_RANK, Verb
 from ringmend.torch._completer import Completer
+from ringmend.torch._cuda import CudaCall, run_now
 from ringmend.torch._sparse import all_reduce_sparse
 from ringmend.torch._work import Transfer, Work, untraced
 
@@ -87,7 +88,8 @@ def broadcast_from_any(
 ) -> None:
     """Broadcasts from `root` or, once that is lost, from the lowest member."""
     while True:  # Each turn has fewer members.
-        exported = [_export(tensor) for tensor in tensors]  # A capsule serves once.
+        # A capsule serves once, and names no stream.
+        exported = [x.detach() if x.is_cuda else _export(x) for x in tensors]
         members = group.members
         root = root if root in members else members[0]
         try:
@@ -146,6 +148,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._completer.let_callbacks_finish()
         limit = opts.timeout.total_seconds()  # Negative unless it was set.
         async_op = getattr(opts, "asyncOp", True)
+        timeout = limit if limit > 0 else self._timeout
+        if x[0].is_cuda if x else out and out[0].is_cuda:
+            return self._call_on_gpu(verb, out, x, op, root, timeout, async_op)
         call = self._run(
             verb,
             [_export(tensor) for tensor in out] if out else None,
@@ -153,14 +158,38 @@ class ProcessGroup(dist.ProcessGroup):
             op,
             root,
             0,
-            limit if limit > 0 else self._timeout,
+            timeout,
             async_op,
         )
         return self._note(Work([call], out or x, self._completer)) if async_op else _DONE
 
+    def _call_on_gpu(
+        self,
+        verb: Verb,
+        out: Tensors,
+        x: Tensors,
+        op: str,
+        root: int,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Work:
+        def start(outputs: Any, inputs: Any) -> Any:
+            return self._run(verb, outputs, inputs, op, root, 0, timeout, async_op)
+
+        in_place = verb in (Verb.ALL_REDUCE, Verb.BROADCAST, Verb.REDUCE)
+        if not async_op:
+            run_now(start, out, x, in_place)
+            return _DONE
+        return self._note(Work([CudaCall(start, out, x, in_place)], out or x, self._completer))
+
     def _transfer(self, verb: Verb, tensors: Tensors, peer: int, tag: int) -> Work:
-        exported = [_export(tensor) for tensor in tensors]
-        call = self._run(verb, None, exported, "sum", peer, tag, self._timeout, True)
+        def start(_outputs: None, inputs: Any) -> Any:
+            return self._run(verb, None, inputs, "sum", peer, tag, self._timeout, True)
+
+        if tensors and tensors[0].is_cuda:
+            call = CudaCall(start, (), tensors, in_place=verb == Verb.RECV)
+        else:
+            call = start(None, [_export(tensor) for tensor in tensors])
         return self._note(Transfer(call, tensors, self._ranks))
 
     def _note(self, work: Work) -> Work:

@@ -11,9 +11,11 @@ import torch.distributed as dist
 
 import ringmend
 from ringmend.torch._completer import Completer
+from ringmend.torch._cuda import CudaCall, aside, devices_of
 
 _SIGNAL_CHECK_SECONDS = 0.1
 
+Call = ringmend.Work | CudaCall
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -27,7 +29,7 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        calls: Sequence[ringmend.Work] = (),
+        calls: Sequence[Call] = (),
         outputs: Sequence[torch.Tensor] = (),
         completer: Completer | None = None,
     ) -> None:
@@ -78,12 +80,13 @@ class Work(dist.Work):
             _raise_from_backward(calls)
 
         def complete() -> None:
-            error = _error_of(calls)
-            # DDP reads an exception in a future as if it were tensors, and crashes.
-            if error is None or in_backward:
-                future.set_result(outputs)
-            else:
-                future.set_exception(error)
+            with aside(calls):
+                error = _error_of(calls)
+                # DDP reads an exception in a future as if it were tensors, and crashes.
+                if error is None or in_backward:
+                    future.set_result(outputs)
+                else:
+                    future.set_exception(error)
 
         if self._completer is not None:
             self._completer.submit(complete)
@@ -98,9 +101,7 @@ class Work(dist.Work):
 class Transfer(Work):
     """A send or a receive. It may stay pending while later calls finish, so it has no Completer."""
 
-    def __init__(
-        self, call: ringmend.Work, tensors: Sequence[torch.Tensor], ranks: Sequence[int]
-    ) -> None:
+    def __init__(self, call: Call, tensors: Sequence[torch.Tensor], ranks: Sequence[int]) -> None:
         super().__init__([call], tensors)
         self._ranks = ranks
 
@@ -111,8 +112,8 @@ class Transfer(Work):
 
 
 class _Future(torch.futures.Future[Any]):
-    def __init__(self, calls: Sequence[ringmend.Work], completer: Completer | None) -> None:
-        super().__init__()
+    def __init__(self, calls: Sequence[Call], completer: Completer | None) -> None:
+        super().__init__(devices=devices_of(calls))
         self._calls = calls
         self._completer = completer
 
@@ -141,7 +142,7 @@ def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _error_of(calls: Sequence[ringmend.Work]) -> Exception | None:
+def _error_of(calls: Sequence[Call]) -> Exception | None:
     """Waits for all of `calls`, and returns the first error."""
     first = None
     for call in calls:
@@ -153,7 +154,7 @@ def _error_of(calls: Sequence[ringmend.Work]) -> Exception | None:
     return first
 
 
-def _raise_from_backward(calls: Sequence[ringmend.Work]) -> None:
+def _raise_from_backward(calls: Sequence[Call]) -> None:
     """Makes the running backward pass wait for `calls` at its end, and raise their error.
 
     DDP queues its own last step with the engine after the last bucket has started. The wait comes

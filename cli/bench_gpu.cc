@@ -1,0 +1,59 @@
+#include "cli/bench_gpu.h"
+
+#include <cstdlib>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "collectives/errors.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+int NumberIn(const char* variable, int fallback) {
+  int number = 0;
+  const bool found = absl::SimpleAtoi(absl::NullSafeStringView(std::getenv(variable)), &number);
+  return found ? number : fallback;
+}
+
+}  // namespace
+
+absl::StatusOr<Gpu*> ChooseBenchGpu(int index) {
+  int count = 0;
+  RINGMEND_TRY(Take(Gpu::Count(), count));
+  if (NumberIn("LOCAL_WORLD_SIZE", 1) > count) {
+    if (index == 0) Log(index, "ranks share a GPU, so the times say nothing about NCCL's speed");
+    setenv("NCCL_HOSTID", absl::StrCat("rank", index).c_str(), /*replace=*/0);
+    setenv("NCCL_NET", "Socket", /*replace=*/0);
+    setenv("NCCL_SOCKET_IFNAME", "=lo", /*replace=*/0);
+  }
+  return Gpu::Open(NumberIn("LOCAL_RANK", index) % count);
+}
+
+absl::StatusOr<std::shared_ptr<void>> GpuSubject::Allocate(size_t bytes) {
+  absl::StatusOr<std::shared_ptr<void>> host = BenchSubject::Allocate(bytes);
+  if (host.ok()) RINGMEND_TRY(Take(gpu_.Allocate(bytes), twins_[host->get()]));
+  return host;
+}
+
+absl::Status GpuSubject::RunOnce(const BenchCall& call) {
+  const std::pair<std::byte*, size_t> buffers[] = {
+      {call.input, call.input_count * SizeOf(call.dtype)},
+      {call.output, call.output_count * SizeOf(call.dtype)}};
+  for (const auto& [host, size] : buffers)
+    RINGMEND_TRY(gpu_.Copy(TwinOf(host), host, size, nullptr));
+  RINGMEND_TRY(Repeat(call, 1));
+  for (const auto& [host, size] : buffers)
+    RINGMEND_TRY(gpu_.Copy(host, TwinOf(host), size, nullptr));
+  return gpu_.Synchronize(nullptr);
+}
+
+absl::Status GpuSubject::Repeat(const BenchCall& call, int64_t times) {
+  BenchCall moved = call;
+  moved.input = TwinOf(call.input);
+  moved.output = TwinOf(call.output);
+  RINGMEND_TRY(inner_.Repeat(moved, times));
+  return gpu_.Synchronize(nullptr);
+}
+
+}  // namespace ringmend
