@@ -112,6 +112,34 @@ def test_torchrun_restarts_the_job(tmp_path):
     assert re.findall(r"attempt \d: sum \d", result.stdout) == ["attempt 1: sum 2"] * 2
 
 
+def test_two_hosts_where_the_stores_host_knows_itself_as_loopback():
+    """As on Debian, whose /etc/hosts gives the machine's own name the address 127.0.1.1."""
+    train = """if True:
+        import torch, torch.distributed as dist, ringmend.torch
+        dist.init_process_group("ringmend")
+        x = torch.ones(1)
+        dist.all_reduce(x)
+        print(f"sum {x.item()}")
+    """
+    hosts = """
+        mount -t tmpfs none /run
+        ip netns add other
+        ip link add near type veth peer name far netns other
+        ip address add 10.9.0.1/24 dev near
+        ip -n other address add 10.9.0.2/24 dev far
+        for link in lo near; do ip link set $link up; done
+        for link in lo far; do ip -n other link set $link up; done
+        export WORLD_SIZE=2 MASTER_PORT=29500
+        RANK=0 MASTER_ADDR=127.0.1.1 "$@" &
+        RANK=1 MASTER_ADDR=10.9.0.1 ip netns exec other "$@"
+        wait $!
+    """
+    private = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+    result = run_command(*private, "sh", "-ec", hosts, "sh", sys.executable, "-c", train)
+    assert result.returncode == 0
+    assert result.stdout.count("sum 2.0") == 2
+
+
 def test_ddp_example():
     example = [sys.executable, ROOT / "examples/ddp_fashion_mnist.py", "--epochs", 1]
     result = run_command("ringmend", "run", "-n", 2, "--", *example)

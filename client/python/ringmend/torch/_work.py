@@ -16,6 +16,7 @@ from ringmend.torch._cuda import CudaCall, aside, devices_of
 _SIGNAL_CHECK_SECONDS = 0.1
 
 Call = ringmend.Work | CudaCall
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -118,7 +119,7 @@ class _Future(torch.futures.Future[Any]):
         self._completer = completer
 
     @untraced
-    def then(self, callback: Callable[[Any], Any]) -> Any:
+    def then(self, callback: Callable[[Any], T]) -> torch.futures.Future[T]:
         self._expect_callback()
         return super().then(callback)
 
