@@ -55,7 +55,7 @@ absl::Status Borrow(Gpus& gpus, uint64_t session, const local::Run& run, Call& c
 
 absl::Status BorrowGpu(Gpus& gpus, uint64_t session, const local::Run& run, Call& call) {
   const absl::Status status = Borrow(gpus, session, run, call);
-  if (status.ok()) return status;
+  if (status.ok()) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("the daemon cannot reach the GPU tensors: ", status.message()));
 }

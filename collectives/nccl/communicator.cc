@@ -84,13 +84,13 @@ absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::
   }
   Keeper::Flight flight{sequence, call.timeout.value_or(setup_.timeout)};
   RINGMEND_TRY(Mark(stream, flight.start));
-  if (!ops.empty()) {
-    waiter_.Restart();
-    RINGMEND_TRY(
-        keeper_.Perform(*ward_, [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
-          return library.Launch(comm, ops, stream);
-        }));
-  }
+  // Even with no operations: this wait is timed, and shows that the keeper is not stuck in an
+  // abort.
+  waiter_.Restart();
+  RINGMEND_TRY(
+      keeper_.Perform(*ward_, [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
+        return library.Launch(comm, ops, stream);
+      }));
   RINGMEND_TRY(Mark(stream, flight.end));
   keeper_.Watch(*ward_, std::move(flight));
   return to_end ? keeper_.AwaitFlights(*ward_, 0) : absl::OkStatus();

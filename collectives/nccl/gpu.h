@@ -19,8 +19,9 @@ inline bool OnGpu(const Call& call) {
 // For RINGMEND_TRY: moves a result into `value`.
 template <typename Value>
 absl::Status Take(absl::StatusOr<Value> result, Value& value) {
-  if (result.ok()) value = *std::move(result);
-  return result.status();
+  if (!result.ok()) return result.status();
+  value = *std::move(result);
+  return absl::OkStatus();
 }
 
 // Thread-safe, and never destroyed. It works in the device's primary context, which is also the

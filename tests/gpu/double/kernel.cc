@@ -59,11 +59,11 @@ size_t SizeOf(const Label& label) {
 
 void Reduce(const Label& label, const std::vector<const std::byte*>& inputs, std::byte* output) {
   Dispatch(label.type, [&]<typename Element, typename Wide>(Element element, Wide) {
-    for (size_t at = 0; at < label.count * sizeof element; at += sizeof element) {
+    for (size_t at = 0; at < label.count * sizeof(Element); at += sizeof(Element)) {
       Wide result{};
       for (const std::byte* input : inputs) {
         std::memcpy(&element, input + at, sizeof element);
-        const auto value = static_cast<Wide>(element);
+        const auto value = static_cast<Wide>(element);  // NOLINT(bugprone-signed-char-misuse)
         if (input == inputs[0]) {
           result = value;
         } else if (label.op == ncclMin || label.op == ncclMax) {
