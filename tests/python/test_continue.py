@@ -2,12 +2,13 @@
 
 import os
 import select
+import signal
 import time
 
 import numpy as np
 import pytest
 import torch
-from jobs import PATIENCE, die, job_environments, processes, run_processes, run_ranks
+from jobs import PATIENCE, die, job_environments, processes, run_processes, run_ranks, signal_soon
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -53,6 +54,30 @@ def test_the_same_all_reduce_finishes_among_the_survivors(daemons):
 
     results = run_ranks(main, daemons=daemons, killed=[0], on_failure="continue")
     assert results[1:] == [({1.5}, [1, 2], [1, 2], 0), ({1.5}, [1, 2], [1, 2], 1)]
+
+
+def test_ctrl_c_ends_a_wait_in_a_regroup():
+    """Rank 2 is dead, and the regroup would wait an hour for the report of the frozen rank 1."""
+    frozen = processes.Value("i")
+    joined = processes.Semaphore(0)
+
+    def main(rank):
+        if rank == 1:
+            frozen.value = os.getpid()
+        group = ringmend.init()
+        joined.release()
+        if rank == 2:
+            assert all(joined.acquire(timeout=PATIENCE) for _ in range(3))
+            os.kill(frozen.value, signal.SIGSTOP)
+            die()
+        if rank == 1:
+            time.sleep(PATIENCE)
+        signal_soon()
+        with pytest.raises(KeyboardInterrupt):
+            group.barrier()
+
+    with job_environments(3, on_failure="continue", failure_timeout="1h") as environments:
+        run_processes(main, environments, killed=[1, 2])
 
 
 def test_sync_without_a_newcomer_changes_nothing(daemons):

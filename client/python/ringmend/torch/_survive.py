@@ -30,7 +30,8 @@ def _average(group: ProcessGroup, bucket: GradBucket) -> torch.futures.Future[to
     options = AllreduceOptions()
     options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
     future = group.allreduce([bucket.buffer()], options).get_future()
-    return future.then(lambda done: done.value()[0])
+    averaged: torch.futures.Future[torch.Tensor] = future.then(lambda done: done.value()[0])
+    return averaged
 
 
 def _begin_forward(ddp: Any, _inputs: object) -> None:
