@@ -92,23 +92,24 @@ def check_memory(size: int, on_failure: str) -> None:
     print_table([format_size(size), "Once joined (MiB)", "Peak, less the tensor (MiB)"], rows)
 
 
-def cpu_seconds(rank: Rank) -> float:
+def cpu_seconds(process: psutil.Process) -> float:
     # Unlike the totals in /proc/PID/stat, these count in nanoseconds.
-    tasks = [Path(f"/proc/{process.pid}/task") for process in rank.processes()]
-    files = [file for task in tasks for file in task.glob("*/schedstat")]
+    files = Path(f"/proc/{process.pid}/task").glob("*/schedstat")
     return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
 def check_idle(seconds: int) -> None:
-    """Processor time of the busiest of 4 ranks, with its daemon, while no call is made."""
+    """Processor time of the busiest of 4 ranks while no call is made."""
     rows = []
-    for hosting, daemon in HOSTINGS.items():
-        with joined_job([daemon] * 4) as ranks:
+    for names in (["Embedded worker"], ["Trainer of a daemon", "Daemon"]):
+        with joined_job(["Daemon" in names] * 4) as ranks:
             reduce_once(ranks, MIB)
-            before = list(map(cpu_seconds, ranks))
+            kinds = list(zip(*(rank.processes() for rank in ranks), strict=True))
+            before = {process: cpu_seconds(process) for kind in kinds for process in kind}
             time.sleep(seconds)
-            used = max(cpu_seconds(rank) - was for rank, was in zip(ranks, before, strict=True))
-        rows.append([hosting, f"{used / seconds:.2%}"])
+            for name, kind in zip(names, kinds, strict=True):
+                used = max(cpu_seconds(process) - before[process] for process in kind)
+                rows.append([name, f"{used / seconds:.2%}"])
     print_table(["Idle", "Of one core"], rows)
 
 

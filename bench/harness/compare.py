@@ -38,7 +38,7 @@ FEW_SIZES = [KIB, MIB, 25 * MIB]
 
 # A virtual machine's speed can change from second to second, so rounds are many and short.
 PARTS = {
-    "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"], rounds=9, seconds=0.02),
+    "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.02),
     "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"], rounds=5),
     "large": Part([2, 4, 8], [*MAIN, "copy", "socket"], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),

@@ -109,7 +109,7 @@ def plot(tables: Tables, path: Path) -> None:
                 label = TITLES[name].replace("`", "")
                 axes.loglog(sizes, rates, line, color=colour, marker=".", label=label)
         sizes = sorted({size for times in table.values() for size in times})
-        axes.set_xticks(sizes, map(format_size, sizes), fontsize=8)
+        axes.set_xticks(sizes, map(format_size, sizes), fontsize=9, rotation=45)
         axes.minorticks_off()
         axes.grid(alpha=0.3)
         axes.set_title(f"{ranks} ranks")
