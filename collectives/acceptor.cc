@@ -31,6 +31,7 @@ Acceptor::Acceptor(Fd listener, const Secret& secret, Welcome welcome)
 
 Acceptor::~Acceptor() {
   waiter_.Abort(absl::CancelledError("closed"));
+  shutdown(listener_.get(), SHUT_RDWR);  // Ends the poll.
   thread_.join();
 }
 
@@ -38,7 +39,9 @@ void Acceptor::Serve() {
   for (std::vector<pollfd> fds;;) {
     fds.assign(1, {.fd = listener_.get(), .events = POLLIN});
     for (const Stranger& stranger : strangers_) fds.push_back({stranger.socket.get(), POLLIN});
-    if (!waiter_.Sleep(fds).ok()) return;
+    // Not in the waiter, whose ticks would be much of what an idle worker does.
+    poll(fds.data(), fds.size(), -1);
+    if (waiter_.aborted()) return;
     strangers_.remove_if([this](Stranger& stranger) { return Hear(stranger); });
     if (fds[0].revents != 0) Accept();
   }

@@ -92,7 +92,8 @@ absl::Status Gpus::Share(const Circle& circle, Waiter& waiter, std::string& id) 
   letter.append(reinterpret_cast<const char*>(&circle.channel), sizeof circle.channel).append(id);
   for (const Card& card : circle.cards) {
     const int other = IndexOf(circle.members, ToInt(card.rank));
-    if (other > 0 && static_cast<size_t>(other - 1) / 2 == index) site_.control->Post(card, letter);
+    if (other > 0 && static_cast<size_t>(other - 1) / 2 == index)
+      site_.control->Post(card.rank, letter);
   }
   return absl::OkStatus();
 }

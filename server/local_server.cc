@@ -20,6 +20,7 @@ namespace {
 namespace local = v1::local;
 
 constexpr size_t kMostConnections = 1024;
+constexpr int kReapMilliseconds = 1000;
 
 bool Parse(absl::string_view message, local::Request& request) {
   return request.ParseFromArray(message.data(), static_cast<int>(message.size()));
@@ -63,6 +64,7 @@ LocalServer::LocalServer(std::string name, Fd listener, Seat& seat)
 LocalServer::~LocalServer() {
   const absl::Status stopping = absl::CancelledError("its daemon is stopping");
   waiter_.Abort(stopping);
+  shutdown(listener_.get(), SHUT_RDWR);  // Ends the poll.
   thread_.join();
   if (name_[0] != '@') unlink(name_.c_str());
   for (Connection& connection : connections_) connection.waiter.Abort(stopping);
@@ -70,7 +72,9 @@ LocalServer::~LocalServer() {
 }
 
 void LocalServer::Accept() {
-  for (pollfd fd{.fd = listener_.get(), .events = POLLIN}; waiter_.Sleep({&fd, 1}).ok();) {
+  for (pollfd fd{.fd = listener_.get(), .events = POLLIN};;) {
+    poll(&fd, 1, kReapMilliseconds);
+    if (waiter_.aborted()) return;
     connections_.remove_if([](Connection& connection) {
       if (!connection.over) return false;
       connection.thread.join();

@@ -441,7 +441,12 @@ int Supervisor::Conclude(const Ranks& ranks) {
     return (trainer.wait_status == 0 && !trainer.dismissed) ||
            testimony_.StandingOf(rank.first).out;
   };
-  if (std::ranges::all_of(ranks, succeeded)) return 0;
+  if (std::ranges::all_of(ranks, succeeded)) {
+    for (const Failure& loss : losses_) {
+      relay_.Say(absl::StrCat("finished, though rank ", loss.rank, " was lost: ", loss.what));
+    }
+    return 0;
+  }
   if (stop_signal_ != 0) {
     relay_.Say("stopped by " + SignalName(stop_signal_));
     return 128 + stop_signal_;

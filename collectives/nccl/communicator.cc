@@ -10,6 +10,13 @@ namespace {
 // How far the host may run ahead of the GPU.
 constexpr size_t kMostFlights = 128;
 
+// What one member needs, all do.
+constexpr std::byte kLists{1};
+constexpr std::byte kToEnd{2};
+
+// No caller's barrier has a tag.
+const Call kAllEnded{.tag = 4};
+
 }  // namespace
 
 NcclCommunicator::NcclCommunicator(Setup setup, Keeper& keeper, HostCommunicator& host,
@@ -22,20 +29,25 @@ NcclCommunicator::~NcclCommunicator() {
 
 // On the caller's stream, two ranks that each send and then receive would wait for each other.
 absl::Status NcclCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
-  return Execute(call, sequence, pager != nullptr || IsTransfer(call.verb));
+  bool to_end = pager != nullptr || IsTransfer(call.verb);
+  RINGMEND_TRY(Execute(call, sequence, to_end));
+  // A peer's aborted kernel can release this one without data. That peer never comes here.
+  return to_end ? host_.Agree(kAllEnded, sequence) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
-  return Execute(call, sequence, /*to_end=*/true);
+  bool to_end = true;
+  return Execute(call, sequence, to_end);
 }
 
-absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool to_end) {
-  const std::byte lists[1] = {};
-  RINGMEND_TRY(host_.Agree(call, sequence, Bytes(lists, ListsParts(call) ? 1 : 0)));
-  bool any_lists = false;
+absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool& to_end) {
+  std::byte needs = (ListsParts(call) ? kLists : std::byte{}) | (to_end ? kToEnd : std::byte{});
+  RINGMEND_TRY(host_.Agree(call, sequence, Bytes(&needs, 1)));
   for (size_t index = 0; index < setup_.members.size(); ++index) {
-    any_lists = any_lists || !host_.NoteOf(index).empty();
+    for (const std::byte theirs : host_.NoteOf(index)) needs |= theirs;
   }
+  const bool any_lists = (needs & kLists) == kLists;
+  to_end = (needs & kToEnd) == kToEnd;
 
   // Also for a member with nothing to move, since the others may have something.
   absl::Status status = ward_ ? absl::OkStatus() : Connect(call);
@@ -44,9 +56,9 @@ absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool
   }
   if (status.ok()) return status;
   keeper_.Abort(status);
-  // On the caller's stream, later work follows the aborted kernel anyway.
-  if (to_end) RINGMEND_TRY(keeper_.AwaitAbort());
-  return status;
+  // Until the abort is over, NCCL may still launch on the caller's tensors.
+  absl::Status aborted = keeper_.AwaitAbort();
+  return to_end && !aborted.ok() ? aborted : status;
 }
 
 absl::Status NcclCommunicator::Connect(const Call& call) {

@@ -32,7 +32,8 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override;
 
   // Returns once the call is ordered on its stream, and a failure after that goes to `on_failure`.
-  // A transfer, and a call for another process (which `pager` tells), run to their end instead.
+  // A transfer, and a call for another process (which `pager` tells), run to their end instead,
+  // on all members.
   absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
 
   // Runs the call after what its stream holds now, without holding up that stream. OK means that
@@ -40,7 +41,7 @@ class NcclCommunicator final : public Communicator {
   absl::Status RunToEnd(const Call& call, uint64_t sequence);
 
  private:
-  absl::Status Execute(const Call& call, uint64_t sequence, bool to_end);
+  absl::Status Execute(const Call& call, uint64_t sequence, bool& to_end);
   absl::Status Connect(const Call& call);
   absl::Status Launch(const Call& call, uint64_t sequence, std::vector<NcclOp> ops, bool to_end);
   absl::Status Mark(void* stream, Gpu::Handle& event);

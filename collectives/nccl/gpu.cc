@@ -21,7 +21,7 @@
   X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuEventCreate) X(cuEventDestroy)                \
   X(cuEventRecord) X(cuEventQuery) X(cuMemAlloc) X(cuMemFree) X(cuMemGetAddressRange)           \
   X(cuMemcpyAsync) X(cuIpcGetEventHandle) X(cuIpcOpenEventHandle) X(cuIpcGetMemHandle)          \
-  X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle)
+  X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle) X(cuThreadExchangeStreamCaptureMode)
 // clang-format on
 
 // Calls the driver in this device's context.
@@ -91,6 +91,10 @@ class CudaGpu final : public Gpu {
   int index() const override { return index_; }
   const std::string& uuid() const override { return uuid_; }
   absl::Status MakeCurrent() override {
+    // Or this thread's queries would spoil a graph that another is capturing.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    RINGMEND_TRY(driver_.Check("cuThreadExchangeStreamCaptureMode",
+                               driver_.cuThreadExchangeStreamCaptureMode(&mode)));
     return driver_.Check("cuCtxSetCurrent", driver_.cuCtxSetCurrent(context_));
   }
 

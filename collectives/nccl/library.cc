@@ -19,8 +19,9 @@
 namespace ringmend {
 namespace {
 
-// Older ones cannot abort several communicators at once.
-constexpr int kOldestVersion = NCCL_VERSION(2, 22, 0);
+// One thread drives several non-blocking communicators here, which old releases cannot take: they
+// keep a call in progress in thread-local state.
+constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);
 
 struct Id {
   int version = 0;

@@ -210,16 +210,16 @@ TEST_P(Fault, KillWhileTheCommunicatorIsMade) {
 }
 
 TEST_P(Fault, VersionsMustAgree) {
-  Cluster& job = Start({"loop"}, {{2, {.faults = "version=22203"}}});
+  Cluster& job = Start({"loop"}, {{2, {.faults = "version=22703"}}});
   EXPECT_TRUE(job.OthersLose(2));
   EXPECT_TRUE(job.AllPrint("ranks have different versions of NCCL"));
-  EXPECT_TRUE(job.AllPrint("and 2.22.3"));
+  EXPECT_TRUE(job.AllPrint("and 2.27.3"));
 }
 
 TEST_P(Fault, AnOldNcclIsRefused) {
   Cluster& job = Start({"loop"}, {{-1, {.faults = "version=21805"}}});
   EXPECT_TRUE(
-      job.AllPrint("INVALID_ARGUMENT [] GPU tensors need NCCL 2.22.0 or newer, not 2.18.5"));
+      job.AllPrint("INVALID_ARGUMENT [] GPU tensors need NCCL 2.27.0 or newer, not 2.18.5"));
 }
 
 TEST_P(Fault, ADaemonMayNumberTheGpusDifferently) {
