@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "cli/bench_pattern.h"
 #include "collectives/errors.h"
 #include "collectives/types.h"
@@ -54,7 +55,7 @@ struct Row {
 
 absl::StatusOr<const Kind*> ParseKind(const std::string& name) {
   for (const Kind& kind : kKinds) {
-    if (name == kind.name) return &kind;
+    if (absl::StrReplaceAll(name, {{"_", "-"}}) == kind.name) return &kind;
   }
   const auto name_of = [](std::string* out, const Kind& kind) { *out += kind.name; };
   return absl::InvalidArgumentError(absl::StrCat("unknown collective \"", name, "\"; use one of ",

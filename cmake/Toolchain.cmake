@@ -9,7 +9,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
-set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+# Newer releases of Abseil link only with code that shares their NDEBUG.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_program(RINGMEND_CCACHE ccache)
 if(RINGMEND_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -20,7 +21,7 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
 if(RINGMEND_SANITIZE)
-  add_compile_options(-fsanitize=${RINGMEND_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
+  add_compile_options(-fsanitize=${RINGMEND_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -UNDEBUG)
   add_link_options(-fsanitize=${RINGMEND_SANITIZE})
 endif()
 

@@ -19,6 +19,9 @@ configure_everything() {
 # build FOLDER [TARGETS...]. Ninja's own default starts more compilers than there are cores.
 build() { ninja -C "$1" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}"; }
 
+# run_ctest FOLDER [CTEST OPTIONS...]
+run_ctest() { ctest --test-dir "$1" --output-on-failure --no-tests=error -j "$(nproc)" "${@:2}"; }
+
 # run_harness MODULE [ARGUMENTS...]: builds what the benchmarks need, and becomes one of them.
 run_harness() {
   if [[ " $* " != *" --help "* && " $* " != *" -h "* ]]; then

@@ -5,9 +5,6 @@ endif()
 add_executable(conformance_rank
   array.cc collectives_cases.cc groups_cases.cc rank.cc reference.cc values_cases.cc)
 target_link_libraries(conformance_rank PRIVATE ringmend_embedded ringmend_collectives GTest::gtest)
-# GCC takes the unused room of a Shape for an uninitialised value when a Tensor is moved.
-target_compile_options(conformance_rank
-  PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 
 ringmend_test(conformance_test
   SOURCES conformance_test.cc

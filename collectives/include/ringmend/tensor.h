@@ -66,6 +66,13 @@ constexpr DType DTypeOf() {
   }
 }
 
+// GCC takes the unused room of a Shape for an uninitialised value wherever a Tensor is moved.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 // A view of the caller's memory. It owns nothing: the memory must outlive the call, or its Work.
 struct Tensor {
   Tensor() = default;
@@ -85,6 +92,10 @@ struct Tensor {
   Device device;
   void* stream = nullptr;  // The cudaStream_t on which a GPU call is ordered.
 };
+
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic pop
+#endif
 
 // Contiguous numbers: an absl::Span, std::vector, std::array and the like.
 template <typename R>
