@@ -19,6 +19,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "cli/launch/process.h"
 #include "collectives/errors.h"
 #include "collectives/fd.h"
 #include "ringmend/v1/status.grpc.pb.h"
@@ -87,6 +88,18 @@ Finding OpenFiles(int ranks) {
   if (limit.rlim_cur >= wanted) return {Level::kOk, text};
   return {Level::kNote, text + ", which a job of this size may reach",
           absl::StrCat("ulimit -n ", wanted)};
+}
+
+// A misspelt variable is otherwise ignored in silence. Its value may be a secret.
+void CheckVariables(Report& report) {
+  Environment stray = OwnEnvironment();
+  stray.erase("RINGMEND_WORKER");
+  for (const SettingSpec& spec : SettingSpecs()) stray.erase(VariableOf(spec.name));
+  for (const auto& [name, value] : stray) {
+    if (!name.starts_with("RINGMEND_")) continue;
+    report.Add("variables", {Level::kNote, absl::CHexEscape(name) + " is set, but is no setting",
+                             "compare its spelling with the flags of ringmend worker --help"});
+  }
 }
 
 // The library stays loaded. Null if it or the function is absent.
@@ -205,6 +218,7 @@ int RunDoctor(const SettingTexts& given) {
                                                   kPeerProtocol, ", gRPC ", grpc::Version())});
   report.Add("shared memory", SharedMemory());
   report.Add("gpu", Gpu());
+  CheckVariables(report);
   const SettingTexts texts = WithEnvironment(given);
   const absl::StatusOr<Place> place = FindPlace(texts);
   if (place.ok()) {

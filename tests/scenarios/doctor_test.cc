@@ -33,6 +33,10 @@ TEST_F(Doctor, ChecksTheHostWhenThereIsNoJob) {
          {"sh", "-c", "trap '' XFSZ; ulimit -f 100; exec \"$@\"", "sh"});
 }
 
+TEST_F(Doctor, NotesAMisspeltVariable) {
+  Expect(0, {}, {"note     variables: RINGMEND_TIMOUT is set"}, {"env", "RINGMEND_TIMOUT=5s"});
+}
+
 TEST_F(Doctor, PassesASoundCluster) {
   WriteFile(dir_ / "cluster", "10.77.0.1 slots=2\n10.77.0.2\n");
   Expect(0, {"--cluster", dir_ / "cluster", "--rank", "1", "--insecure"},
