@@ -71,6 +71,45 @@ TEST_F(Calls, ALayoutCallFailsOnceAndThenFollowsTheMembers) {
   });
 }
 
+TEST_F(Calls, AReduceFinishesAtItsRoot) {
+  Start();
+  Lose(0);
+  Together({1, 2}, [&](int rank) {
+    std::vector<int> values(100000, rank);
+    EXPECT_THAT(group(rank).Reduce(values, 2).value().members, ElementsAre(1, 2));
+    EXPECT_THAT(values, Each(rank == 2 ? 3 : 1));
+  });
+}
+
+TEST_F(Calls, EveryOtherLayoutCallFailsOnceToo) {
+  struct Case {
+    std::function<absl::StatusOr<Outcome>(Group&, std::vector<int>& out, std::vector<int>& in)> run;
+    std::vector<int> at_rank_0;
+  };
+  const auto first = [](std::vector<int>& all) { return Tensor(all.data(), DType::kInt32, {1}); };
+  const std::vector<Case> cases = {
+      {[&](Group& g, auto& out, auto& in) { return g.ReduceScatter(first(out), in); }, {20, -1}},
+      {[&](Group& g, auto& out, auto& in) { return g.Gather(out, first(in), 0); }, {0, 20}},
+      {[&](Group& g, auto& out, auto& in) { return g.Scatter(first(out), in, 2); }, {20, -1}},
+      {[&](Group& g, auto& out, auto& in) { return g.AllToAll(out, in); }, {0, 20}},
+  };
+  for (const Case& call : cases) {
+    Start();
+    Lose(1);
+    Together({0, 2}, [&](int rank) {
+      std::vector<int> in = {10 * rank, 10 * rank + 1, 10 * rank + 2};
+      std::vector<int> out(3, -1);
+      EXPECT_THAT(LostRanks(call.run(group(rank), out, in).status()), ElementsAre(1));
+      EXPECT_THAT(out, Each(-1));
+      in.pop_back();
+      out.pop_back();
+      EXPECT_EQ(call.run(group(rank), out, in).status(), absl::OkStatus());
+      EXPECT_TRUE(rank != 0 || out == call.at_rank_0) << testing::PrintToString(out);
+      groups_[rank].reset();
+    });
+  }
+}
+
 TEST_F(Calls, ALayoutCallFailsEverywhereIfOneRankIssuedItUnderOldMembers) {
   Start();
   Lose(1);

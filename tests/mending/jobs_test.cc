@@ -158,6 +158,26 @@ TEST_P(Launcher, ReplacesKilledAndFrozenRanksUntilItMayNoMore) {
   EXPECT_THAT(run.Output(), Not(HasSubstr("replacing rank 2")));
 }
 
+TEST_P(Launcher, ReplacesARankOfAnotherNode) {
+  const ReservedPort port = ReservedPort::Take().value();
+  const auto node = [&](const char* number) {
+    return RunOfThree(GetParam()) +
+           Command{"--nnodes", "2", "--node-rank", number, "--rendezvous",
+                   absl::StrCat("127.0.0.1:", port.number()), "--respawn", "1", "--",
+                   RINGMEND_SURVIVOR};
+  };
+  Process first("node 0", node("0"));
+  Process second("node 1", node("1"));
+  ASSERT_TRUE(first.Prints("] in\n", 3) && second.Prints("] in\n", 3));
+  kill(PidOf(second, 4), SIGKILL);
+  ASSERT_TRUE(second.Prints("[4] in\n", 2));
+  kill(PidOf(first, 0), SIGKILL);
+  ASSERT_TRUE(first.Prints("[0] in\n", 2));
+  kill(PidOf(first, 1), SIGUSR1);
+  EXPECT_TRUE(first.Exits(0));
+  EXPECT_TRUE(second.Exits(0));
+}
+
 TEST_P(Launcher, FailsIfAMemberAtTheEndDoes) {
   Process run("run",
               RunOfThree(GetParam()) + Command{"--respawn", "1", "--", Trainer(), "init", "barrier",
