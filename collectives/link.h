@@ -22,6 +22,27 @@ struct Interest {
   bool read = false;   // Bytes to read.
   bool write = false;  // Room to write.
   bool flush = false;  // Flushed().
+  bool tray = false;   // A tray to come back.
+};
+
+// On a link of shared memory, bytes can go to the peer on a tray, be changed there, and come back.
+// Trays keep their place in the link's stream and come back in order. Both ends know their sizes.
+// An end writes nothing else until it has collected all of its trays.
+class Trays {
+ public:
+  static constexpr size_t kBytes = size_t{64} << 10;
+
+  // Copies at most kBytes to a tray and sends it. False if there is no room.
+  virtual bool Send(Bytes bytes) = 0;
+  // The peer's next tray, which is this end's until Return. Null if it has not come. Anything but a
+  // tray of this size breaks the link.
+  virtual std::byte* Take(size_t size) = 0;
+  virtual void Return() = 0;
+  // Copies from the oldest tray that this end sent, which frees it. False if it is not back yet.
+  virtual bool Collect(MutableBytes out) = 0;
+
+ protected:
+  ~Trays() = default;
 };
 
 // No method waits. One thread uses a link at a time. Bytes that were written reach a live peer even
@@ -35,6 +56,8 @@ class Link {
   // Like Write, but the link may let the peer read the bytes where they are. They must then stay
   // as they are until the peer has read them, Flushed() holds or Revoke() is called.
   virtual size_t Lend(Bytes bytes) { return Write(bytes); }
+  // Whether these bytes are in memory that the peer could read.
+  virtual bool CanLend(Bytes /*bytes*/) const { return false; }
   virtual bool Flushed() { return true; }
   // Takes back all that was lent. The link is of no use afterwards.
   virtual void Revoke() {}
@@ -47,6 +70,9 @@ class Link {
   virtual bool Consume(size_t size) = 0;
   // Moves the bytes that have come into `out`, and returns their number.
   virtual size_t Read(MutableBytes out);
+
+  // Null at both ends of a link that has none.
+  virtual Trays* trays() { return nullptr; }
 
   // Whether the peer has gone or broken the protocol. Bytes that it sent before can still be read,
   // so this counts only if a further try to move bytes moves none.

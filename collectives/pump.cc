@@ -31,7 +31,7 @@ void Pump::Add(const Peer& peer, Interest interest) {
   const auto same = std::ranges::find(wants_, peer.link, [](const Want& w) { return w.peer.link; });
   Interest& wanted = (same != wants_.end() ? *same : wants_.emplace_back(Want{peer})).interest;
   wanted = {wanted.read || interest.read, wanted.write || interest.write,
-            wanted.flush || interest.flush};
+            wanted.flush || interest.flush, wanted.tray || interest.tray};
 }
 
 bool Pump::Spin(Stall& stall) {

@@ -83,6 +83,18 @@ class Pump {
   // Whether the peer has read all that it was lent.
   bool Flush(const Peer& peer);
 
+  // For a transfer that the turn tried by itself: advances `done` by `moved` or, if that is
+  // nothing, notes what to wait for. Says if `done` has reached `size`.
+  bool Note(const Peer& peer, Interest interest, size_t moved, size_t& done, size_t size) {
+    done += moved;
+    if (moved > 0) {
+      moved_ = true;
+    } else {
+      Add(peer, interest);
+    }
+    return done == size;
+  }
+
  private:
   struct Want {
     Peer peer;
@@ -96,15 +108,6 @@ class Pump {
     const Link* broken = nullptr;
   };
 
-  bool Note(const Peer& peer, Interest interest, size_t moved, size_t& done, size_t size) {
-    done += moved;
-    if (moved > 0) {
-      moved_ = true;
-    } else {
-      Add(peer, interest);
-    }
-    return done == size;
-  }
   void Add(const Peer& peer, Interest interest);
   absl::Status Idle(Stall& stall);
   bool Spin(Stall& stall);

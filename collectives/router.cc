@@ -4,7 +4,9 @@
 #include <map>
 #include <numeric>
 
+#include "collectives/duet.h"
 #include "collectives/kernels.h"
+#include "collectives/socket.h"
 #include "collectives/types.h"
 
 namespace ringmend {
@@ -13,9 +15,26 @@ namespace {
 // Beyond this, a link to every member costs more than the steps that it saves.
 constexpr size_t kMostDirect = 8;
 constexpr size_t kCacheLine = 64;
+constexpr size_t kSmallestLentPart = size_t{256} << 10;
 
 bool SuitsDirect(const Placement& placement, size_t members) {
   return placement.shm && members > 2 && members <= kMostDirect;
+}
+
+// Sets `lend` if both of two members can lend a block that is large enough to repay the question.
+absl::Status AskToLend(const Plan& plan, const Peer& peer, Pump& pump, bool& lend) {
+  const Bytes part(plan.parts[0].in, plan.parts[0].count * SizeOf(plan.dtype));
+  if (part.size() < kSmallestLentPart) return absl::OkStatus();
+  const uint8_t own = peer.link->CanLend(part) ? 1 : 0;
+  uint8_t other = 0;
+  size_t sent = 0;
+  size_t received = 0;
+  RINGMEND_TRY(pump.Run([&] {
+    const bool told = pump.Write(peer, BytesIn(own), sent);
+    return pump.Read(peer, WritableBytesIn(other), received) && told;
+  }));
+  lend = own != 0 && other != 0;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -63,6 +82,11 @@ absl::Status Router::RunAmong(const Circle& circle, Plan plan) {
   Peer previous;
   RINGMEND_TRY(neighbours_.Get(after(1), next));
   RINGMEND_TRY(neighbours_.Get(after(size - 1), previous));
+  if (size == 2 && plan.phases == Phases::kBoth && next.link->trays() != nullptr) {
+    bool lend = false;
+    RINGMEND_TRY(AskToLend(plan, next, pump_, lend));
+    if (!lend) return RunDuet(plan, next, pump_);
+  }
   return RunRing(plan, previous, next, scratch_.get(), pump_);
 }
 

@@ -37,8 +37,9 @@ Pace PaceOf(const Placement& placement, const Settings& settings) {
     return {.segment_bytes = size_t{1} << 20, .window = 2};
   }
   if (!one_host) return {};
+  if (!placement.shm) return {.window = 1};
   if (placement.hosts.size() > 2) return {.window = 2};
-  return {.segment_bytes = size_t{placement.shm ? 128U : 256U} << 10, .window = 1};
+  return {.segment_bytes = size_t{512} << 10, .window = 1};
 }
 
 std::string HostOf(const std::string& address) {

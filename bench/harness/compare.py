@@ -29,6 +29,7 @@ class Part:
 
 EVERYONE = list(dict.fromkeys(entry.contestant for entry in ENTRIES))
 ON_GPU = [entry.contestant for entry in GPU_ENTRIES]
+LIMITS = ["pass", "copy", "socket"]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast"]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
@@ -40,7 +41,7 @@ FEW_SIZES = [KIB, MIB, 25 * MIB]
 PARTS = {
     "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.02),
     "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"], rounds=5),
-    "large": Part([2, 4, 8], [*MAIN, "copy", "socket"], LARGE_SIZES, ["all-reduce"], ["float32"]),
+    "large": Part([2, 4, 8], [*MAIN, *LIMITS], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
     "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
     "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),

@@ -167,6 +167,7 @@ ENTRIES = [
     pytorch("gloo", "gloo"),
     pytorch("torch", "ringmend"),
     pytorch("torch-daemon", "ringmend", daemons=True),
+    limit("pass", "--in_place"),
     limit("copy"),
     limit("socket", "--socket"),
 ]
@@ -193,6 +194,7 @@ TITLES = {
     "mpi-tcp": "Open MPI TCP, best",
     "mpi-tcp-default": "Open MPI TCP, default",
     "gloo": "Gloo",
+    "pass": "Pass over the tensor",
     "copy": "Memory copy",
     "socket": "Bare socket",
     "cuda": "CUDA tensors",

@@ -1,5 +1,6 @@
 // Times what bounds an all-reduce between two ranks, each of which must take in `size` bytes.
 // Two threads do only that: by a memory copy each, or by trading them over a loopback socket.
+// Or they trade nothing, and each only reads and rewrites its own tensor.
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -16,8 +17,10 @@
 #include "bench/programs/flags.h"
 #include "cli/bench_sweep.h"
 #include "collectives/fd.h"
+#include "collectives/kernels.h"
 
 ABSL_FLAG(bool, socket, false, "Time the socket instead of the copy");
+ABSL_FLAG(bool, in_place, false, "Time a pass over the tensor instead of the copy");
 
 namespace ringmend {
 namespace {
@@ -66,9 +69,10 @@ void Trade(int fd, char* data, size_t size) {
 
 void RunSide(const BenchOptions& options, int fd, bool prints) {
   const bool over_socket = absl::GetFlag(FLAGS_socket);
+  const bool in_place = absl::GetFlag(FLAGS_in_place);
   const size_t largest = *std::max_element(options.sizes.begin(), options.sizes.end());
   std::vector<char> data(largest, 1);
-  std::vector<char> copy(over_socket ? 0 : largest, 1);
+  std::vector<char> copy(over_socket || in_place ? 0 : largest, 1);
   const auto max = [fd](double own) -> absl::StatusOr<double> {
     double other = own;
     Trade(fd, reinterpret_cast<char*>(&other), sizeof other);
@@ -80,6 +84,8 @@ void RunSide(const BenchOptions& options, int fd, bool prints) {
       for (int64_t i = 0; i < times; ++i) {
         if (over_socket) {
           Trade(fd, data.data(), size);
+        } else if (in_place) {
+          Combine({.dtype = DType::kInt32}, data.data(), data.data(), data.data(), size / 4);
         } else {
           std::memcpy(copy.data(), data.data(), size);
           asm volatile("" : : "r"(copy.data()) : "memory");  // Or all but one copy may be dropped.

@@ -20,6 +20,7 @@ enum class Kind : uint16_t {
   kCopied,   // They are in the slot's buffer.
   kLent,     // They are in the region on a shelf.
   kLentNew,  // Likewise, and that region is the next file on the socket.
+  kTray,     // They are in the slot's buffer, where the reader leaves its answer.
 };
 
 struct Loan {

@@ -21,8 +21,9 @@ namespace {
 constexpr size_t kSmallestLoan = size_t{16} << 10;
 constexpr size_t kLargestLoan = size_t{1} << 30;
 constexpr std::array<std::byte, 1> kRing{};
+static_assert(Trays::kBytes <= kSlotBytes);
 
-class ShmLink final : public Link {
+class ShmLink final : public Link, private Trays {
  public:
   ShmLink(Fd socket, std::shared_ptr<Region> segment, size_t side)
       : socket_(std::move(socket)),
@@ -67,6 +68,8 @@ class ShmLink final : public Link {
     return bytes.size();
   }
 
+  bool CanLend(Bytes bytes) const override { return Region::Find(bytes) != nullptr; }
+
   bool Flushed() override {
     if (consumed_ < last_loan_) consumed_ = out_.consumed.load();
     return consumed_ >= last_loan_;
@@ -84,12 +87,11 @@ class ShmLink final : public Link {
     // Unlike a load, this cannot move ahead of the reads of the borrowed memory.
     if (borrowed_ && in_.revoked.fetch_add(0) != 0) return Corrupt();
     message_ = message_.subspan(size);
-    if (message_.empty()) {
-      in_.consumed.store(++received_);
-      Wake(in_.writer_asleep);
-    }
+    if (message_.empty()) Return();
     return true;
   }
+
+  Trays* trays() override { return this; }
 
   const char* kind() const override { return "shm"; }
 
@@ -97,9 +99,9 @@ class ShmLink final : public Link {
 
   std::optional<pollfd> Arm(Interest interest) override {
     if (interest.read) in_.reader_asleep.store(1);
-    if (interest.write || interest.flush) out_.writer_asleep.store(1);
+    if (interest.write || interest.flush || interest.tray) out_.writer_asleep.store(1);
     armed_ = !(Broken() || (interest.read && HasMessage()) || (interest.write && HasRoom()) ||
-               (interest.flush && Flushed()));
+               (interest.flush && Flushed()) || (interest.tray && TrayIsBack()));
     if (!armed_) return std::nullopt;
     return pollfd{.fd = socket_.get(), .events = POLLIN};
   }
@@ -111,7 +113,42 @@ class ShmLink final : public Link {
   }
 
  private:
+  bool Send(Bytes bytes) override {
+    if (!HasRoom()) return false;
+    std::memcpy(out_.buffers[sent_ % kSlots].data(), bytes.data(), bytes.size());
+    Publish(Kind::kTray, bytes.size());
+    ++trays_out_;
+    return true;
+  }
+
+  std::byte* Take(size_t size) override {
+    if (!HasMessage()) return nullptr;
+    const Slot& slot = in_.slots[received_ % kSlots];
+    if (slot.kind == Kind::kTray && slot.size == size && message_.empty()) {
+      return in_.buffers[received_ % kSlots].data();
+    }
+    Corrupt();
+    return nullptr;
+  }
+
+  void Return() override {
+    in_.consumed.store(++received_);
+    Wake(in_.writer_asleep);
+  }
+
+  bool Collect(MutableBytes out) override {
+    if (!TrayIsBack()) return false;
+    std::memcpy(out.data(), out_.buffers[(sent_ - trays_out_--) % kSlots].data(), out.size());
+    return true;
+  }
+
+  bool TrayIsBack() {
+    if (consumed_ <= sent_ - trays_out_) consumed_ = out_.consumed.load();
+    return trays_out_ > 0 && consumed_ > sent_ - trays_out_;
+  }
+
   bool HasRoom() {
+    if (trays_out_ == kSlots) return false;
     if (sent_ - consumed_ >= kSlots) consumed_ = out_.consumed.load();
     return sent_ - consumed_ < kSlots;
   }
@@ -153,7 +190,7 @@ class ShmLink final : public Link {
       std::memcpy(&loan, slot.body.data(), sizeof loan);
       room = Borrow(loan, kind == Kind::kLentNew);
     }
-    if (size == 0 || size > room.size()) {
+    if (size == 0 || size > room.size() || kind == Kind::kTray) {
       Corrupt();
     } else {
       message_ = room.first(size);
@@ -192,6 +229,7 @@ class ShmLink final : public Link {
   uint64_t sent_ = 0;
   uint64_t consumed_ = 0;  // As last read from `out_`.
   uint64_t last_loan_ = 0;
+  uint64_t trays_out_ = 0;  // The last so many messages are trays that have not been collected.
   std::array<uint64_t, kShelves> lent_{};  // The id of the region on each of the peer's shelves.
   size_t shelved_ = 0;
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <string_view>
 #include <system_error>
 #include <utility>
 
@@ -23,11 +24,32 @@ constexpr size_t kBufferBytes = size_t{128} << 10;
 constexpr size_t kReadAhead = size_t{4} << 10;
 constexpr std::array<std::byte, 1> kWelcome{std::byte{'R'}};
 
+// Whether both ends of the connection have one address.
+bool StaysOnHost(int socket) {
+  const auto host = [socket](auto name_of) {
+    sockaddr_storage storage{};
+    auto* address = reinterpret_cast<sockaddr*>(&storage);
+    socklen_t size = sizeof storage;
+    std::array<char, NI_MAXHOST> text{};
+    if (name_of(socket, address, &size) == 0) {
+      getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    }
+    return text;
+  };
+  return host(getsockname) == host(getpeername);
+}
+
 class TcpLink final : public Link {
  public:
   explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
     const int on = 1;
     setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    // Loopback has no congestion, and where BBR is the default its pacing timers cost a third of
+    // the time. Every kernel has Reno, for every user.
+    if (StaysOnHost(socket_.get())) {
+      constexpr std::string_view kReno = "reno";
+      setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
+    }
   }
 
   // Closing with unread bytes would reset the connection, and drop what is still to be sent.

@@ -112,6 +112,15 @@ void FuzzSlots(Input& input) {
       std::ranges::copy(input.Take(field.size()), field.begin());
     }
     slot.number = number;
+    if (slot.kind == shm::Kind::kTray && input.Byte() % 2 == 0) {
+      const size_t due = 1 + input.Byte() * (Trays::kBytes - 1) / UINT8_MAX;
+      std::byte* tray = link->trays()->Take(due);
+      Require((tray != nullptr) == (slot.size == due));
+      if (tray == nullptr) continue;
+      std::memset(tray, 1, due);
+      link->trays()->Return();
+      continue;
+    }
     const Bytes view = link->Peek(SIZE_MAX);
     if (view.empty()) continue;
     const bool lent = slot.kind == shm::Kind::kLent || slot.kind == shm::Kind::kLentNew;

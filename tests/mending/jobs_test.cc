@@ -162,9 +162,11 @@ TEST_P(Launcher, ReplacesARankOfAnotherNode) {
   const ReservedPort port = ReservedPort::Take().value();
   const auto node = [&](const char* number) {
     return RunOfThree(GetParam()) +
-           Command{"--nnodes", "2", "--node-rank", number, "--rendezvous",
-                   absl::StrCat("127.0.0.1:", port.number()), "--respawn", "1", "--",
-                   RINGMEND_SURVIVOR};
+           Command{"--nnodes",     "2",
+                   "--node-rank",  number,
+                   "--rendezvous", absl::StrCat("127.0.0.1:", port.number()),
+                   "--respawn",    "1",
+                   "--",           RINGMEND_SURVIVOR};
   };
   Process first("node 0", node("0"));
   Process second("node 1", node("1"));

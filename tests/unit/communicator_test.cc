@@ -145,6 +145,26 @@ TEST_P(Algorithms, ReduceSharedStridedAndPackedTensorsInOneCall) {
   });
 }
 
+TEST_P(Algorithms, AgreeOnHowToReduceWhoeverHasASharedBuffer) {
+  Play(GetParam(), [](Player& self) {
+    constexpr int64_t kCount = 300'001;
+    const auto region = Region::Create(kCount * sizeof(int64_t), Region::Use::kLend).value();
+    std::vector<int64_t> ordinary(kCount);
+    for (const int sharers : {self.size, 1, 0, self.size}) {
+      const std::span values(
+          self.rank < sharers ? reinterpret_cast<int64_t*>(region->data()) : ordinary.data(),
+          kCount);
+      std::ranges::copy(Series(kCount, self.rank), values.begin());
+      ASSERT_EQ(self.Run({.verb = Verb::kAllReduce,
+                          .outputs = {Tensor(values.data(), DType::kInt64, {kCount})}}),
+                absl::OkStatus());
+      EXPECT_TRUE(
+          std::ranges::equal(values, Series(kCount, self.size * (self.size - 1) / 2, self.size)))
+          << sharers;
+    }
+  });
+}
+
 TEST_P(Algorithms, RoundBFloat16Once) {
   Play(GetParam(), [](Player& self) {
     // 256 + 1 is a tie, and would round back to 256 at every step. The exact sums 258 and 260 are

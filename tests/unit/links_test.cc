@@ -1,3 +1,6 @@
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
 #include <cstring>
 #include <thread>
 #include <vector>
@@ -99,6 +102,62 @@ TEST(ShmLink, LendsMoreRegionsThanItKeepsMapped) {
     std::vector<std::byte> out(kLoan);
     ASSERT_EQ(pair[1]->Read(out), kLoan);
     ASSERT_EQ(out.back(), static_cast<std::byte>(i));
+  }
+}
+
+TEST(ShmLink, ATrayComesBackWithWhatThePeerLeftOnIt) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  Trays& near = *pair[0]->trays();
+  Trays& far = *pair[1]->trays();
+  // Enough to go round the slots twice, with as many out as they allow.
+  for (int round = 0; round < 2; ++round) {
+    int value = 0;
+    EXPECT_EQ(far.Take(sizeof value), nullptr);
+    while (value <= static_cast<int>(shm::kSlots) && near.Send(BytesIn(value))) ++value;
+    ASSERT_EQ(value, shm::kSlots);
+    EXPECT_FALSE(near.Collect(WritableBytesIn(value)));
+    for (size_t i = 0; i < shm::kSlots; ++i) {
+      std::byte* tray = far.Take(sizeof value);
+      ASSERT_NE(tray, nullptr);
+      *reinterpret_cast<int*>(tray) += 100;
+      far.Return();
+    }
+    EXPECT_FALSE(near.Send(BytesIn(value))) << "it would overwrite an answer";
+    for (size_t i = 0; i < shm::kSlots; ++i) {
+      ASSERT_TRUE(near.Collect(WritableBytesIn(value)));
+      EXPECT_EQ(value, 100 + i);
+    }
+    EXPECT_FALSE(near.Collect(WritableBytesIn(value)));
+  }
+}
+
+TEST(ShmLink, BreaksOnAnythingButTheTrayThatIsDue) {
+  for (const bool as_tray : {false, true}) {
+    const LinkPair pair = NewLinkPair(LinkKind::kShm);
+    const int value = 1;
+    ASSERT_TRUE(as_tray ? pair[0]->trays()->Send(BytesIn(value)) : pair[0]->Write(BytesIn(value)));
+    EXPECT_EQ(pair[1]->trays()->Take(as_tray ? 2 * sizeof value : sizeof value), nullptr);
+    EXPECT_TRUE(pair[1]->Broken());
+  }
+}
+
+TEST(ShmLink, BreaksOnATrayWhereBytesAreDue) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  int value = 1;
+  ASSERT_TRUE(pair[0]->trays()->Send(BytesIn(value)));
+  EXPECT_EQ(pair[1]->Read(WritableBytesIn(value)), 0);
+  EXPECT_TRUE(pair[1]->Broken());
+  EXPECT_FALSE(pair[0]->trays()->Collect(WritableBytesIn(value)));
+}
+
+TEST(TcpLink, IsNotPacedOnLoopback) {
+  for (const auto& link : NewLinkPair(LinkKind::kTcp)) {
+    std::array<char, 16> name{};
+    socklen_t size = name.size();
+    const std::optional<pollfd> socket = link->Arm({.read = true});
+    ASSERT_TRUE(socket);
+    getsockopt(socket.value_or(pollfd{}).fd, IPPROTO_TCP, TCP_CONGESTION, name.data(), &size);
+    EXPECT_STREQ(name.data(), "reno");
   }
 }
 
