@@ -12,9 +12,13 @@
 namespace ringmend {
 
 Waiter::Waiter(Overseer overseer)
-    : overseer_(std::move(overseer)), bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+    : overseer_(std::move(overseer)),
+      bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      longest_sleep_(kInterruptInterval) {
   if (!bell_) Abort(absl::ErrnoToStatus(errno, "cannot make an eventfd"));
 }
+
+Waiter::Waiter(Drowsy /*tag*/) : Waiter() { longest_sleep_ = absl::Seconds(1); }
 
 void Waiter::Abort(absl::Status cause) {
   {
@@ -44,7 +48,7 @@ absl::Status Waiter::Sleep(std::span<pollfd> fds, absl::Duration longest) {
   polled_.assign(fds.begin(), fds.end());
   polled_.push_back({.fd = bell_.get(), .events = POLLIN});
   const timespec limit =
-      absl::ToTimespec(std::clamp(longest, absl::ZeroDuration(), kInterruptInterval));
+      absl::ToTimespec(std::clamp(longest, absl::ZeroDuration(), longest_sleep_));
   ppoll(polled_.data(), polled_.size(), &limit, nullptr);
   std::copy(polled_.begin(), polled_.end() - 1, fds.begin());
   if (eventfd_t rings = 0; polled_.back().revents != 0) eventfd_read(bell_.get(), &rings);

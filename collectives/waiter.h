@@ -23,7 +23,11 @@ class Waiter {
   // the wait.
   using Overseer = std::function<absl::Status(absl::Duration waited)>;
 
+  // For a thread that has no Ctrl-C to look for, and is woken by all that it waits for.
+  struct Drowsy {};
+
   explicit Waiter(Overseer overseer = nullptr);
+  explicit Waiter(Drowsy /*tag*/);
 
   // Fails this and every later wait. The first cause sticks.
   void Abort(absl::Status cause);
@@ -36,13 +40,14 @@ class Waiter {
   void Restart() { since_.reset(); }
 
   // Sleeps until one of `fds` fires, until a nudge, or for `longest`, and never for more than a
-  // tenth of a second. The caller then looks again at what it waits for. An error is the abort's
-  // cause, the overseer's, or Interrupted().
+  // tenth of a second (a second if drowsy). The caller then looks again at what it waits for. An
+  // error is the abort's cause, the overseer's, or Interrupted().
   absl::Status Sleep(std::span<pollfd> fds = {}, absl::Duration longest = absl::InfiniteDuration());
 
  private:
   const Overseer overseer_;
   const Fd bell_;
+  absl::Duration longest_sleep_;
   std::optional<absl::Duration> since_;
   std::vector<pollfd> polled_;
 

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sys/resource.h>
+#include <sys/signalfd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -9,6 +10,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/fd.h"
 #include "collectives/interrupt.h"
 #include "collectives/waiter.h"
 #include "server/local_server.h"
@@ -30,11 +32,13 @@ sigset_t StopSignals() {
 // Returns when there is nothing left to serve.
 void Attend(Seat& seat, Worker& worker) {
   const sigset_t signals = StopSignals();
+  const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
   const timespec no_wait{};
   const absl::Duration patience = seat.settings().failure_timeout;
   absl::Duration deadline = absl::InfiniteDuration();
   absl::Duration unclaimed_deadline = absl::InfiniteDuration();
-  while (!seat.AwaitVacated(kInterruptInterval) && Uptime() < deadline) {
+  absl::Duration nap = kInterruptInterval;
+  while (!seat.Doze(signalled.get(), nap) && Uptime() < deadline) {
     if (const int signal = sigtimedwait(&signals, nullptr, &no_wait); signal > 0) {
       seat.Lose(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
       return;
@@ -43,6 +47,8 @@ void Attend(Seat& seat, Worker& worker) {
     if (seat.claimed()) {
       // A trainer learns of a failed job from its next call, and of a failed join at once.
       if (never_joined) deadline = std::min(deadline, Uptime() + patience);
+      // From here on, only a signal or the trainer's going ends the daemon.
+      if (seat.joined() == absl::OkStatus()) nap = absl::InfiniteDuration();
     } else if (never_joined || Uptime() > unclaimed_deadline) {
       return;
     } else if (!worker.failure().ok()) {

@@ -28,7 +28,7 @@ class LocalServer {
     explicit Connection(Fd socket) : wire(std::move(socket)) {}
 
     Wire wire;
-    Waiter waiter;
+    Waiter waiter{Waiter::Drowsy()};
     std::atomic<bool> over = false;
     std::thread thread;
   };

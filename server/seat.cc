@@ -41,6 +41,7 @@ void Seat::Lose(const std::string& reason) {
 void Seat::Vacate() {
   absl::MutexLock lock(&mutex_);
   vacated_ = true;
+  bell_.Nudge();
 }
 
 void Seat::SetWorker(Worker* worker) {
@@ -57,6 +58,12 @@ void Seat::SetJoined(absl::Status status) {
 bool Seat::claimed() const {
   absl::MutexLock lock(&mutex_);
   return claimed_;
+}
+
+bool Seat::Doze(int fd, absl::Duration longest) {
+  pollfd readable{.fd = fd, .events = POLLIN};
+  bell_.Sleep({&readable, 1}, longest).IgnoreError();
+  return AwaitVacated(absl::ZeroDuration());
 }
 
 bool Seat::AwaitVacated(absl::Duration patience) const {

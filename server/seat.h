@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "collectives/waiter.h"
 #include "server/settings.h"
 #include "server/worker.h"
 
@@ -38,9 +39,12 @@ class Seat {
   bool claimed() const;
   // Whether it is vacant, after waiting `patience` at most for that.
   bool AwaitVacated(absl::Duration patience) const;
+  // The same for one thread alone, which may wake early, and does once `fd` can be read.
+  bool Doze(int fd, absl::Duration longest);
 
  private:
   const Settings& settings_;
+  Waiter bell_{Waiter::Drowsy()};
   mutable absl::Mutex mutex_;
   Worker* worker_ ABSL_GUARDED_BY(mutex_) = nullptr;
   std::optional<std::string> lost_ ABSL_GUARDED_BY(mutex_);  // Before there was a worker.

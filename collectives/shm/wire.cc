@@ -121,9 +121,12 @@ absl::Status Wire::Converse(Pulse pulse, Waiter& waiter,
       if (poll(&room, 1, 0) == 1) Send({}, waiter).IgnoreError();
       next_beat = now + pulse.beat;
     }
-    RINGMEND_TRY(waiter.Sleep(fds, std::min(next_beat - now, pulse.silence - silent)));
+    const absl::Duration nap = std::min(next_beat - now, pulse.silence - silent);
+    RINGMEND_TRY(waiter.Sleep(fds, nap));
     const absl::Duration before = std::exchange(now, Uptime());
-    silent += std::min(now - before, 2 * kInterruptInterval);
+    const absl::Duration slept = now - before;
+    // An end that overslept stood still itself, and the other may have too.
+    silent += slept > nap + kInterruptInterval ? std::min(slept, 2 * kInterruptInterval) : slept;
   }
 }
 
