@@ -75,13 +75,16 @@ absl::Status CannotListen(const std::string& address, int error) {
 
 }  // namespace
 
-std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address) {
+std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address,
+                                           Traffic traffic) {
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // The pings by which gRPC sizes its window would double the work of a probe.
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, traffic == Traffic::kTensors ? 1 : 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);

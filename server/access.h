@@ -15,8 +15,11 @@
 
 namespace ringmend {
 
+enum class Traffic : uint8_t { kMessages, kTensors };
+
 // A channel to HOST:PORT that shares its connection with no other, and uses no proxy.
-std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address);
+std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address,
+                                           Traffic traffic = Traffic::kMessages);
 
 // Makes `builder` listen on HOST:PORT and nowhere else. Fails if the port is taken, or if it would
 // be open to strangers. NOT_FOUND means that the host's name does not resolve, and nothing was

@@ -96,7 +96,8 @@ class GrpcControl final : public Control, private Switchboard::Operator {
   }
 
   std::unique_ptr<Link> Dial(const Card& peer, const LinkHello& hello) override {
-    return board_->hub().Dial(MakeChannel(settings_, peer.address), ToInt(peer.rank), hello);
+    return board_->hub().Dial(MakeChannel(settings_, peer.address, Traffic::kTensors),
+                              ToInt(peer.rank), hello);
   }
 
   void Watch(Rank peer) override {

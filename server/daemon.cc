@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "collectives/fd.h"
 #include "collectives/interrupt.h"
 #include "collectives/waiter.h"
@@ -62,6 +63,8 @@ void Attend(Seat& seat, Worker& worker) {
 absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // Debian's Abseil would otherwise trace every lock that gRPC takes.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // Each of the trainer's shared buffers is an open file here.
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;
