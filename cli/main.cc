@@ -54,6 +54,16 @@ std::string Footer(const char* examples) {
          "--failure-timeout.";
 }
 
+// CLI11 would wrap the footer as prose, and so break the examples.
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  std::string make_footer(const CLI::App* /*app*/) const override { return {}; }
+  std::string make_help(const CLI::App* app, std::string name,
+                        CLI::AppFormatMode mode) const override {
+    return Formatter::make_help(app, std::move(name), mode) + '\n' + app->get_footer() + '\n';
+  }
+};
+
 // Who starts the ranks, and so who says which rank is which.
 enum class Placement : uint8_t { kByUser, kByLauncher };
 
@@ -198,6 +208,7 @@ int Bench(const BenchOptions& options, LaunchOptions launch, bool ranks_given,
 int Main(int argc, char** argv) {
   CLI::App app("Collectives for distributed training that never hang on a lost worker.",
                "ringmend");
+  app.formatter(std::make_shared<HelpFormatter>());
   app.set_version_flag("--version", "ringmend " RINGMEND_VERSION);
   app.require_subcommand(0, 1);
 

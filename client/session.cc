@@ -91,7 +91,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& socket
 }
 
 absl::Status Session::Send(const local::Request& request, int attached) {
-  request.SerializeToString(&bytes_);
+  if (!request.SerializeToString(&bytes_)) return absl::InternalError("cannot encode a request");
   return wire_.Send(bytes_, waiter_, attached);
 }
 

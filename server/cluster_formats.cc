@@ -176,7 +176,7 @@ std::string Plain(absl::string_view text) {
       text, {{"\xef\xbb\xbf", ""}, {"\xc2\xa0", " "}, {"\t", " "}, {"\r\n", "\n"}, {"\r", "\n"}});
 }
 
-const Json& Field(const Json& object, const std::string& name) {
+const Json& Field(const Json& object, std::string_view name) {
   static const Json kAbsent;
   return object.is_object() && object.contains(name) ? object.at(name) : kAbsent;
 }

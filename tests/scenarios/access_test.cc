@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <csignal>
-#include <filesystem>
 #include <sstream>
 
 #include "absl/strings/match.h"
@@ -98,12 +97,12 @@ TEST_F(Access, NonsenseOnEachPortEndsOnlyItsOwnConnection) {
 
 TEST(Owner, AloneMayUseTheLocalSocket) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can start a process of another user";
-  const TempDir dir;
-  std::filesystem::copy_file(Trainer(), dir / "trainer");  // Where that user can reach it.
   Cluster job({.ranks = 1});
   job.StartDaemon(0);
+  // The capability lets that user load a program and libraries from root's own folders.
   Process& other = job.StartTrainer(
-      0, {"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", dir / "trainer", "init"});
+      0, {"setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--inh-caps=+dac_override",
+          "--ambient-caps=+dac_override", Trainer(), "init"});
   EXPECT_TRUE(other.Prints("only the user who started it"));
   EXPECT_TRUE(other.Exits(1));
   job.StartTrainer(0, {Trainer(), "init", "allreduce"});
