@@ -41,7 +41,7 @@ void Attend(Seat& seat, Worker& worker) {
   absl::Duration nap = kInterruptInterval;
   while (!seat.Doze(signalled.get(), nap) && Uptime() < deadline) {
     if (const int signal = sigtimedwait(&signals, nullptr, &no_wait); signal > 0) {
-      seat.Lose(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
+      worker.Dismiss(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
       return;
     }
     const bool never_joined = !seat.joined().value_or(absl::OkStatus()).ok();

@@ -71,18 +71,25 @@ class Session final : public Pager {
                : Malformed("it does not parse");
   }
 
+  absl::Status Answer(const absl::StatusOr<Outcome>& outcome) {
+    if (absl::IsCancelled(outcome.status()) && worker_.dismissed()) {
+      return SendDone(wire_, waiter_, absl::AbortedError(outcome.status().message()));
+    }
+    return SendDone(wire_, waiter_, outcome);
+  }
+
   absl::Status Handle(const local::Request& request) {
     switch (request.body_case()) {
       case local::Request::kShare:
         for (const uint64_t freed : request.share().freed()) regions_.erase(freed);
         return Adopt(request.share().region());
       case local::Request::kRun:
-        return SendDone(wire_, waiter_, Run(request.run()));
+        return Answer(Run(request.run()));
       case local::Request::kSubgroup: {
         const auto& ranks = request.subgroup().ranks();
         const auto team =
             worker_.Subgroup(GroupId{request.subgroup().parent()}, {ranks.begin(), ranks.end()});
-        if (!team.ok()) return SendDone(wire_, waiter_, team.status());
+        if (!team.ok()) return Answer(team.status());
         return SendDone(wire_, waiter_, Outcome{(*team)->members()}, (*team)->id());
       }
       case local::Request::kClose:

@@ -2,6 +2,7 @@
 // on-failure=abort, this is the only place where a verdict becomes an abort.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -45,6 +46,12 @@ class Worker final : private Control::Listener {
   void Close(GroupId group);
   // Takes this rank out of the job at once. Joining and all calls fail with CANCELLED.
   void Abort(const std::string& reason);
+  // The same when the trainer has not asked for it, and so must not be told that it cancelled.
+  void Dismiss(const std::string& reason) {
+    dismissed_ = true;
+    Abort(reason);
+  }
+  bool dismissed() const { return dismissed_; }
 
   // Why the job is over for this worker, or OK. Closing is no failure.
   absl::Status failure() const;
@@ -69,6 +76,7 @@ class Worker final : private Control::Listener {
       Inspector::Make(site_, [this] { return TakeGlimpse(); });
   Waiter joining_;
 
+  std::atomic<bool> dismissed_ = false;
   mutable absl::Mutex mutex_;
   std::map<GroupId, std::shared_ptr<Team>> teams_ ABSL_GUARDED_BY(mutex_);
   // The world under on-failure=continue, once there is one. It deals with losses itself.

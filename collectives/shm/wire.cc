@@ -121,12 +121,14 @@ absl::Status Wire::Converse(Pulse pulse, Waiter& waiter,
       if (poll(&room, 1, 0) == 1) Send({}, waiter).IgnoreError();
       next_beat = now + pulse.beat;
     }
-    const absl::Duration nap = std::min(next_beat - now, pulse.silence - silent);
+    // Both ends may have stood still. So little of an oversleep counts, and no one sleep brings
+    // the verdict.
+    const absl::Duration brink = pulse.silence - std::min(kInterruptInterval, pulse.beat);
+    const absl::Duration limit = silent < brink ? brink : pulse.silence;
+    const absl::Duration nap = std::min(next_beat - now, limit - silent);
     RINGMEND_TRY(waiter.Sleep(fds, nap));
     const absl::Duration before = std::exchange(now, Uptime());
-    const absl::Duration slept = now - before;
-    // An end that overslept stood still itself, and the other may have too.
-    silent += slept > nap + kInterruptInterval ? std::min(slept, 2 * kInterruptInterval) : slept;
+    silent = std::min(silent + std::min(now - before, nap + kInterruptInterval), limit);
   }
 }
 

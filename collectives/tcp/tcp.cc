@@ -24,7 +24,6 @@ constexpr size_t kBufferBytes = size_t{128} << 10;
 constexpr size_t kReadAhead = size_t{4} << 10;
 constexpr std::array<std::byte, 1> kWelcome{std::byte{'R'}};
 
-// Whether both ends of the connection have one address.
 bool StaysOnHost(int socket) {
   const auto host = [socket](auto name_of) {
     sockaddr_storage storage{};
@@ -34,9 +33,10 @@ bool StaysOnHost(int socket) {
     if (name_of(socket, address, &size) == 0) {
       getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
     }
-    return text;
+    return std::string(text.data());
   };
-  return host(getsockname) == host(getpeername);
+  const std::string peer = host(getpeername);
+  return peer == host(getsockname) || peer.starts_with("127.") || peer.starts_with("::ffff:127.");
 }
 
 class TcpLink final : public Link {
