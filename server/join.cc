@@ -353,6 +353,10 @@ grpc::Status Joiner::Stranger(const v1::HelloRequest& request, const std::string
     Log(settings_.rank,
         absl::StrCat("refused a worker that claims rank ", request.from().rank(), ": ", why));
   }
+  if (const int rank = request.from().rank();
+      rank >= 0 && std::cmp_less(rank, settings_.peers.size())) {
+    refusals_[rank] = why;
+  }
   const bool is_elder = Complete() || Uptime() - born_ >= absl::Nanoseconds(request.age_nanos());
   if (is_elder) return {grpc::PERMISSION_DENIED, why};
   return {grpc::UNAVAILABLE, "a worker of another job is there: " + why};
@@ -401,6 +405,10 @@ std::string Joiner::DescribeAbsent() const {
     const auto contact = contacts_.find(absent[i]);
     absl::StrAppend(&text, i > 0 ? "; " : "", Name(absent[i]), ": ",
                     contact == contacts_.end() ? "not heard of" : contact->second.problem);
+    if (const auto refusal = refusals_.find(absent[i]); refusal != refusals_.end()) {
+      absl::StrAppend(&text, " (a worker that claimed this rank was refused: ", refusal->second,
+                      ")");
+    }
   }
   return text;
 }

@@ -94,6 +94,7 @@ class Joiner {
   absl::Status failure_;
   bool tell_peers_ = false;
   int strangers_ = 0;
+  std::map<int, std::string> refusals_;  // By the rank that a stranger claimed, the latest reason.
 };
 
 }  // namespace ringmend

@@ -1,4 +1,5 @@
 // Jobs that start out of order, incompletely, twice, or on awkward hosts.
+#include <gmock/gmock.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -54,6 +55,15 @@ TEST_P(Start, NamesAPeerThatAcceptsAndStaysSilent) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Start, kBothHostings, testing::PrintToStringParamName());
+
+TEST(Daemon, RecallsAtTheJoinTimeoutWhyItRefusedTheAbsentRank) {
+  Cluster job({.ranks = 2, .settings = {{"join-timeout", "6s"}, {"token", "a token"}}});
+  ASSERT_TRUE(job.StartDaemon(0).Prints("waiting for rank 1"));
+  EXPECT_TRUE(job.StartDaemon(1, {{"RINGMEND_TOKEN", "another"}}).Exits(1));
+  EXPECT_TRUE(job.daemon(0).Exits(1));
+  EXPECT_THAT(job.daemon(0).Output(),
+              testing::ContainsRegex("did not join within[^\n]*was refused: [^\n]*token"));
+}
 
 TEST(Daemon, MayStartAfterItsTrainer) {
   Cluster job({.ranks = 1});
