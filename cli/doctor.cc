@@ -132,11 +132,7 @@ Finding Gpu() {
 }
 
 // The text leaves the address out, so that like findings can be reported together.
-Finding Visit(const Settings& settings, const std::string& address) {
-  if (!Resolve(ParseAddress(address).value().host).ok()) {
-    return {Level::kProblem, "the name does not resolve",
-            "correct it, add it to DNS or /etc/hosts, or write the address in its place"};
-  }
+Finding Knock(const Settings& settings, const std::string& address) {
   grpc::ClientContext context;
   Sign(settings, context);
   context.set_deadline(std::chrono::system_clock::now() + kAnswerTime);
@@ -159,16 +155,46 @@ Finding Visit(const Settings& settings, const std::string& address) {
           "see that the host is up, that no firewall drops this port and no other program has it"};
 }
 
+struct Visited {
+  Finding finding;
+  std::vector<std::string> endpoints;  // NUMBER:PORT for each address that the name stands for.
+};
+
+Visited Visit(const Settings& settings, const std::string& address) {
+  const Address named = ParseAddress(address).value();
+  const absl::StatusOr<std::vector<std::string>> numbers = Resolve(named.host);
+  if (!numbers.ok()) {
+    return {{Level::kProblem, "the name does not resolve",
+             "correct it, add it to DNS or /etc/hosts, or write the address in its place"}};
+  }
+  Visited visited{Knock(settings, address)};
+  for (const std::string& number : *numbers) {
+    visited.endpoints.push_back(Address{number, named.port}.ToString());
+  }
+  return visited;
+}
+
 void VisitPeers(const Settings& settings, Report& report) {
   std::map<Finding, std::vector<int>> ranks;
+  std::map<std::string, int> owners;
+  const auto file = [&](int rank, Visited visited) {
+    for (const std::string& endpoint : visited.endpoints) {
+      const auto [owner, added] = owners.emplace(endpoint, rank);
+      if (added) continue;
+      visited.finding = {Level::kProblem,
+                         absl::StrCat("it is ", endpoint, ", and so is rank ", owner->second),
+                         "give each rank of a host its own port"};
+    }
+    ranks[visited.finding].push_back(rank);
+  };
   for (size_t first = 0; first < settings.peers.size(); first += kPeersAtOnce) {
-    std::vector<std::future<Finding>> visits;
+    std::vector<std::future<Visited>> visits;
     for (size_t rank = first; rank < std::min(first + kPeersAtOnce, settings.peers.size());
          ++rank) {
       visits.push_back(
           std::async(std::launch::async, Visit, std::cref(settings), settings.peers[rank]));
     }
-    for (size_t i = 0; i < visits.size(); ++i) ranks[visits[i].get()].push_back(first + i);
+    for (size_t i = 0; i < visits.size(); ++i) file(static_cast<int>(first + i), visits[i].get());
   }
   for (const auto& [finding, alike] : ranks) {
     const absl::string_view more = alike.size() > 1 ? ", ..." : "";

@@ -48,6 +48,8 @@ TEST_F(Doctor, NamesEachMistakeAndItsFix) {
   Expect(1, first + Command{"10.77.0.1:7400,absent.test:7400"},
          {"PROBLEM  rank 1 (absent.test:7400): the name does not resolve", "fix: correct it"});
   Expect(1, first + Command{"myself:7400,10.77.0.2:7400"}, {"127.0.1.1", "/etc/hosts"});
+  Expect(1, first + Command{"myself:7400,127.0.1.1:7400"},
+         {"PROBLEM  rank 1 (127.0.1.1:7400): it is 127.0.1.1:7400, and so is rank 0", "own port"});
   Expect(1, first + Command{"10.77.0.2:7400"}, {"not an address of this host"});
   Expect(1, {"--rank", "0", "--peers", "10.77.0.1:7400"}, {"PROBLEM  own address", "token"});
   Expect(1, {"--timeout", "soon"}, {"PROBLEM  settings: timeout"});
