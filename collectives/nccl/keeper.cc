@@ -180,8 +180,9 @@ class Keeper::State {
     }
     const absl::StatusOr<bool> ended = FirstFlightEnded(lock, ward);
     RINGMEND_TRY(ended.status());
+    // A request that arrives during the poll is not one that the poll speaks of.
+    const bool launched = ward.in_progress && !ward.request;
     // After the event, because a kernel that fails also ends.
-    const bool launched = !ward.request;
     absl::StatusOr<bool> idle = true;
     if (ward.comm != nullptr) idle = Unlocked(lock, [&] { return nccl->Poll(ward.comm); });
     RINGMEND_TRY(idle.status());

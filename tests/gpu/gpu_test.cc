@@ -209,6 +209,12 @@ TEST_P(Fault, KillWhileTheCommunicatorIsMade) {
   EXPECT_TRUE(job.OthersLose(1));
 }
 
+// The keeper's thread is then nearly always in a poll when the next call is handed to it.
+TEST_P(Fault, AnEarlierPollDoesNotPassForALaunch) {
+  Start({"--gtest_filter=Calls.*"}, {{-1, {.faults = "slow-poll=2000"}}}, {}, /*ranks=*/2);
+  ExpectSuccess();
+}
+
 TEST_P(Fault, VersionsMustAgree) {
   Cluster& job = Start({"loop"}, {{2, {.faults = "version=22703"}}});
   EXPECT_TRUE(job.OthersLose(2));

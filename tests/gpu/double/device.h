@@ -9,6 +9,7 @@
 //   hang-init     a communicator never becomes ready
 //   hang-abort    ncclCommAbort ends the kernels, and then never returns
 //   silent-peers  a dead peer hangs a kernel without any error, as it does over NVLink
+//   slow-poll=N   ncclCommGetAsyncError takes N microseconds to return what it has found
 //   version=N     what ncclGetVersion says
 #pragma once
 

@@ -189,6 +189,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   CheckOwner(comm);
   if (comm->call.joinable() && comm->call_over) comm->call.join();
   *state = comm->call.joinable() ? ncclInProgress : comm->error.load();
+  if (const int delay = Fault("slow-poll"); delay > 0) usleep(delay);
   return ncclSuccess;
 }
 
