@@ -70,8 +70,9 @@ absl::Status StrictTeam::RunCollective(const Call& call, Sequence sequence, Page
   verb_.store(call.verb, std::memory_order_relaxed);
   begun_.store(sequence, std::memory_order_relaxed);
   patience_ = Patience(site_.settings, call);
-  const absl::Status status =
-      CommunicatorFor(call).Run(call, static_cast<uint64_t>(sequence), pager);
+  // Callers take a host call's success to mean that the GPU results before it are sound.
+  absl::Status status = gpu_ && !OnGpu(call) ? gpu_->Vouch() : absl::OkStatus();
+  if (status.ok()) status = CommunicatorFor(call).Run(call, static_cast<uint64_t>(sequence), pager);
   if (!status.ok()) return Fail(AwaitVerdict(status, waiter_));
   completed_.store(sequence, std::memory_order_relaxed);
   return absl::OkStatus();

@@ -40,6 +40,11 @@ absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
   return Execute(call, sequence, to_end);
 }
 
+absl::Status NcclCommunicator::Vouch() {
+  waiter_.Restart();
+  return ward_ ? keeper_.Vouch(*ward_) : absl::OkStatus();
+}
+
 absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool& to_end) {
   std::byte needs = (ListsParts(call) ? kLists : std::byte{}) | (to_end ? kToEnd : std::byte{});
   RINGMEND_TRY(host_.Agree(call, sequence, Bytes(&needs, 1)));

@@ -40,6 +40,9 @@ class NcclCommunicator final : public Communicator {
   // the outputs are complete and valid.
   absl::Status RunToEnd(const Call& call, uint64_t sequence);
 
+  // OK if no call whose kernel has ended by now has failed, though `on_failure` may be yet to come.
+  absl::Status Vouch();
+
  private:
   absl::Status Execute(const Call& call, uint64_t sequence, bool& to_end);
   absl::Status Connect(const Call& call);

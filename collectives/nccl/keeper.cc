@@ -129,11 +129,11 @@ class Keeper::State {
     return status;
   }
 
-  // False if the abort is overdue.
+  // False if the abort is overdue. An interrupt does not end the wait: it may be the abort's cause,
+  // and NCCL can write to the caller's tensors until the abort is over.
   bool AwaitAbort(Lock& lock) {
     while (doomed_at && Uptime() < *doomed_at + kGracesForAbort * grace) {
-      changed.wait_for(lock, absl::ToChronoNanoseconds(kInterruptInterval));
-      if (Unlocked(lock, InterruptRequested)) break;
+      changed.wait_for(lock, absl::ToChronoNanoseconds(kLongestNap));
     }
     if (!doomed_at) return true;
     gpu->Condemn();
@@ -186,6 +186,7 @@ class Keeper::State {
     absl::StatusOr<bool> idle = true;
     if (ward.comm != nullptr) idle = Unlocked(lock, [&] { return nccl->Poll(ward.comm); });
     RINGMEND_TRY(idle.status());
+    if (*ended) ward.since = Uptime();  // It is not late, though a later launch keeps it here.
     if (!*idle) return absl::OkStatus();
     if (launched && std::exchange(ward.in_progress, false)) Progressed(ward);
     if (*ended) Land(ward);
@@ -339,6 +340,13 @@ void Keeper::Watch(Ward& ward, std::optional<Flight> flight) {
   if (ward.flights.empty()) ward.since = Uptime();
   ward.flights.push_back(*std::move(flight));
   state_->Stir();
+}
+
+absl::Status Keeper::Vouch(Ward& ward) {
+  if (const Lock lock(state_->mutex); ward.flights.empty()) return absl::OkStatus();
+  absl::Status status = Perform(ward, [](const Nccl&, void*&) { return absl::OkStatus(); });
+  Watch(ward, std::nullopt);
+  return status;
 }
 
 absl::Status Keeper::AwaitFlights(Ward& ward, size_t most) {

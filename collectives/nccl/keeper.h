@@ -58,6 +58,8 @@ class Keeper {
   absl::Status Perform(Ward& ward, Request request);
   // Takes the flight that the request launched, if it launched one.
   void Watch(Ward& ward, std::optional<Flight> flight);
+  // OK if no kernel that has ended by now has failed. It waits for no stream.
+  absl::Status Vouch(Ward& ward);
   // Waits until no more than `most` of its flights are left, and the others ended without error.
   absl::Status AwaitFlights(Ward& ward, size_t most);
   // An event that a flight is done with, or null.

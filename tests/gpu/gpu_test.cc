@@ -187,6 +187,15 @@ TEST_P(Fault, ALateErrorIsNeverTakenForAResult) {
   EXPECT_TRUE(job.trainer(2).Exits(1));
 }
 
+// As where one rank alone saves the result. No stuck peer holds up its barrier.
+TEST_P(Fault, ABarrierDoesNotVouchForAFailedKernel) {
+  Cluster& job =
+      Start({"loop"}, {{-1, {.words = {"unread"}}}, {0, {.faults = "fail=1,fail-after=300000"}}});
+  EXPECT_TRUE(job.trainer(0).Exits(1));
+  EXPECT_TRUE(job.trainer(0).Prints("NCCL failed: unhandled system error"));
+  EXPECT_TRUE(job.OthersLose(0));
+}
+
 TEST_P(Fault, SurvivorsGoOnWithoutARankWhoseNcclFailed) {
   Cluster& job = Start({"loop", "thrice"}, {{1, {.faults = "fail=2"}}}, kContinue);
   EXPECT_TRUE(job.trainer(1).Prints("NCCL failed"));

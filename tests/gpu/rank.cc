@@ -5,7 +5,8 @@
 //   gpu_rank loop [WORD...]        all-reduces until a call fails, and then prints the error
 //
 // The words: `stall` holds up this rank's stream before its second call, `sub` also all-reduces in
-// a subgroup on another stream, `longer` makes the tensor so, and `thrice` ends after three rounds.
+// a subgroup on another stream, `longer` makes the tensor so, `unread` calls a barrier in place of
+// reading the sum, and `thrice` ends after three rounds.
 #include "tests/gpu/rank.h"
 
 #include <dlfcn.h>
@@ -94,7 +95,11 @@ void Loop(const std::set<std::string>& words) {
     Members members;
     for (size_t index = 0; index < lanes.size(); ++index) {
       const Outcome outcome = Must(works[index].Wait());
-      CheckSum(lanes[index], outcome);
+      if (words.contains("unread")) {
+        Must(lanes[index].group.Barrier());
+      } else {
+        CheckSum(lanes[index], outcome);
+      }
       members = outcome.members;
     }
     if (round > 1 && round < 5) Print("summed over " + absl::StrJoin(members, ","));

@@ -6,6 +6,7 @@
 //
 //   hang=N        the process's Nth kernel runs until it is aborted
 //   fail=N        that kernel ends at once with garbage, and an asynchronous error
+//   fail-after=N  it does so only after N microseconds
 //   hang-init     a communicator never becomes ready
 //   hang-abort    ncclCommAbort ends the kernels, and then never returns
 //   silent-peers  a dead peer hangs a kernel without any error, as it does over NVLink

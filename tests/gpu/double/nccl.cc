@@ -116,6 +116,7 @@ void Kernel(ncclComm& comm, uint64_t turn, const std::vector<Operation>& operati
   WaitUntil([&] { return comm.mesh.aborted || comm.finished == turn; });
   const int number = ++kernels_begun;
   if (number == Fault("fail")) {
+    usleep(Fault("fail-after"));
     Scribble(operations, comm.mesh);
     comm.error = ncclSystemError;
   } else if (number == Fault("hang") || !Run(operations, comm.mesh)) {
