@@ -20,7 +20,7 @@ function(ringmend_add_folders)
   endforeach()
 endfunction()
 
-ringmend_add_folders(collectives collectives/shm collectives/tcp collectives/nccl health)
+ringmend_add_folders(collectives collectives/nccl health)
 if(NOT RINGMEND_SANITIZE)
   ringmend_add_folders(proto collectives/grpc server client cli)
   if(RINGMEND_PYTHON)

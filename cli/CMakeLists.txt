@@ -1,22 +1,13 @@
-if(NOT TARGET ringmend_embedded)
-  return()
-endif()
-
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS launch/*.cc)
-ringmend_library(ringmend_launch
-  SOURCES ${sources}
-  PUBLIC absl::cleanup absl::statusor absl::strings absl::synchronization absl::time
-  PRIVATE ringmend_server)
+ringmend_library(ringmend_launch FOLDER launch PUBLIC absl::cleanup ringmend_bootstrap)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(ringmend_cli ${sources})
 set_target_properties(ringmend_cli PROPERTIES OUTPUT_NAME ringmend)
-target_compile_definitions(ringmend_cli PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(ringmend_cli
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ringmend_embedded ringmend_launch ringmend_proto ringmend_server
+  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json ringmend_embedded ringmend_launch ringmend_proto ringmend_daemon
           ${CMAKE_DL_LIBS})
 # These need no speed, and this halves the time that CLI11 and JSON take to compile.
 set_source_files_properties(main.cc status.cc PROPERTIES COMPILE_OPTIONS -O0)

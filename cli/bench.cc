@@ -7,7 +7,7 @@
 #include "absl/types/span.h"
 #include "cli/bench_gpu.h"
 #include "cli/bench_sweep.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend {

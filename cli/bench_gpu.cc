@@ -4,7 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/types.h"
 
 namespace ringmend {

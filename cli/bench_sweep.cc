@@ -14,7 +14,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "cli/bench_pattern.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/types.h"
 
 namespace ringmend {

@@ -20,13 +20,13 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "cli/launch/process.h"
-#include "collectives/errors.h"
-#include "collectives/fd.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/fd.h"
 #include "ringmend/v1/status.grpc.pb.h"
-#include "server/access.h"
-#include "server/address.h"
-#include "server/cluster.h"
-#include "server/join.h"
+#include "server/bootstrap/cluster.h"
+#include "server/config/address.h"
+#include "server/control/joiner.h"
+#include "server/rpc/access.h"
 
 namespace ringmend {
 namespace {
@@ -132,7 +132,7 @@ Finding Gpu() {
 }
 
 // The text leaves the address out, so that like findings can be reported together.
-Finding Knock(const Settings& settings, const std::string& address) {
+Finding JoinRequest(const Settings& settings, const std::string& address) {
   grpc::ClientContext context;
   Sign(settings, context);
   context.set_deadline(std::chrono::system_clock::now() + kAnswerTime);
@@ -167,7 +167,7 @@ Visited Visit(const Settings& settings, const std::string& address) {
     return {{Level::kProblem, "the name does not resolve",
              "correct it, add it to DNS or /etc/hosts, or write the address in its place"}};
   }
-  Visited visited{Knock(settings, address)};
+  Visited visited{JoinRequest(settings, address)};
   for (const std::string& number : *numbers) {
     visited.endpoints.push_back(Address{number, named.port}.ToString());
   }

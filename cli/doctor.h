@@ -1,7 +1,7 @@
 // `ringmend doctor`: what would keep a job from starting on this host, and how to mend it.
 #pragma once
 
-#include "server/settings.h"
+#include "server/config/settings.h"
 
 namespace ringmend {
 

@@ -14,10 +14,10 @@
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"
 #include "cli/status.h"
-#include "collectives/interrupt.h"
-#include "server/cluster.h"
-#include "server/daemon.h"
-#include "server/settings.h"
+#include "collectives/base/interrupt.h"
+#include "server/bootstrap/cluster.h"
+#include "server/config/settings.h"
+#include "server/daemon/daemon.h"
 
 namespace ringmend {
 namespace {

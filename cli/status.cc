@@ -14,11 +14,11 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "ringmend/v1/status.grpc.pb.h"
-#include "server/access.h"
-#include "server/address.h"
-#include "server/cluster.h"
+#include "server/bootstrap/cluster.h"
+#include "server/config/address.h"
+#include "server/rpc/access.h"
 
 namespace ringmend {
 namespace {

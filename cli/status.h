@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "server/settings.h"
+#include "server/config/settings.h"
 
 namespace ringmend {
 

@@ -1,15 +1,11 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_library(ringmend_client
-  SOURCES ${sources}
-  PUBLIC ringmend_collectives ringmend_nccl ringmend_shm
-  PRIVATE ringmend_proto)
+ringmend_library(ringmend_client PUBLIC ringmend_nccl ringmend_shm)
 target_include_directories(ringmend_client PUBLIC include)
-target_compile_definitions(ringmend_client PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
 # GCC 12 takes the unused part of an inlined vector for an uninitialised value.
 set_source_files_properties(group.cc group_impl.cc PROPERTIES COMPILE_OPTIONS -Wno-maybe-uninitialized)
 
-file(GLOB sources CONFIGURE_DEPENDS embedded/*.cc)
-ringmend_library(ringmend_embedded SOURCES ${sources} PUBLIC ringmend_client PRIVATE ringmend_server)
+ringmend_library(ringmend_daemon_client FOLDER daemon PUBLIC ringmend_client PRIVATE ringmend_proto)
+ringmend_library(ringmend_embedded FOLDER embedded
+  PUBLIC ringmend_client PRIVATE ringmend_daemon_client ringmend_worker)
 add_library(ringmend::ringmend ALIAS ringmend_embedded)
 
 if(NOT SKBUILD)

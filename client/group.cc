@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "client/group_impl.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/shm/region.h"
 #include "collectives/types.h"
 
@@ -48,7 +48,7 @@ Group::~Group() {
   if (!impl_) return;
   impl_->Close();
   // In a forked child, its destructor would wait for threads that are not there.
-  if (!impl_->birthplace().here()) new (std::nothrow) std::shared_ptr<Impl>(std::move(impl_));
+  if (!impl_->fork_guard().here()) new (std::nothrow) std::shared_ptr<Impl>(std::move(impl_));
 }
 
 int Group::rank() const { return impl_->rank(); }
@@ -147,7 +147,7 @@ absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks) {
 }
 
 absl::StatusOr<Buffer> Group::Empty(Shape shape, DType dtype) {
-  if (!impl_->birthplace().here()) return Birthplace::Elsewhere();
+  if (!impl_->fork_guard().here()) return ForkGuard::Elsewhere();
   RINGMEND_TRY(CheckShape(shape, dtype));
   auto region = Region::Create(CountOf(shape) * SizeOf(dtype), Region::Use::kLend);
   if (!region.ok()) return region.status();

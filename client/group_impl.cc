@@ -4,9 +4,9 @@
 #include <utility>
 
 #include "client/work_state.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/interrupt.h"
 #include "collectives/check.h"
-#include "collectives/errors.h"
-#include "collectives/interrupt.h"
 #include "collectives/nccl/plan.h"
 
 namespace ringmend {
@@ -25,7 +25,7 @@ Group Group::Impl::ForJob(std::unique_ptr<Backend> backend) {
 }
 
 absl::Status Group::Impl::Check(Call& call) const {
-  if (!birthplace_.here()) return Birthplace::Elsewhere();
+  if (!fork_guard_.here()) return ForkGuard::Elsewhere();
   if (call.verb == Verb::kGather && call.root != rank_) call.outputs.clear();
   if (call.verb == Verb::kScatter && call.root != rank_) call.inputs.clear();
   if (known_) call.issued = known_->members();
@@ -38,7 +38,7 @@ absl::Status Group::Impl::Check(Call& call) const {
 absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   RINGMEND_TRY(Check(call));
   const Scheduler::Lane lane = Scheduler::LaneOf(call);
-  GpuTurns* turns = GpuTurns::Apply(call) ? &family_->gpu_turns : nullptr;
+  GpuLaunchOrder* turns = GpuLaunchOrder::Apply(call) ? &family_->gpu_launch_order : nullptr;
   const bool entered = turns != nullptr ? turns->TryEnter(scheduler_) : scheduler_.TryEnter(lane);
   if (!entered) return Queue(std::move(call), absl::OkStatus()).Wait();
   const uint64_t number = known_ ? known_->Issue() : 0;
@@ -60,8 +60,8 @@ Work Group::Impl::Queue(Call&& call, const absl::Status& checked) {
   state->known = known_;
   if (known_) state->number = known_->Issue();
   absl::Status status = checked;
-  if (status.ok() && GpuTurns::Apply(call)) {
-    status = family_->gpu_turns.Submit(
+  if (status.ok() && GpuLaunchOrder::Apply(call)) {
+    status = family_->gpu_launch_order.Submit(
         scheduler_, [this, call = std::move(call)] { return backend_->Run(call); },
         [state](const absl::StatusOr<Outcome>& outcome) { state->Complete(outcome); });
   } else if (status.ok()) {
@@ -74,7 +74,7 @@ Work Group::Impl::Queue(Call&& call, const absl::Status& checked) {
 }
 
 absl::StatusOr<Group> Group::Impl::Subgroup(std::vector<int> ranks) {
-  if (!birthplace_.here()) return Birthplace::Elsewhere();
+  if (!fork_guard_.here()) return ForkGuard::Elsewhere();
   const std::lock_guard lock(family_->mutex);
   if (family_->closed) return absl::CancelledError("the group is closed");
   absl::StatusOr<std::unique_ptr<Backend>> backend = backend_->Subgroup(std::move(ranks));
@@ -86,7 +86,7 @@ absl::StatusOr<Group> Group::Impl::Subgroup(std::vector<int> ranks) {
 }
 
 void Group::Impl::Close() {
-  if (!birthplace_.here()) return;
+  if (!fork_guard_.here()) return;
   if (Scheduler::OnOwnThread()) {
     // A callback has dropped the group, and closing waits for that callback.
     std::thread([self = shared_from_this()] { self->Close(); }).detach();
@@ -111,7 +111,7 @@ void Group::Impl::Close() {
 }
 
 void Group::Impl::Abort(const std::string& reason) {
-  if (birthplace_.here()) backend_->Abort(reason);
+  if (fork_guard_.here()) backend_->Abort(reason);
 }
 
 }  // namespace ringmend

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "client/backend.h"
-#include "client/fork.h"
-#include "client/gpu_turns.h"
+#include "client/fork_guard.h"
+#include "client/gpu_launch_order.h"
 #include "client/known_members.h"
 #include "client/scheduler.h"
 #include "ringmend/ringmend.h"
@@ -23,7 +23,7 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   int rank() const { return rank_; }
   Members members() const { return known_ ? known_->members() : members_; }
   bool continues() const { return known_ != nullptr; }
-  const Birthplace& birthplace() const { return birthplace_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
 
   // On the calling thread, unless earlier calls are pending.
   absl::StatusOr<Outcome> Run(Call&& call);
@@ -39,14 +39,14 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
     std::mutex mutex;
     std::vector<std::weak_ptr<Impl>> subgroups;
     bool closed = false;
-    GpuTurns gpu_turns;
+    GpuLaunchOrder gpu_launch_order;
   };
 
   Impl(std::unique_ptr<Backend> backend, std::shared_ptr<Family> family, bool whole_job);
   absl::Status Check(Call& call) const;
   Work Queue(Call&& call, const absl::Status& checked);
 
-  const Birthplace birthplace_;
+  const ForkGuard fork_guard_;
   const std::shared_ptr<Backend> backend_;
   const int rank_;
   const Members members_;

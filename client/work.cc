@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "client/work_state.h"
-#include "collectives/interrupt.h"
+#include "collectives/base/interrupt.h"
 
 namespace ringmend {
 namespace {
@@ -42,7 +42,7 @@ Work::~Work() {
 }
 
 absl::StatusOr<Outcome> Work::Wait() const {
-  if (!state_->birthplace.here()) return Birthplace::Elsewhere();
+  if (!state_->fork_guard.here()) return ForkGuard::Elsewhere();
   Finish(*this, *state_);
   // Only here, where every rank is at the same point of its program, may `members` change.
   if (state_->known) state_->known->Collect(state_->number, state_->result);
@@ -50,14 +50,14 @@ absl::StatusOr<Outcome> Work::Wait() const {
 }
 
 bool Work::Done(absl::Duration patience) const {
-  if (!state_->birthplace.here()) return true;
+  if (!state_->fork_guard.here()) return true;
   absl::MutexLock lock(&state_->mutex);
   return state_->done || (patience > absl::ZeroDuration() &&
                           state_->mutex.AwaitWithTimeout(absl::Condition(&state_->done), patience));
 }
 
 void Work::OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const {
-  if (!state_->birthplace.here()) return callback(Birthplace::Elsewhere());
+  if (!state_->fork_guard.here()) return callback(ForkGuard::Elsewhere());
   {
     absl::MutexLock lock(&state_->mutex);
     if (!state_->done) return state_->callbacks.push_back(std::move(callback));

@@ -7,7 +7,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "client/backend.h"
-#include "client/fork.h"
+#include "client/fork_guard.h"
 #include "client/known_members.h"
 #include "ringmend/ringmend.h"
 
@@ -19,7 +19,7 @@ struct Work::State {
   // Sets the result, once, and runs the callbacks.
   void Complete(const absl::StatusOr<Outcome>& outcome);
 
-  const Birthplace birthplace;
+  const ForkGuard fork_guard;
   std::weak_ptr<Backend> backend;       // For leaving the job, if a wait is interrupted.
   std::shared_ptr<KnownMembers> known;  // If there is one, it learns the outcome from Wait.
   uint64_t number = 0;

@@ -20,14 +20,19 @@ if(RINGMEND_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+add_compile_definitions(RINGMEND_VERSION="${PROJECT_VERSION}")
 if(RINGMEND_SANITIZE)
   add_compile_options(-fsanitize=${RINGMEND_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -UNDEBUG)
   add_link_options(-fsanitize=${RINGMEND_SANITIZE})
 endif()
 
-# ringmend_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]): the static library of one folder.
+# ringmend_library(NAME [FOLDER DIR | SOURCES ...] [PUBLIC ...] [PRIVATE ...]): a static library,
+# of the given sources or else of all those in DIR, which defaults to the current folder.
 function(ringmend_library name)
-  cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  cmake_parse_arguments(arg "" "FOLDER" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  if(NOT arg_SOURCES)
+    file(GLOB arg_SOURCES CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${arg_FOLDER}/*.cc)
+  endif()
   add_library(${name} STATIC ${arg_SOURCES})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})

@@ -1,11 +1,12 @@
 find_package(hwy CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_library(ringmend_collectives
-  SOURCES ${sources}
-  PUBLIC absl::inlined_vector absl::span absl::statusor absl::strings absl::synchronization absl::time Threads::Threads
-  PRIVATE hwy::hwy)
-target_include_directories(ringmend_collectives PUBLIC include)
+ringmend_library(ringmend_base FOLDER base
+  PUBLIC absl::inlined_vector absl::span absl::statusor absl::strings absl::synchronization absl::time Threads::Threads)
+target_include_directories(ringmend_base PUBLIC include)
+ringmend_library(ringmend_collectives PUBLIC ringmend_base PRIVATE hwy::hwy)
+ringmend_library(ringmend_host FOLDER host PUBLIC ringmend_collectives)
+ringmend_library(ringmend_shm FOLDER shm PUBLIC ringmend_collectives)
+ringmend_library(ringmend_tcp FOLDER tcp PUBLIC ringmend_collectives)
 
 # A fused multiply-add rounds once where other processors round twice. GCC 12's vectoriser fuses
 # complex products even when told not to, and the loops that matter are vectorised by hand.

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "collectives/socket.h"
+#include "collectives/base/socket.h"
 
 namespace ringmend {
 namespace {

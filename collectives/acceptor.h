@@ -6,9 +6,9 @@
 #include <list>
 #include <thread>
 
-#include "collectives/fd.h"
+#include "collectives/base/fd.h"
+#include "collectives/base/waiter.h"
 #include "collectives/link.h"
-#include "collectives/waiter.h"
 
 namespace ringmend {
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/layout.h"
 #include "collectives/types.h"
 

@@ -5,9 +5,10 @@
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
-#include "collectives/stage.h"
 
 namespace ringmend {
+
+class Pager;
 
 class Communicator {
  public:

@@ -10,12 +10,10 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <span>
+
+#include "collectives/base/bytes.h"
 
 namespace ringmend {
-
-using Bytes = std::span<const std::byte>;
-using MutableBytes = std::span<std::byte>;
 
 // What a thread that is about to sleep wants from a link.
 struct Interest {

@@ -1,4 +1,2 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_library(ringmend_health
-  SOURCES ${sources}
-  PUBLIC absl::span absl::statusor absl::strings absl::synchronization absl::time Threads::Threads)
+ringmend_library(ringmend_detector FOLDER detector PUBLIC ringmend_base)
+ringmend_library(ringmend_membership FOLDER membership PUBLIC ringmend_base)

@@ -3,11 +3,18 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_library(ringmend_server
-  SOURCES ${sources}
-  PUBLIC ringmend_collectives ringmend_health ringmend_nccl
-         $<TARGET_NAME_IF_EXISTS:ringmend_shm> $<TARGET_NAME_IF_EXISTS:ringmend_tcp>
-  PRIVATE nlohmann_json::nlohmann_json PkgConfig::prometheus
-          ringmend_proto ringmend_reflection $<TARGET_NAME_IF_EXISTS:ringmend_grpc>)
-target_compile_definitions(ringmend_server PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
+# One library for each folder, which depends only on those before it.
+ringmend_library(ringmend_config FOLDER config PUBLIC ringmend_base)
+ringmend_library(ringmend_rpc FOLDER rpc
+  PUBLIC ringmend_config PRIVATE ringmend_grpc ringmend_reflection)
+ringmend_library(ringmend_bootstrap FOLDER bootstrap
+  PUBLIC ringmend_rpc PRIVATE ringmend_proto nlohmann_json::nlohmann_json)
+ringmend_library(ringmend_control FOLDER control
+  PUBLIC ringmend_rpc ringmend_detector ringmend_membership PRIVATE ringmend_grpc)
+ringmend_library(ringmend_transport FOLDER transport
+  PUBLIC ringmend_control ringmend_host ringmend_shm ringmend_tcp)
+ringmend_library(ringmend_group FOLDER group PUBLIC ringmend_transport ringmend_nccl)
+ringmend_library(ringmend_monitoring FOLDER monitoring
+  PUBLIC ringmend_group PRIVATE ringmend_proto PkgConfig::prometheus)
+ringmend_library(ringmend_worker PUBLIC ringmend_bootstrap ringmend_monitoring)
+ringmend_library(ringmend_daemon FOLDER daemon PUBLIC ringmend_worker PRIVATE ringmend_proto)

@@ -11,10 +11,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/control.h"
-#include "server/inspector.h"
-#include "server/settings.h"
-#include "server/team.h"
+#include "server/config/settings.h"
+#include "server/control/control.h"
+#include "server/group/process_group.h"
+#include "server/monitoring/inspector.h"
 
 namespace ringmend {
 
@@ -32,14 +32,14 @@ class Worker final : private Control::Listener {
   ~Worker() override;
 
   const Settings& settings() const { return site_.settings; }
-  Gpus& gpus() { return site_.gpus; }
+  NcclCommFactory& gpus() { return site_.gpus; }
 
   // Waits for every rank, and proves the data path. There is no team before it has succeeded.
   absl::Status Join();
 
   // Null if there is no such group, or it has been closed.
-  std::shared_ptr<Team> Find(GroupId group);
-  absl::StatusOr<std::shared_ptr<Team>> Subgroup(GroupId parent, std::vector<int> ranks);
+  std::shared_ptr<ProcessGroup> Find(GroupId group);
+  absl::StatusOr<std::shared_ptr<ProcessGroup>> Subgroup(GroupId parent, std::vector<int> ranks);
 
   // Tells the other members that this rank has finished with the group; with kWorld, with all of
   // them. Pending calls fail.
@@ -59,10 +59,11 @@ class Worker final : private Control::Listener {
  private:
   explicit Worker(Settings settings);
 
-  std::shared_ptr<Team> AddTeam(GroupId id, Members members) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<ProcessGroup> AddGroup(GroupId id, Members members)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void FailJob(const absl::Status& cause);
   std::shared_ptr<MendingTeam> mending() const;
-  Glimpse TakeGlimpse() const;
+  WorkerStatus Status() const;
 
   void OnLost(Rank rank, const absl::Status& cause) override;
   void OnFinished(Rank rank, const Finish& finish) override;
@@ -72,13 +73,12 @@ class Worker final : private Control::Listener {
   Sequence Begun(GroupId group) override;
 
   Site site_;
-  const std::unique_ptr<Inspector> inspector_ =
-      Inspector::Make(site_, [this] { return TakeGlimpse(); });
+  const std::unique_ptr<Inspector> inspector_ = Inspector::Make(site_, [this] { return Status(); });
   Waiter joining_;
 
   std::atomic<bool> dismissed_ = false;
   mutable absl::Mutex mutex_;
-  std::map<GroupId, std::shared_ptr<Team>> teams_ ABSL_GUARDED_BY(mutex_);
+  std::map<GroupId, std::shared_ptr<ProcessGroup>> groups_ ABSL_GUARDED_BY(mutex_);
   // The world under on-failure=continue, once there is one. It deals with losses itself.
   std::shared_ptr<MendingTeam> mending_ ABSL_GUARDED_BY(mutex_);
   std::map<GroupId, Sequence> completed_ ABSL_GUARDED_BY(mutex_);  // In closed groups.

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
-from harness.mending import check_sync, check_training
+from harness.recovery import check_sync, check_training
 from harness.network import check_network
 from harness.processes import PATIENCE, BenchError, Processes
 from harness.text import (

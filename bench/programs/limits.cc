@@ -16,7 +16,7 @@
 #include "absl/flags/flag.h"
 #include "bench/programs/flags.h"
 #include "cli/bench_sweep.h"
-#include "collectives/fd.h"
+#include "collectives/base/fd.h"
 #include "collectives/kernels.h"
 
 ABSL_FLAG(bool, socket, false, "Time the socket instead of the copy");

@@ -8,7 +8,7 @@
 #include "absl/types/span.h"
 #include "bench/programs/flags.h"
 #include "cli/bench_gpu.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/nccl/symbols.h"
 #include "ringmend/ringmend.h"
 

@@ -13,7 +13,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/types/span.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend {

@@ -8,8 +8,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "collectives/errors.h"
-#include "server/cluster_rendezvous.h"
+#include "collectives/base/errors.h"
+#include "server/bootstrap/rendezvous.h"
 
 namespace ringmend {
 namespace {

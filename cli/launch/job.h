@@ -7,9 +7,9 @@
 #include "absl/status/statusor.h"
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"
-#include "server/address.h"
-#include "server/port.h"
-#include "server/settings.h"
+#include "server/config/address.h"
+#include "server/config/port.h"
+#include "server/config/settings.h"
 
 namespace ringmend {
 

@@ -21,7 +21,7 @@
 #include "cli/launch/job.h"
 #include "cli/launch/process.h"
 #include "cli/launch/supervisor.h"
-#include "collectives/interrupt.h"
+#include "collectives/base/interrupt.h"
 
 namespace ringmend {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "server/settings.h"
+#include "server/config/settings.h"
 
 namespace ringmend {
 

@@ -15,8 +15,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "cli/launch/job_events.h"
 #include "cli/launch/relay.h"
-#include "cli/launch/testimony.h"
 
 namespace ringmend {
 namespace {
@@ -107,7 +107,7 @@ class Supervisor {
   Supervisor(const Job& job, pid_t parent)
       : job_(job),
         parent_(parent),
-        relay_([this](absl::string_view text) { testimony_.Hear(text); }) {}
+        relay_([this](absl::string_view text) { events_.Hear(text); }) {}
 
   [[noreturn]] void Run();
 
@@ -153,7 +153,7 @@ class Supervisor {
   std::optional<absl::Time> first_interrupt_;
   Alarm stop_trainers_;
   Alarm kill_trainers_;
-  Testimony testimony_;
+  JobEvents events_;
   Relay relay_;
 };
 
@@ -324,13 +324,13 @@ void Supervisor::OnDaemonEnded(int rank) {
 void Supervisor::OnTick() {
   for (auto& [rank, processes] : ranks_) {
     if (processes.dismiss_daemon.Rings()) processes.daemon.Dismiss(SIGTERM);
-    if (respawned_ == 0 && testimony_.AwaitedSince(rank, processes.trainer_ended)) {
+    if (respawned_ == 0 && events_.AwaitedSince(rank, processes.trainer_ended)) {
       Fail({rank, "its trainer ended without joining the job", EXIT_FAILURE});
     }
   }
   if (Continues()) {
     Mend();
-  } else if (const std::optional<int> culprit = testimony_.culprit();
+  } else if (const std::optional<int> culprit = events_.culprit();
              culprit && RunningTrainers() == std::vector{*culprit} &&
              ranks_[*culprit].trainer.frozen) {
     // Survivors may handle their error and exit 0, and a frozen trainer never exits.
@@ -344,7 +344,7 @@ void Supervisor::OnTick() {
 void Supervisor::Mend() {
   for (auto& [rank, processes] : ranks_) {
     for (const Child* child : {&processes.trainer, &processes.daemon}) {
-      if (child->frozen && testimony_.BlamedSince(rank, child->frozen_at)) child->Signal(SIGKILL);
+      if (child->frozen && events_.BlamedSince(rank, child->frozen_at)) child->Signal(SIGKILL);
     }
     if (processes.dismiss_trainer.Rings()) processes.trainer.Dismiss(SIGKILL);
     // The old daemon holds the port until it has voted itself out.
@@ -361,7 +361,7 @@ void Supervisor::Replace(int rank) {
   const std::optional<Failure> fault = FaultOf(ranks_[rank], rank);
   relay_.Say(absl::StrCat("replacing rank ", rank, " (", ++respawned_, " of ",
                           job_.options().respawns, ")", fault ? ": " + fault->what : ""));
-  const int admissions = testimony_.StandingOf(rank).admissions;
+  const int admissions = events_.StandingOf(rank).admissions;
   if (const absl::Status started = StartRank(rank); !started.ok()) {
     relay_.Say(started.message());
     ranks_[rank].trainer.dismissed = true;
@@ -373,7 +373,7 @@ void Supervisor::Replace(int rank) {
 // Whether the rank's latest trainer has been in the job.
 bool Supervisor::IsMember(int rank) const {
   const std::optional<int> before = ranks_.at(rank).admissions_before;
-  return !before || testimony_.StandingOf(rank).admissions > *before;
+  return !before || events_.StandingOf(rank).admissions > *before;
 }
 
 // Of the ranks on other nodes, all that is known is that they end about when those here do.
@@ -438,8 +438,7 @@ std::vector<int> Supervisor::RunningTrainers() const {
 int Supervisor::Conclude(const Ranks& ranks) {
   const auto succeeded = [this](const Ranks::value_type& rank) {
     const Child& trainer = rank.second.trainer;
-    return (trainer.wait_status == 0 && !trainer.dismissed) ||
-           testimony_.StandingOf(rank.first).out;
+    return (trainer.wait_status == 0 && !trainer.dismissed) || events_.StandingOf(rank.first).out;
   };
   if (std::ranges::all_of(ranks, succeeded)) {
     for (const Failure& loss : losses_) {
@@ -464,7 +463,7 @@ int Supervisor::Conclude(const Ranks& ranks) {
   }
   // Only a failure or a signal has a trainer dismissed, so there was a failure.
   Failure failure = *first_seen_;
-  const int rank = testimony_.culprit().value_or(failure.rank);
+  const int rank = events_.culprit().value_or(failure.rank);
   if (!ranks.contains(rank)) {
     failure.what = "it ran on another node";
   } else if (const std::optional<Failure> fault = FaultOf(ranks.at(rank), rank)) {

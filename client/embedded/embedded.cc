@@ -4,8 +4,8 @@
 #include <mutex>
 #include <utility>
 
-#include "client/fork.h"
-#include "collectives/interrupt.h"
+#include "client/fork_guard.h"
+#include "collectives/base/interrupt.h"
 #include "server/worker.h"
 
 namespace ringmend {
@@ -37,27 +37,28 @@ struct Host {
 
 class Embedded final : public Backend {
  public:
-  Embedded(std::shared_ptr<Host> host, std::shared_ptr<Team> team)
+  Embedded(std::shared_ptr<Host> host, std::shared_ptr<ProcessGroup> process_group)
       : host_(std::move(host)),
         rank_(host_->worker->settings().rank),
         continues_(host_->worker->settings().on_failure == OnFailure::kContinue),
-        id_(team->id()),
-        members_(team->members()),
-        team_(std::move(team)) {}
+        id_(process_group->id()),
+        members_(process_group->members()),
+        group_(std::move(process_group)) {}
 
   int rank() const override { return rank_; }
   Members members() const override { return members_; }
   bool continues() const override { return continues_; }
-  absl::StatusOr<Outcome> Run(const Call& call) override { return team_->Run(call, nullptr); }
+  absl::StatusOr<Outcome> Run(const Call& call) override { return group_->Run(call, nullptr); }
 
   absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
-    absl::StatusOr<std::shared_ptr<Team>> team = host_->worker->Subgroup(id_, std::move(ranks));
-    if (!team.ok()) return team.status();
-    return std::make_unique<Embedded>(host_, *std::move(team));
+    absl::StatusOr<std::shared_ptr<ProcessGroup>> process_group =
+        host_->worker->Subgroup(id_, std::move(ranks));
+    if (!process_group.ok()) return process_group.status();
+    return std::make_unique<Embedded>(host_, *std::move(process_group));
   }
 
   void Close() override {
-    team_.reset();
+    group_.reset();
     if (id_ == Worker::kWorld) return host_->Stop();
     host_->worker->Close(id_);
   }
@@ -73,13 +74,13 @@ class Embedded final : public Backend {
   const bool continues_;
   const GroupId id_;
   const Members members_;
-  std::shared_ptr<Team> team_;
+  std::shared_ptr<ProcessGroup> group_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
-  if (Host::running > 0 && Host::process != getpid()) return Birthplace::Elsewhere();
+  if (Host::running > 0 && Host::process != getpid()) return ForkGuard::Elsewhere();
   Host::process = getpid();
   auto host = std::make_shared<Host>();
   absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(std::move(settings));

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/backend.h"
-#include "server/settings.h"
+#include "server/config/settings.h"
 
 namespace ringmend {
 

@@ -5,12 +5,12 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/daemon/daemon_backend.h"
 #include "client/embedded/embedded.h"
 #include "client/group_impl.h"
-#include "client/remote.h"
 #include "ringmend/ringmend.h"
-#include "server/cluster.h"
-#include "server/settings.h"
+#include "server/bootstrap/cluster.h"
+#include "server/config/settings.h"
 
 namespace ringmend {
 namespace {

@@ -12,7 +12,6 @@ nanobind_add_module(ringmend_python NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 set_target_properties(ringmend_python PROPERTIES
   OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_link_libraries(ringmend_python PRIVATE ringmend_embedded ringmend_collectives)
-target_compile_definitions(ringmend_python PRIVATE RINGMEND_VERSION="${PROJECT_VERSION}")
 # torch and grpcio bring their own protobuf, which must not bind to the code generated for ours.
 target_link_options(ringmend_python PRIVATE LINKER:--exclude-libs,ALL)
 add_dependencies(ringmend_python ringmend_cli)

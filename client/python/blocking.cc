@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "absl/cleanup/cleanup.h"
-#include "collectives/interrupt.h"
+#include "collectives/base/interrupt.h"
 #include "ringmend/outcome.h"
 
 namespace ringmend::python {

@@ -1,2 +1,1 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_library(ringmend_grpc SOURCES ${sources} PUBLIC ringmend_collectives ringmend_proto)
+ringmend_library(ringmend_grpc PUBLIC ringmend_collectives ringmend_proto)

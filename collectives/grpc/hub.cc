@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "collectives/base/interrupt.h"
+#include "collectives/base/waiter.h"
 #include "collectives/grpc/stream.h"
-#include "collectives/interrupt.h"
-#include "collectives/waiter.h"
 
 namespace ringmend {
 namespace {

@@ -15,7 +15,7 @@
 #include <mutex>
 #include <optional>
 
-#include "collectives/fd.h"
+#include "collectives/base/fd.h"
 #include "collectives/grpc/frame.h"
 #include "collectives/grpc/poller.h"
 #include "collectives/link.h"

@@ -6,8 +6,8 @@ if(CUDAToolkit_FOUND)
 endif()
 
 ringmend_library(ringmend_nccl
-  SOURCES communicator.cc keeper.cc plan.cc stage.cc
-  PUBLIC ringmend_collectives)
+  SOURCES communicator.cc gpu_staging_buffer.cc plan.cc watchdog.cc
+  PUBLIC ringmend_host)
 
 if(CUDAToolkit_FOUND AND RINGMEND_NCCL_INCLUDE_DIR)
   message(STATUS "GPU tensors: with CUDA ${CUDAToolkit_VERSION} and ${RINGMEND_NCCL_INCLUDE_DIR}/nccl.h")

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 
 namespace ringmend {
 namespace {
@@ -19,12 +19,12 @@ const Call kAllEnded{.tag = 4};
 
 }  // namespace
 
-NcclCommunicator::NcclCommunicator(Setup setup, Keeper& keeper, HostCommunicator& host,
+NcclCommunicator::NcclCommunicator(Setup setup, NcclWatchdog& watchdog, HostCommunicator& host,
                                    Waiter& waiter)
-    : setup_(std::move(setup)), keeper_(keeper), host_(host), waiter_(waiter) {}
+    : setup_(std::move(setup)), watchdog_(watchdog), host_(host), waiter_(waiter) {}
 
 NcclCommunicator::~NcclCommunicator() {
-  if (ward_) keeper_.Release(*ward_);
+  if (ward_) watchdog_.Release(*ward_);
 }
 
 // On the caller's stream, two ranks that each send and then receive would wait for each other.
@@ -32,7 +32,7 @@ absl::Status NcclCommunicator::Run(const Call& call, uint64_t sequence, Pager* p
   bool to_end = pager != nullptr || IsTransfer(call.verb);
   RINGMEND_TRY(Execute(call, sequence, to_end));
   // A peer's aborted kernel can release this one without data. That peer never comes here.
-  return to_end ? host_.Agree(kAllEnded, sequence) : absl::OkStatus();
+  return to_end ? host_.ExchangeSignatures(kAllEnded, sequence) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
@@ -40,16 +40,16 @@ absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
   return Execute(call, sequence, to_end);
 }
 
-absl::Status NcclCommunicator::Vouch() {
+absl::Status NcclCommunicator::CheckErrors() {
   waiter_.Restart();
-  return ward_ ? keeper_.Vouch(*ward_) : absl::OkStatus();
+  return ward_ ? watchdog_.CheckErrors(*ward_) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool& to_end) {
   std::byte needs = (ListsParts(call) ? kLists : std::byte{}) | (to_end ? kToEnd : std::byte{});
-  RINGMEND_TRY(host_.Agree(call, sequence, Bytes(&needs, 1)));
+  RINGMEND_TRY(host_.ExchangeSignatures(call, sequence, Bytes(&needs, 1)));
   for (size_t index = 0; index < setup_.members.size(); ++index) {
-    for (const std::byte theirs : host_.NoteOf(index)) needs |= theirs;
+    for (const std::byte theirs : host_.PayloadOf(index)) needs |= theirs;
   }
   const bool any_lists = (needs & kLists) == kLists;
   to_end = (needs & kToEnd) == kToEnd;
@@ -60,9 +60,9 @@ absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool
     status = Launch(call, sequence, PlanFor(call, setup_.members, setup_.index, any_lists), to_end);
   }
   if (status.ok()) return status;
-  keeper_.Abort(status);
+  watchdog_.Abort(status);
   // Until the abort is over, NCCL may still launch on the caller's tensors.
-  absl::Status aborted = keeper_.AwaitAbort();
+  absl::Status aborted = watchdog_.AwaitAbort();
   return to_end && !aborted.ok() ? aborted : status;
 }
 
@@ -72,49 +72,49 @@ absl::Status NcclCommunicator::Connect(const Call& call) {
   RINGMEND_TRY(Take(Gpu::Open(call.tensor(0).device.index), gpu_));
   RINGMEND_TRY(Take(gpu_->NewStream(), stream_));
   RINGMEND_TRY(Take(gpu_->NewEvent(), handover_));
-  ward_ = keeper_.Enrol(*nccl, *gpu_, waiter_, setup_.terms);
+  ward_ = watchdog_.Enrol(*nccl, *gpu_, waiter_, setup_.options);
 
   const auto id = std::make_shared<std::string>();
   if (setup_.index == 0) {
-    RINGMEND_TRY(keeper_.Perform(
+    RINGMEND_TRY(watchdog_.Perform(
         *ward_, [id](const Nccl& library, void*&) { return Take(library.NewId(), *id); }));
   }
   RINGMEND_TRY(setup_.share(*id));
   const auto index = static_cast<int>(setup_.index);
   const auto size = static_cast<int>(setup_.members.size());
-  RINGMEND_TRY(keeper_.Perform(*ward_, [id, index, size](const Nccl& library, void*& comm) {
+  RINGMEND_TRY(watchdog_.Perform(*ward_, [id, index, size](const Nccl& library, void*& comm) {
     return library.Init(*id, index, size, comm);
   }));
-  keeper_.Watch(*ward_, std::nullopt);
+  watchdog_.Watch(*ward_, std::nullopt);
   return absl::OkStatus();
 }
 
 // Events are recorded here and not by the keeper, since that blocks while a stream's queue is full.
 absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::vector<NcclOp> ops,
                                       bool to_end) {
-  RINGMEND_TRY(keeper_.AwaitFlights(*ward_, kMostFlights));
+  RINGMEND_TRY(watchdog_.AwaitFlights(*ward_, kMostFlights));
   void* stream = call.tensor(0).stream;
   if (to_end) {
     RINGMEND_TRY(gpu_->Record(handover_, stream));
     stream = stream_.get();
     RINGMEND_TRY(gpu_->Follow(handover_, stream));
   }
-  Keeper::Flight flight{sequence, call.timeout.value_or(setup_.timeout)};
+  NcclWatchdog::Flight flight{sequence, call.timeout.value_or(setup_.timeout)};
   RINGMEND_TRY(Mark(stream, flight.start));
   // Even with no operations: this wait is timed, and shows that the keeper is not stuck in an
   // abort.
   waiter_.Restart();
   RINGMEND_TRY(
-      keeper_.Perform(*ward_, [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
+      watchdog_.Perform(*ward_, [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
         return library.Launch(comm, ops, stream);
       }));
   RINGMEND_TRY(Mark(stream, flight.end));
-  keeper_.Watch(*ward_, std::move(flight));
-  return to_end ? keeper_.AwaitFlights(*ward_, 0) : absl::OkStatus();
+  watchdog_.Watch(*ward_, std::move(flight));
+  return to_end ? watchdog_.AwaitFlights(*ward_, 0) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::Mark(void* stream, Gpu::Handle& event) {
-  event = keeper_.SpareEvent(*ward_);
+  event = watchdog_.SpareEvent(*ward_);
   if (!event) RINGMEND_TRY(Take(gpu_->NewEvent(), event));
   return gpu_->Record(event, stream);
 }

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "collectives/communicator.h"
-#include "collectives/host_communicator.h"
-#include "collectives/nccl/keeper.h"
+#include "collectives/host/host_communicator.h"
+#include "collectives/nccl/watchdog.h"
 
 namespace ringmend {
 
@@ -23,12 +23,12 @@ class NcclCommunicator final : public Communicator {
     Members members;
     size_t index = 0;
     absl::Duration timeout;  // For a call that has none.
-    Keeper::Terms terms;
+    NcclWatchdog::Options options;
     // Gives every member the `id` that the first one passes.
     std::function<absl::Status(std::string& id)> share;
   };
 
-  NcclCommunicator(Setup setup, Keeper& keeper, HostCommunicator& host, Waiter& waiter);
+  NcclCommunicator(Setup setup, NcclWatchdog& watchdog, HostCommunicator& host, Waiter& waiter);
   ~NcclCommunicator() override;
 
   // Returns once the call is ordered on its stream, and a failure after that goes to `on_failure`.
@@ -41,7 +41,7 @@ class NcclCommunicator final : public Communicator {
   absl::Status RunToEnd(const Call& call, uint64_t sequence);
 
   // OK if no call whose kernel has ended by now has failed, though `on_failure` may be yet to come.
-  absl::Status Vouch();
+  absl::Status CheckErrors();
 
  private:
   absl::Status Execute(const Call& call, uint64_t sequence, bool& to_end);
@@ -50,14 +50,14 @@ class NcclCommunicator final : public Communicator {
   absl::Status Mark(void* stream, Gpu::Handle& event);
 
   const Setup setup_;
-  Keeper& keeper_;
+  NcclWatchdog& watchdog_;
   HostCommunicator& host_;
   Waiter& waiter_;
 
   Gpu* gpu_ = nullptr;
   Gpu::Handle stream_;
   Gpu::Handle handover_;  // An event, from the caller's stream to this one.
-  std::shared_ptr<Keeper::Ward> ward_;
+  std::shared_ptr<NcclWatchdog::Ward> ward_;
 };
 
 }  // namespace ringmend

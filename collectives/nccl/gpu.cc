@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/nccl/symbols.h"
 #include "collectives/types.h"
 
@@ -185,7 +185,7 @@ class CudaGpu final : public Gpu {
     return absl::InvalidArgumentError("the shared GPU memory is smaller than it was said to be");
   }
 
-  void Condemn() override { condemned_ = true; }
+  void LeakResources() override { condemned_ = true; }
 
  private:
   template <typename Function, typename... Arguments>

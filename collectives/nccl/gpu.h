@@ -71,7 +71,7 @@ class Gpu {
   virtual absl::StatusOr<Handle> ImportMemory(absl::string_view exported, size_t size) = 0;
 
   // A kernel may never end. From now on handles release nothing, since that could wait for it.
-  virtual void Condemn() = 0;
+  virtual void LeakResources() = 0;
 };
 
 }  // namespace ringmend

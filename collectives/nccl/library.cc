@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/nccl/symbols.h"
 
 // clang-format off

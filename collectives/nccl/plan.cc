@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "collectives/layout.h"
 #include "collectives/nccl/gpu.h"
 #include "collectives/signature.h"

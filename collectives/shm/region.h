@@ -11,7 +11,7 @@
 #include <mutex>
 
 #include "absl/status/statusor.h"
-#include "collectives/fd.h"
+#include "collectives/base/fd.h"
 #include "collectives/link.h"
 
 namespace ringmend {

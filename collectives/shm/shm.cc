@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/socket.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
-#include "collectives/socket.h"
 
 namespace ringmend {
 namespace shm {

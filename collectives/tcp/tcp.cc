@@ -13,8 +13,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/errors.h"
-#include "collectives/socket.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/socket.h"
 
 namespace ringmend {
 namespace {

@@ -7,8 +7,8 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "collectives/acceptor.h"
+#include "collectives/base/waiter.h"
 #include "collectives/link.h"
-#include "collectives/waiter.h"
 
 namespace ringmend {
 

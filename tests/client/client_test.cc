@@ -9,7 +9,7 @@
 
 #include "gtest/gtest.h"
 #include "ringmend/ringmend.h"
-#include "server/port.h"
+#include "server/config/port.h"
 
 namespace {
 thread_local size_t allocations = 0;

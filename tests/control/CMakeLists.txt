@@ -1,3 +1,3 @@
 # Settings, and several workers' gRPC sides in one process.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_test(control_test SOURCES ${sources} LINK ringmend_server ringmend_proto)
+ringmend_test(control_test SOURCES ${sources} LINK ringmend_worker ringmend_proto)

@@ -1,9 +1,9 @@
 // Joining, access and news, over real connections.
 #include <grpcpp/generic/generic_stub.h>
 
-#include "collectives/errors.h"
+#include "collectives/base/errors.h"
 #include "ringmend/v1/peer.grpc.pb.h"
-#include "server/access.h"
+#include "server/rpc/access.h"
 #include "tests/control/job.h"
 
 namespace ringmend::test {
@@ -40,13 +40,13 @@ TEST(Join, GivesEveryRankEveryCard) {
     ASSERT_TRUE(job.Form());
     for (int rank = 0; rank < size; ++rank) {
       ASSERT_EQ(job[rank].cards().size(), size);
-      const Card& own = job[rank].cards()[rank];
+      const PeerInfo& own = job[rank].cards()[rank];
       EXPECT_EQ(own.address, job.AddressOf(rank));
-      EXPECT_EQ(EncodeCard(job[0].cards()[rank]), EncodeCard(own));
-      EXPECT_EQ(DecodeCard(EncodeCard(own))->secret, own.secret);
+      EXPECT_EQ(EncodePeerInfo(job[0].cards()[rank]), EncodePeerInfo(own));
+      EXPECT_EQ(DecodePeerInfo(EncodePeerInfo(own))->secret, own.secret);
     }
   }
-  EXPECT_FALSE(DecodeCard("nonsense").ok());
+  EXPECT_FALSE(DecodePeerInfo("nonsense").ok());
 }
 
 TEST(Join, NamesTheAbsentAndTakesARestartedRank) {
@@ -132,7 +132,7 @@ TEST(Join, TellsThePeersOfARankThatGivesUp) {
 TEST(Join, ShowsAReplacementTheRunningJobThroughAnyMember) {
   Job job(12, {{"on-failure", "continue"}});
   ASSERT_TRUE(job.Form());
-  const Card survivor = job[3].cards()[3];  // No neighbour of rank 0.
+  const PeerInfo survivor = job[3].cards()[3];  // No neighbour of rank 0.
   job[3].control().SetMembers({survivor});
   for (int rank = 0; rank < 12; ++rank) {
     if (rank != 3) job.Stop(rank);
@@ -142,7 +142,7 @@ TEST(Join, ShowsAReplacementTheRunningJobThroughAnyMember) {
   Node& replacement = job.Start(0, {{"peers", peers}});
   ASSERT_EQ(replacement.Joined(), absl::OkStatus());
   ASSERT_EQ(replacement.cards().size(), 1);
-  EXPECT_EQ(EncodeCard(replacement.cards()[0]), EncodeCard(survivor));
+  EXPECT_EQ(EncodePeerInfo(replacement.cards()[0]), EncodePeerInfo(survivor));
   replacement.control().Post(survivor, "let me in");
   EXPECT_EQ(job[3].Events(1), Lines{"0 wrote let me in"});
 }

@@ -35,7 +35,7 @@ Node::Node(const SettingTexts& texts) : settings_(ParseSettings(texts).value()) 
       *this, {});
   if (started.ok()) control_.swap(*started);
   joining_ = std::async(std::launch::async, [this, status = started.status()] {
-    return control_ ? control_->Join(waiter_) : absl::StatusOr<std::vector<Card>>(status);
+    return control_ ? control_->Join(waiter_) : absl::StatusOr<std::vector<PeerInfo>>(status);
   });
 }
 

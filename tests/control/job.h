@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "server/control.h"
-#include "server/port.h"
+#include "server/config/port.h"
+#include "server/control/control.h"
 
 namespace ringmend::test {
 
@@ -23,7 +23,7 @@ class Node : private Control::Listener {
   ~Node() override;
 
   absl::Status Joined() { return joining_.get().status(); }  // Waits.
-  const std::vector<Card>& cards() { return *joining_.get(); }
+  const std::vector<PeerInfo>& cards() { return *joining_.get(); }
   Control& control() { return *control_; }
   Waiter& waiter() { return waiter_; }
   const Settings& settings() const { return settings_; }
@@ -49,7 +49,7 @@ class Node : private Control::Listener {
   std::vector<std::unique_ptr<Link>> links_;
   Waiter waiter_;
   std::unique_ptr<Control> control_;
-  std::shared_future<absl::StatusOr<std::vector<Card>>> joining_;
+  std::shared_future<absl::StatusOr<std::vector<PeerInfo>>> joining_;
 };
 
 class Job {

@@ -1,9 +1,9 @@
-#include "server/settings.h"
+#include "server/config/settings.h"
 
 #include <cstdlib>
 #include <fstream>
 
-#include "server/address.h"
+#include "server/config/address.h"
 #include "tests/control/job.h"
 
 namespace ringmend::test {
@@ -37,8 +37,9 @@ TEST(Settings, ReadAsPeopleTypeThem) {
 }
 
 TEST(Settings, ThatAreWrongAreNamed) {
-  std::string crowd;
-  for (size_t port = 1; port <= kMaxPeers + 1; ++port) crowd += "a:" + std::to_string(port) + ",";
+  std::string wait_queue;
+  for (size_t port = 1; port <= kMaxPeers + 1; ++port)
+    wait_queue += "a:" + std::to_string(port) + ",";
   const std::vector<std::array<std::string, 3>> cases = {
       {"rank", "2", "out of range"},
       {"rank", "-1", "whole number"},
@@ -49,7 +50,7 @@ TEST(Settings, ThatAreWrongAreNamed) {
       {"peers", "a:1,b:65536", "port"},
       {"peers", "a:1,b c:2", "host"},
       {"peers", "a:1,A:1", "ranks 0 and 1 are both a:1"},
-      {"peers", crowd, "at most 4096"},
+      {"peers", wait_queue, "at most 4096"},
       {"timeout", "3", "unit"},
       {"timeout", "inf", "a year"},
       {"timeout", "-1s", "between"},

@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "server/cluster_formats.h"
-#include "server/settings.h"
+#include "server/bootstrap/cluster_formats.h"
+#include "server/config/settings.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ringmend::test {

@@ -5,12 +5,12 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/socket.h"
+#include "collectives/host/staging_buffer.h"
 #include "collectives/shm/region.h"
-#include "collectives/socket.h"
-#include "collectives/stage.h"
 #include "ringmend/v1/local.pb.h"
-#include "server/local_session.h"
-#include "server/port.h"
+#include "server/config/port.h"
+#include "server/daemon/local_session.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ringmend::test {
@@ -71,12 +71,12 @@ std::string NewRequest(size_t kind, Input& input) {
 }
 
 void Fuzz(Input& input) {
-  static const auto kRoomRegion = Region::Create(kRoomBytes, Region::Use::kLend).value();
+  static const auto kRoomRegion = Region::Create(kStagingBytes, Region::Use::kLend).value();
   static const auto kBuffer = Region::Create(8192, Region::Use::kLend).value();
   std::array<int, 2> ends{};
   Require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
-  Wire trainer{Fd(ends[0])};
-  Wire daemon{Fd(ends[1])};
+  MessageSocket trainer{Fd(ends[0])};
+  MessageSocket daemon{Fd(ends[1])};
   // Both ends are on this thread, so a full socket stays full.
   Waiter waiter([](absl::Duration waited) {
     return waited < absl::Milliseconds(500) ? absl::OkStatus() : absl::CancelledError("stuck");

@@ -7,13 +7,13 @@
 #include <deque>
 #include <vector>
 
+#include "collectives/base/socket.h"
 #include "collectives/check.h"
 #include "collectives/grpc/frame.h"
-#include "collectives/host_communicator.h"
+#include "collectives/host/host_communicator.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
 #include "collectives/shm/shm.h"
-#include "collectives/socket.h"
 #include "collectives/types.h"
 #include "tests/fuzz/fuzz.h"
 

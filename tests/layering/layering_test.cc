@@ -13,47 +13,76 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A name that ends in a slash stands for the files directly in that folder, and no deeper.
+// Folders, each standing for the files directly in it, or kGrpc.
 using Names = std::vector<std::string_view>;
 
 constexpr std::string_view kGrpc = "gRPC";  // With protobuf and the generated headers.
-constexpr std::string_view kCollectivesApi = "collectives/include/ringmend/";
 constexpr std::string_view kClientApi = "client/include/ringmend/";
 
+Names operator+(Names names, const Names& more) {
+  names.insert(names.end(), more.begin(), more.end());
+  return names;
+}
+
+const Names kApi = {"collectives/include/ringmend/"};
+const Names kBase = kApi + Names{"collectives/base/"};
+const Names kCollectives = kBase + Names{"collectives/"};
+const Names kHost = kCollectives + Names{"collectives/host/"};
+const Names kHealth = {"health/", "health/detector/", "health/membership/"};
+
+// The folders of server/, in order. Each may include only those before it.
+const Names kServerFolders = {"server/config/",     "server/rpc/",       "server/bootstrap/",
+                              "server/control/",    "server/transport/", "server/group/",
+                              "server/monitoring/", "server/",           "server/daemon/"};
+
+Names ServerBefore(std::string_view folder) {
+  return kHost + kHealth + Names(kServerFolders.begin(), std::ranges::find(kServerFolders, folder));
+}
+
 struct Layer {
-  std::string_view folder;  // With its subfolders, but for those that are layers of their own.
+  std::string_view folder;  // Its subfolders need rows of their own.
   Names may_include;        // Besides itself, Abseil and libraries that are not named here.
 };
 
-// A subfolder comes before its parent.
 const std::vector<Layer> kLayers = {
-    {"collectives/include/", {}},
-    {"collectives/shm/", {kCollectivesApi, "collectives/"}},
-    {"collectives/tcp/", {kCollectivesApi, "collectives/"}},
-    {"collectives/nccl/", {kCollectivesApi, "collectives/"}},
-    {"collectives/grpc/", {kCollectivesApi, "collectives/", "proto/", kGrpc}},
-    {"collectives/", {kCollectivesApi}},
+    {"collectives/include/ringmend/", {}},
+    {"collectives/base/", kApi},
+    {"collectives/", kBase},
+    {"collectives/host/", kCollectives},
+    {"collectives/shm/", kCollectives},
+    {"collectives/tcp/", kCollectives},
+    {"collectives/grpc/", kCollectives + Names{kGrpc}},
+    {"collectives/nccl/", kHost},
     {"health/", {}},
-    {"proto/", {kGrpc}},
-    {"server/",
-     {kCollectivesApi, "collectives/", "collectives/shm/", "collectives/tcp/", "collectives/nccl/",
-      "collectives/grpc/", "health/", "proto/", kGrpc}},
-    {"client/include/", {kCollectivesApi}},
-    {"client/embedded/", {kCollectivesApi, kClientApi, "collectives/", "client/", "server/"}},
-    {"client/python/", {kCollectivesApi, kClientApi, "collectives/", "client/"}},
-    {"client/",
-     {kCollectivesApi, kClientApi, "collectives/", "collectives/shm/", "collectives/nccl/",
-      "client/embedded/", "proto/", kGrpc}},
-    {"cli/",
-     {kCollectivesApi, kClientApi, "collectives/", "collectives/nccl/", "client/", "server/",
-      "proto/", kGrpc}},
-    {"examples/", {kCollectivesApi, kClientApi}},
+    {"health/detector/", {"collectives/base/", "health/"}},
+    {"health/membership/", {"health/"}},
+    {"server/config/", kBase},
+    {"server/rpc/", ServerBefore("server/rpc/") + Names{"collectives/grpc/", kGrpc}},
+    {"server/bootstrap/", ServerBefore("server/bootstrap/") + Names{kGrpc}},
+    {"server/control/", ServerBefore("server/control/") + Names{kGrpc}},
+    {"server/transport/",
+     ServerBefore("server/transport/") + Names{"collectives/shm/", "collectives/tcp/"}},
+    {"server/group/", ServerBefore("server/group/") + Names{"collectives/nccl/"}},
+    {"server/monitoring/", ServerBefore("server/monitoring/") + Names{kGrpc}},
+    {"server/", ServerBefore("server/")},
+    {"server/daemon/",
+     ServerBefore("server/daemon/") + Names{"collectives/shm/", "collectives/nccl/", kGrpc}},
+    {kClientApi, kApi},
+    {"client/", kCollectives + Names{kClientApi, "collectives/shm/", "collectives/nccl/"}},
+    {"client/daemon/", kHost + Names{"client/", "collectives/shm/", "collectives/nccl/", kGrpc}},
+    {"client/embedded/", kCollectives + Names{kClientApi, "client/", "client/daemon/", "server/",
+                                              "server/config/", "server/bootstrap/"}},
+    {"client/python/", kCollectives + Names{kClientApi, "client/"}},
+    {"cli/launch/", kBase + Names{"server/config/", "server/bootstrap/"}},
+    {"cli/", kCollectives + kServerFolders +
+                 Names{kClientApi, "collectives/nccl/", "client/", "cli/launch/", kGrpc}},
+    {"examples/fashion_mnist/", kApi + Names{kClientApi}},
 };
 
+std::string_view FolderOf(std::string_view path) { return path.substr(0, path.rfind('/') + 1); }
+
 const Layer* LayerOf(std::string_view path) {
-  const auto found = std::find_if(kLayers.begin(), kLayers.end(), [&](const Layer& layer) {
-    return path.starts_with(layer.folder);
-  });
+  const auto found = std::ranges::find(kLayers, FolderOf(path), &Layer::folder);
   return found == kLayers.end() ? nullptr : &*found;
 }
 
@@ -74,8 +103,9 @@ std::string Resolve(const fs::path& file, const std::string& header) {
 
 bool MayInclude(const std::string& file, const std::string& target) {
   const Layer* layer = LayerOf(file);
+  if (layer == nullptr) return false;
   if (target.empty() || LayerOf(target) == layer) return true;
-  const std::string folder = target.substr(0, target.rfind('/') + 1);
+  const std::string_view folder = FolderOf(target);
   return std::any_of(layer->may_include.begin(), layer->may_include.end(),
                      [&](std::string_view name) { return name == target || name == folder; });
 }
@@ -94,9 +124,9 @@ std::vector<std::string> IncludesOf(const fs::path& file) {
 // Every C++ file of every layer, relative to the checkout.
 std::vector<fs::path> Sources() {
   std::vector<fs::path> files;
-  for (const auto& top : fs::directory_iterator(RINGMEND_SOURCE_DIR)) {
-    if (!top.is_directory() || LayerOf(top.path().filename().string() + "/") == nullptr) continue;
-    for (const auto& entry : fs::recursive_directory_iterator(top)) {
+  for (const char* top : {"collectives", "health", "server", "client", "cli", "examples"}) {
+    for (const auto& entry :
+         fs::recursive_directory_iterator(RINGMEND_SOURCE_DIR / fs::path(top))) {
       if (entry.path().extension() == ".h" || entry.path().extension() == ".cc") {
         files.push_back(entry.path().lexically_relative(RINGMEND_SOURCE_DIR));
       }
@@ -109,6 +139,7 @@ TEST(LayeringTest, EveryIncludePointsTheRightWay) {
   const std::vector<fs::path> files = Sources();
   ASSERT_GT(files.size(), 10);
   for (const fs::path& file : files) {
+    ASSERT_NE(LayerOf(file.string()), nullptr) << "the folder of " << file << " needs a row";
     for (const std::string& header : IncludesOf(file)) {
       EXPECT_TRUE(MayInclude(file, Resolve(file, header)))
           << file.string() << " may not include " << header;
@@ -122,12 +153,26 @@ TEST(LayeringTest, CatchesWrongIncludes) {
   };
   EXPECT_TRUE(allowed("collectives/shm/x.cc", "ringmend/tensor.h"));
   EXPECT_FALSE(allowed("collectives/x.cc", "ringmend/ringmend.h"));
-  EXPECT_FALSE(allowed("collectives/x.cc", "../server/settings.h"));
+  EXPECT_FALSE(allowed("collectives/x.cc", "../server/config/settings.h"));
   EXPECT_FALSE(allowed("health/x.cc", "grpcpp/grpcpp.h"));
-  EXPECT_FALSE(allowed("client/x.cc", "server/settings.h"));
+  EXPECT_FALSE(allowed("client/x.cc", "server/config/settings.h"));
   EXPECT_FALSE(allowed("client/include/ringmend/x.h", "proto/client.pb.h"));
   EXPECT_FALSE(allowed("client/include/ringmend/x.h", "collectives/types.h"));
   EXPECT_FALSE(MayInclude("collectives/tcp/x.cc", "collectives/shm/x.h"));
+  EXPECT_FALSE(MayInclude("collectives/base/x.cc", "collectives/x.h"));
+  EXPECT_FALSE(MayInclude("collectives/x.cc", "collectives/host/x.h"));
+  EXPECT_FALSE(MayInclude("health/membership/x.cc", "health/detector/x.h"));
+  EXPECT_FALSE(MayInclude("client/x.cc", "client/daemon/x.h"));
+  EXPECT_FALSE(allowed("server/group/x.cc", "grpcpp/grpcpp.h"));
+}
+
+TEST(LayeringTest, NoServerFolderIncludesALaterOne) {
+  for (auto earlier = kServerFolders.begin(); earlier != kServerFolders.end(); ++earlier) {
+    for (auto later = earlier + 1; later != kServerFolders.end(); ++later) {
+      EXPECT_FALSE(MayInclude(std::string(*earlier) + "x.cc", std::string(*later) + "x.h"));
+      EXPECT_TRUE(MayInclude(std::string(*later) + "x.cc", std::string(*earlier) + "x.h"));
+    }
+  }
 }
 
 }  // namespace

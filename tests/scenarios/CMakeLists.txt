@@ -5,7 +5,7 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_test(scenarios_test
   SOURCES ${sources}
-  LINK ringmend_test_support ringmend_server ringmend_proto
+  LINK ringmend_test_support ringmend_worker ringmend_proto
   DEPENDS ringmend_cli ringmend_shared test_trainer
   TIMEOUT 900
   SHARDS 4)

@@ -4,7 +4,7 @@
 #include <csignal>
 
 #include "ringmend/v1/status.grpc.pb.h"
-#include "server/access.h"
+#include "server/rpc/access.h"
 #include "tests/support/cluster.h"
 
 namespace ringmend::test {

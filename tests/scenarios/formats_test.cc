@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "server/cluster_formats.h"
+#include "server/bootstrap/cluster_formats.h"
 
 namespace ringmend::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/fd.h"
+#include "collectives/base/fd.h"
 #include "tests/support/cluster.h"
 
 namespace ringmend::test {

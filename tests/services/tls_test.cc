@@ -2,7 +2,7 @@
 #include <csignal>
 
 #include "ringmend/v1/peer.grpc.pb.h"
-#include "server/access.h"
+#include "server/rpc/access.h"
 #include "tests/support/cluster.h"
 
 namespace ringmend::test {
@@ -66,7 +66,7 @@ class Certificates {
   const TempDir dir_;
 };
 
-grpc::StatusCode Knock(const SettingTexts& texts, const std::string& address) {
+grpc::StatusCode JoinRequest(const SettingTexts& texts, const std::string& address) {
   const Settings settings = ParseCallerSettings(texts).value();
   grpc::ClientContext context;
   Sign(settings, context);
@@ -91,10 +91,10 @@ TEST(Tls, ThatIsMutualLetsInOnlyTheAuthoritysCertificates) {
   ASSERT_TRUE(job.AllPrint("paused"));
   SettingTexts stranger = certificates.Make("stranger");
   stranger["tls-ca"] = texts["tls-ca"];
-  EXPECT_EQ(Knock(certificates.Make("operator", "ca"), job.AddressOf(0)), grpc::OK);
-  EXPECT_EQ(Knock(stranger, job.AddressOf(0)), grpc::UNAVAILABLE);
-  EXPECT_EQ(Knock({{"tls-ca", texts["tls-ca"]}}, job.AddressOf(0)), grpc::UNAVAILABLE);
-  EXPECT_EQ(Knock({}, job.AddressOf(0)), grpc::UNAVAILABLE);
+  EXPECT_EQ(JoinRequest(certificates.Make("operator", "ca"), job.AddressOf(0)), grpc::OK);
+  EXPECT_EQ(JoinRequest(stranger, job.AddressOf(0)), grpc::UNAVAILABLE);
+  EXPECT_EQ(JoinRequest({{"tls-ca", texts["tls-ca"]}}, job.AddressOf(0)), grpc::UNAVAILABLE);
+  EXPECT_EQ(JoinRequest({}, job.AddressOf(0)), grpc::UNAVAILABLE);
   EXPECT_TRUE(Resumes(job));
 }
 
@@ -105,8 +105,9 @@ TEST(Tls, WithOneSharedCertificateLeavesAccessToTheToken) {
   Cluster job({.ranks = 2, .hosting = Hosting::kEmbedded, .settings = texts});
   job.Start(kSteps);
   ASSERT_TRUE(job.AllPrint("paused"));
-  EXPECT_EQ(Knock({{"tls-ca", texts["tls-cert"]}, {"token", "right"}}, job.AddressOf(0)), grpc::OK);
-  EXPECT_EQ(Knock({{"tls-ca", texts["tls-cert"]}}, job.AddressOf(0)), grpc::UNAUTHENTICATED);
+  EXPECT_EQ(JoinRequest({{"tls-ca", texts["tls-cert"]}, {"token", "right"}}, job.AddressOf(0)),
+            grpc::OK);
+  EXPECT_EQ(JoinRequest({{"tls-ca", texts["tls-cert"]}}, job.AddressOf(0)), grpc::UNAUTHENTICATED);
   EXPECT_TRUE(Resumes(job));
 }
 
@@ -129,9 +130,9 @@ TEST(Tls, ThatIsSetUpWronglyIsExplained) {
   }
 }
 
-using Wire = NetworkTest;
+using MessageSocket = NetworkTest;
 
-TEST_F(Wire, ShowsTensorsOnlyWithoutTls) {
+TEST_F(MessageSocket, ShowsTensorsOnlyWithoutTls) {
   const Certificates certificates;
   const Network network(3);
   for (const SettingTexts& texts : {SettingTexts(), certificates.Mutual()}) {

@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "health/commit.h"
-#include "health/view.h"
+#include "health/membership/commit.h"
+#include "health/membership/view.h"
 
 namespace ringmend::simulation {
 

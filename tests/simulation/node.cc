@@ -194,12 +194,12 @@ void Node::Donate() {
   Node* node = world_.Find(applicant);
   const bool reached =
       node != nullptr && node->awake() && world_.Connects(self().rank, applicant.rank);
-  Newcomer* newcomer = reached ? node->machine_.newcomer() : nullptr;
-  if (newcomer != nullptr && newcomer->BeginStaging(epoch)) {
+  Learner* learner = reached ? node->machine_.learner() : nullptr;
+  if (learner != nullptr && learner->BeginStaging(epoch)) {
     node->state_ = 0;
     return;
   }
-  if (newcomer != nullptr && newcomer->FinishStaging(epoch)) {
+  if (learner != nullptr && learner->FinishStaging(epoch)) {
     node->state_ = state_;
     node->held_ = attempt_.call;
     served_.push_back(applicant);

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "health/membership.h"
+#include "health/membership/membership.h"
 #include "tests/simulation/judge.h"
 #include "tests/simulation/world.h"
 

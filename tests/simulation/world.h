@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "health/view.h"
+#include "health/membership/view.h"
 
 namespace ringmend::simulation {
 

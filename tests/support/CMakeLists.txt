@@ -8,4 +8,4 @@ target_link_libraries(test_trainer PRIVATE ringmend_embedded ringmend_collective
 ringmend_library(ringmend_test_support
   SOURCES cluster.cc network.cc process.cc
   PUBLIC ringmend_launch GTest::gtest
-  PRIVATE ringmend_server)
+  PRIVATE ringmend_worker)

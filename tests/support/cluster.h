@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "server/port.h"
-#include "server/settings.h"
+#include "server/config/port.h"
+#include "server/config/settings.h"
 #include "tests/support/network.h"
 #include "tests/support/process.h"
 

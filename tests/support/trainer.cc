@@ -45,7 +45,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
-#include "collectives/interrupt.h"
+#include "collectives/base/interrupt.h"
 #include "collectives/types.h"
 #include "ringmend/ringmend.h"
 

@@ -2,7 +2,5 @@
 find_package(hwy CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_test(unit_test SOURCES ${sources} ${PROJECT_SOURCE_DIR}/client/scheduler.cc LINK hwy::hwy)
-foreach(library ringmend_collectives ringmend_shm ringmend_tcp ringmend_health)
-  target_link_libraries(unit_test PRIVATE $<TARGET_NAME_IF_EXISTS:${library}>)
-endforeach()
+ringmend_test(unit_test SOURCES ${sources} ${PROJECT_SOURCE_DIR}/client/scheduler.cc
+  LINK hwy::hwy ringmend_detector ringmend_host ringmend_shm ringmend_tcp)

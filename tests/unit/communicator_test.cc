@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "collectives/host_communicator.h"
+#include "collectives/host/host_communicator.h"
 #include "collectives/shm/region.h"
 #include "gtest/gtest.h"
 #include "tests/unit/link_pair.h"
@@ -51,7 +51,7 @@ void Play(const Layout& layout, const std::function<void(Player&)>& script) {
       HostCommunicator communicator(
           {Members(ranks), static_cast<size_t>(rank), layout.hosts,
            /*shm=*/layout.kind != LinkKind::kTcp, /*may_spin=*/size == 2,
-           Pace{.segment_bytes = size_t{64} << 10, .window = 1 + ranks.size() % 3}},
+           Pipeline{.segment_bytes = size_t{64} << 10, .window = 1 + ranks.size() % 3}},
           open, waiter);
       Player player{rank, size, communicator};
       script(player);
@@ -179,7 +179,7 @@ TEST_P(Algorithms, RoundBFloat16Once) {
   });
 }
 
-TEST(RollCall, ShowsBothVersionsToAllAndWritesNothing) {
+TEST(SignatureExchange, ShowsBothVersionsToAllAndWritesNothing) {
   Play({LinkKind::kRagged, {0, 0, 0}}, [](Player& self) {
     std::vector<float> values(self.rank == 2 ? 100'000 : 4, 1);
     EXPECT_EQ(self.Run({.verb = Verb::kAllReduce, .outputs = {View(values)}}),
@@ -190,7 +190,7 @@ TEST(RollCall, ShowsBothVersionsToAllAndWritesNothing) {
   });
 }
 
-TEST(RollCall, FindsThePairThatDisagreesInAnUnevenExchange) {
+TEST(SignatureExchange, FindsThePairThatDisagreesInAnUnevenExchange) {
   Play({LinkKind::kShm, {0, 0, 0}}, [](Player& self) {
     std::vector<std::vector<int32_t>> lists(6, std::vector<int32_t>(2));
     if (self.rank == 1) lists[2].resize(5);

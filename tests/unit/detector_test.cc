@@ -1,14 +1,14 @@
-#include "health/detector.h"
+#include "health/detector/detector.h"
 
 #include <algorithm>
 #include <future>
 #include <numeric>
 
 #include "absl/strings/match.h"
-#include "collectives/waiter.h"
+#include "collectives/base/waiter.h"
 #include "gtest/gtest.h"
-#include "health/monitor.h"
-#include "health/neighbours.h"
+#include "health/detector/monitor.h"
+#include "health/detector/neighbours.h"
 #include "tests/unit/probed_job.h"
 
 namespace ringmend::test {
@@ -23,7 +23,7 @@ void ExpectAllLose(const ProbedJob& job, const Ranks& lost, const Ranks& except 
   }
 }
 
-TEST(Neighbours, AreSymmetricFewAndConnectedWhoeverIsAbsent) {
+TEST(LinkCache, AreSymmetricFewAndConnectedWhoeverIsAbsent) {
   std::mt19937 random(7);
   for (const size_t size : {1, 2, 8, 9, 33, 64, 200}) {
     for (const unsigned percent : {100, 50, 5}) {
@@ -186,7 +186,7 @@ TEST(Detector, KeepsVerdictsToItselfIfAskedAndRepeatsThemForNewMembers) {
   EXPECT_EQ(job.Subjects(0), (Ranks{3, 3}));
 }
 
-TEST(News, OfACauseComesBeforeAnyExitThatItLeadsTo) {
+TEST(GossipLog, OfACauseComesBeforeAnyExitThatItLeadsTo) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     ProbedJob job(24, seed);
@@ -207,7 +207,7 @@ TEST(News, OfACauseComesBeforeAnyExitThatItLeadsTo) {
   }
 }
 
-TEST(News, OfEveryFinishReachesThoseWhoStay) {
+TEST(GossipLog, OfEveryFinishReachesThoseWhoStay) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     ProbedJob job(40, seed);
@@ -229,7 +229,7 @@ TEST(News, OfEveryFinishReachesThoseWhoStay) {
   }
 }
 
-TEST(News, ComesOnceAndInOrderHoweverMuchThereIs) {
+TEST(GossipLog, ComesOnceAndInOrderHoweverMuchThereIs) {
   ProbedJob job(12);
   job.At(3, [](Detector& detector) {
     for (uint64_t i = 0; i < 2000; ++i) detector.Announce({Notice::Kind::kFailed, {}, i / 2});

@@ -5,11 +5,11 @@
 #include <thread>
 #include <vector>
 
-#include "collectives/pump.h"
+#include "collectives/base/message_socket.h"
+#include "collectives/base/socket.h"
+#include "collectives/host/progress_engine.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
-#include "collectives/shm/wire.h"
-#include "collectives/socket.h"
 #include "gtest/gtest.h"
 #include "tests/unit/link_pair.h"
 
@@ -25,9 +25,9 @@ std::shared_ptr<Region> Filled(int value) {
 }
 
 absl::Status ReadAll(Link& link, MutableBytes out, Waiter& waiter) {
-  Pump pump(waiter, /*may_spin=*/false);
+  ProgressEngine engine(waiter, /*may_spin=*/false);
   size_t done = 0;
-  return pump.Run([&] { return pump.Read({7, &link}, out, done); });
+  return engine.Run([&] { return engine.Read({7, &link}, out, done); });
 }
 
 class Links : public testing::TestWithParam<LinkKind> {};
@@ -170,17 +170,17 @@ TEST(Region, APrivateCopyKeepsItsBytesAndIsOutOfOthersReach) {
   EXPECT_EQ(Region::Find({region->data(), kLoan}), nullptr);
 }
 
-TEST(Wire, CarriesLongMessagesAndFilesAndRefusesOversizedOnes) {
+TEST(MessageSocket, CarriesLongMessagesAndFilesAndRefusesOversizedOnes) {
   std::array<int, 2> ends{};
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
-  Wire near{Fd(ends[0])};
-  Wire far{Fd(ends[1])};
+  MessageSocket near{Fd(ends[0])};
+  MessageSocket far{Fd(ends[1])};
   const std::string message(size_t{3} << 20, 'x');
   const std::shared_ptr<Region> region = Filled(4);
   const std::jthread sender([&] {
     Waiter waiter;
     EXPECT_EQ(near.Send(message, waiter, region->fd()), absl::OkStatus());
-    const uint32_t length = Wire::kMaxMessageBytes + 1;
+    const uint32_t length = MessageSocket::kMaxMessageBytes + 1;
     for (pollfd fd{ends[0], POLLOUT}; SendSome(ends[0], BytesIn(length)) == 0;) poll(&fd, 1, 100);
   });
   Waiter waiter;

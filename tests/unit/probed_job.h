@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "health/detector.h"
+#include "health/detector/detector.h"
 
 namespace ringmend::test {
 

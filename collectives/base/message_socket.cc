@@ -1,0 +1,135 @@
+#include "collectives/base/message_socket.h"
+
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/interrupt.h"
+#include "collectives/base/socket.h"
+
+namespace ringmend {
+namespace {
+
+using Length = uint32_t;  // Goes before each message.
+constexpr size_t kSmallestRead = 4096;
+constexpr size_t kMostFiles = 16;
+
+absl::Status Ended() { return absl::UnavailableError("its connection closed"); }
+
+}  // namespace
+
+MessageSocket::MessageSocket(Fd socket) : socket_(std::move(socket)) {}
+
+std::optional<pid_t> MessageSocket::TrustedPeer() const {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket_.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
+  if (peer.uid != geteuid() && peer.uid != 0) return std::nullopt;
+  return peer.pid;
+}
+
+void MessageSocket::HangUp() { shutdown(socket_.get(), SHUT_RDWR); }
+
+absl::Status MessageSocket::Send(absl::string_view message, Waiter& waiter, int attached) {
+  const std::lock_guard lock(sending_);
+  const auto length = static_cast<Length>(message.size());
+  outgoing_.assign(reinterpret_cast<const char*>(&length), sizeof length);
+  outgoing_.append(message.data(), message.size());
+  for (Bytes rest = std::as_bytes(std::span(outgoing_)); !rest.empty();) {
+    const std::optional<size_t> sent =
+        SendSome(socket_.get(), rest, rest.size() == outgoing_.size() ? attached : -1);
+    if (!sent) return Ended();
+    rest = rest.subspan(*sent);
+    pollfd fd{.fd = socket_.get(), .events = POLLOUT};
+    if (*sent == 0) RINGMEND_TRY(waiter.Sleep({&fd, 1}));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<absl::string_view>> MessageSocket::Poll() {
+  for (;;) {
+    Length length = 0;
+    if (end_ - begin_ >= sizeof length) {
+      std::memcpy(&length, &incoming_[begin_], sizeof length);
+      if (length > kMaxMessageBytes || files_.size() > kMostFiles) {
+        return absl::UnavailableError("it sent a message that is over the limit");
+      }
+      if (end_ - begin_ >= sizeof length + length) {
+        const size_t start = std::exchange(begin_, begin_ + sizeof length + length) + sizeof length;
+        return absl::string_view(reinterpret_cast<const char*>(incoming_.data()) + start, length);
+      }
+    }
+    if (begin_ > 0) std::memmove(incoming_.data(), incoming_.data() + begin_, end_ - begin_);
+    end_ -= std::exchange(begin_, 0);
+    incoming_.resize(std::max(incoming_.size(), kSmallestRead + length));
+    const auto size = ReceiveSome(socket_.get(), std::span(incoming_).subspan(end_), &files_);
+    if (!size) return Ended();
+    if (*size == 0) return std::nullopt;
+    end_ += *size;
+  }
+}
+
+absl::StatusOr<absl::string_view> MessageSocket::Receive(Waiter& waiter) {
+  // An answer is seldom there already, so it is cheaper to sleep first.
+  for (bool look = begin_ < end_;; look = true) {
+    if (look) {
+      const absl::StatusOr<std::optional<absl::string_view>> message = Poll();
+      if (!message.ok()) return message.status();
+      if (const std::optional<absl::string_view>& whole = *message) return *whole;
+    }
+    pollfd fd{.fd = socket_.get(), .events = POLLIN};
+    RINGMEND_TRY(waiter.Sleep({&fd, 1}));
+  }
+}
+
+Fd MessageSocket::TakeFile() {
+  if (files_.empty()) return {};
+  Fd file = std::move(files_.front());
+  files_.pop_front();
+  return file;
+}
+
+absl::Status MessageSocket::Converse(Pulse pulse, Waiter& waiter,
+                                     absl::FunctionRef<absl::Status(absl::string_view)> hear) {
+  // A forked child keeps the socket open, and so would hide its parent's death.
+  const Fd process(static_cast<int>(syscall(SYS_pidfd_open, TrustedPeer().value_or(0), 0)));
+  std::array<pollfd, 2> fds = {{{socket_.get(), POLLIN}, {process.get(), POLLIN}}};
+  absl::Duration silent;
+  for (absl::Duration next_beat, now = Uptime();;) {
+    const absl::StatusOr<std::optional<absl::string_view>> message = Poll();
+    if (!message.ok()) return message.status();
+    if (const std::optional<absl::string_view>& whole = *message) {
+      silent = {};
+      if (!whole->empty()) RINGMEND_TRY(hear(*whole));
+      continue;
+    }
+    if (fds[1].revents != 0) return absl::UnavailableError("its process ended");
+    if (silent >= pulse.silence) {
+      return absl::UnavailableError(
+          absl::StrCat("it was silent for ", absl::FormatDuration(pulse.silence)));
+    }
+    // Only while there is room, which a frozen reader does not make.
+    if (pollfd room{socket_.get(), POLLOUT}; now >= next_beat) {
+      if (poll(&room, 1, 0) == 1) Send({}, waiter).IgnoreError();
+      next_beat = now + pulse.beat;
+    }
+    // Both ends may have stood still. So little of an oversleep counts, and no one sleep brings
+    // the verdict.
+    const absl::Duration brink = pulse.silence - std::min(kInterruptInterval, pulse.beat);
+    const absl::Duration limit = silent < brink ? brink : pulse.silence;
+    const absl::Duration nap = std::min(next_beat - now, limit - silent);
+    RINGMEND_TRY(waiter.Sleep(fds, nap));
+    const absl::Duration before = std::exchange(now, Uptime());
+    silent = std::min(silent + std::min(now - before, nap + kInterruptInterval), limit);
+  }
+}
+
+}  // namespace ringmend

@@ -1,0 +1,194 @@
+#include "collectives/host/host_communicator.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "collectives/base/errors.h"
+#include "collectives/base/interrupt.h"
+#include "collectives/signature.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kBlockBytesPerMember = size_t{1} << 20;
+// Smaller tensors of a list are packed together, which costs a copy and saves their rounds.
+constexpr size_t kLargestPacked = size_t{128} << 10;
+
+// The end of the tensors from `first` on that travel together.
+size_t EndOfPack(const TensorList::Storage& tensors, size_t first, size_t& bytes) {
+  bytes = BytesOf(tensors[first]);
+  size_t end = first + 1;
+  if (bytes > kLargestPacked) return end;
+  for (; end < tensors.size() && tensors[end].dtype == tensors[first].dtype; ++end) {
+    const size_t more = BytesOf(tensors[end]);
+    if (more > kLargestPacked || bytes + more > kBlockBytesPerMember) break;
+    bytes += more;
+  }
+  return end;
+}
+
+void CopyOwn(const std::byte* from, std::byte* to, size_t size) {
+  if (size > 0 && from != to) std::memcpy(to, from, size);
+}
+
+}  // namespace
+
+HostCommunicator::HostCommunicator(const Placement& placement, LinkOpener open, Waiter& waiter)
+    : members_(placement.members),
+      index_(placement.index),
+      block_bytes_(std::min(members_.size() * kBlockBytesPerMember, kMaxBlockBytes)),
+      piece_bytes_(block_bytes_ / members_.size() / kMaxElementSize * kMaxElementSize),
+      waiter_(waiter),
+      engine_(waiter, placement.may_spin),
+      links_(members_, std::move(open)),
+      signatures_(members_, index_, links_, engine_),
+      eager_(members_, index_, signatures_, stage_),
+      selector_(placement, links_, engine_) {}
+
+absl::Status HostCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
+  absl::Status status = RunWithoutRevoking(call, sequence, pager);
+  if (!status.ok()) Revoke();
+  return status;
+}
+
+absl::Status HostCommunicator::RunWithoutRevoking(const Call& call, uint64_t sequence,
+                                                  Pager* pager) {
+  if (call.verb == Verb::kSync)
+    return ExchangeSignatures(call, sequence);  // Members keep their own state.
+  waiter_.Restart();
+  stage_.Begin(call, pager);
+  if (IsEager(call, members_.size())) return eager_.Run(call, sequence);
+  return RunLarge(call, sequence);
+}
+
+absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t sequence, Bytes note) {
+  waiter_.Restart();
+  std::ranges::copy(note, signatures_.Prepare(note.size()).begin());
+  return signatures_.Run(call, sequence);
+}
+
+absl::Status HostCommunicator::RunLarge(const Call& call, uint64_t sequence) {
+  RINGMEND_TRY(ExchangeSignatures(call, sequence));
+  waiter_.Restart();
+  if (IsInPlace(call.verb)) {
+    RINGMEND_TRY(RunInPlace(call));
+  } else if (IsPairwise(call.verb)) {
+    RINGMEND_TRY(RunPairwise(call));
+  } else {
+    RINGMEND_TRY(call.verb == Verb::kAllGather ? RunAllGather(call) : RunReduceScatter(call));
+  }
+  RINGMEND_TRY(stage_.Load());
+  return links_.Flush(engine_);
+}
+
+absl::Status HostCommunicator::EndBlock() {
+  if (stage_.in_use()) RINGMEND_TRY(links_.Flush(engine_));
+  // The timeout is for a rank that does not come, not for a large tensor on a slow link.
+  waiter_.Restart();
+  return InterruptRequested() ? Interrupted() : absl::OkStatus();
+}
+
+absl::Status HostCommunicator::RunInPlace(const Call& call) {
+  if (members_.size() == 1) return absl::OkStatus();
+  const int rank = members_[index_];
+  Access access = Reads(call, rank, 0) ? Access::kRead : Access::kWrite;
+  if (Reads(call, rank, 0) && Writes(call, rank, 0)) access = Access::kBoth;
+
+  for (size_t first = 0, end = 0; first < call.outputs.size(); first = end) {
+    size_t bytes = 0;
+    end = EndOfPack(call.outputs, first, bytes);
+    for (size_t start = 0; start < bytes; start += block_bytes_) {
+      const Extent extent = Extent{first, 0, bytes}.Slice(start, block_bytes_);
+      std::byte* data =
+          end - first == 1 ? stage_.Open(extent, access) : stage_.OpenPacked(first, end, access);
+      RINGMEND_TRY(stage_.Load());
+      RINGMEND_TRY(RunInPlaceBlock(call, call.outputs[first].dtype, {data, extent.size}));
+      RINGMEND_TRY(EndBlock());
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status HostCommunicator::RunInPlaceBlock(const Call& call, DType dtype, MutableBytes block) {
+  if (call.verb == Verb::kAllReduce) return selector_.AllReduce(block, dtype, call.op);
+  const bool reduces = call.verb == Verb::kReduce;
+  if (!reduces) dtype = DType::kUInt8;
+  parts_.assign(members_.size(), {});
+  parts_[SourceOf(call, members_, index_)] = {block.data(), block.data(),
+                                              block.size() / SizeOf(dtype)};
+  return selector_.Run({.parts = parts_,
+                        .phases = reduces ? Phases::kReduce : Phases::kGather,
+                        .dtype = dtype,
+                        .op = call.op,
+                        .divisor = static_cast<int>(members_.size())});
+}
+
+absl::Status HostCommunicator::RunAllGather(const Call& call) {
+  const size_t size = members_.size();
+  for (size_t start = 0;; start += piece_bytes_) {
+    parts_.clear();
+    for (size_t index = 0; index < size; ++index) {
+      const Extent extent = OutputPart(call, index, size).Slice(start, piece_bytes_);
+      parts_.push_back({.out = stage_.Open(extent, Access::kWrite), .count = extent.size});
+    }
+    if (std::ranges::max(parts_, {}, &Part::count).count == 0) return absl::OkStatus();
+    Part& own = parts_[index_];
+    own.in =
+        stage_.Open(Whole(call, call.outputs.size()).Slice(start, piece_bytes_), Access::kRead);
+    RINGMEND_TRY(stage_.Load());
+    RINGMEND_TRY(selector_.Run({.parts = parts_, .phases = Phases::kGather}));
+    CopyOwn(own.in, own.out, own.count);
+    RINGMEND_TRY(EndBlock());
+  }
+}
+
+absl::Status HostCommunicator::RunReduceScatter(const Call& call) {
+  const size_t size = members_.size();
+  const DType dtype = call.outputs[0].dtype;
+  for (size_t start = 0;; start += piece_bytes_) {
+    parts_.clear();
+    for (size_t index = 0; index < size; ++index) {
+      const Extent extent = InputPart(call, index, size).Slice(start, piece_bytes_);
+      parts_.push_back(
+          {.in = stage_.Open(extent, Access::kRead), .count = extent.size / SizeOf(dtype)});
+    }
+    if (std::ranges::max(parts_, {}, &Part::count).count == 0) return absl::OkStatus();
+    Part& own = parts_[index_];
+    own.out = stage_.Open(Whole(call, 0).Slice(start, piece_bytes_), Access::kWrite);
+    RINGMEND_TRY(stage_.Load());
+    if (size == 1) CopyOwn(own.in, own.out, own.count * SizeOf(dtype));
+    RINGMEND_TRY(selector_.Run({.parts = parts_,
+                                .phases = Phases::kReduce,
+                                .dtype = dtype,
+                                .op = call.op,
+                                .divisor = static_cast<int>(size)}));
+    RINGMEND_TRY(EndBlock());
+  }
+}
+
+absl::Status HostCommunicator::RunPairwise(const Call& call) {
+  for (size_t start = 0;; start += piece_bytes_) {
+    trades_.clear();
+    Trade own;
+    // From the highest down, so that this member dials before it waits to be dialled.
+    for (size_t other = members_.size(); other-- > 0;) {
+      const Shares shares = SharesWith(call, members_, index_, other);
+      const Extent gives = shares.gives.Slice(start, piece_bytes_);
+      const Extent takes = shares.takes.Slice(start, piece_bytes_);
+      if (gives.size == 0 && takes.size == 0) continue;
+      Trade& trade = other == index_ ? own : trades_.emplace_back();
+      trade.give = {stage_.Open(gives, Access::kRead), gives.size};
+      trade.take = {stage_.Open(takes, Access::kWrite), takes.size};
+      if (other != index_) RINGMEND_TRY(links_.Get(other, trade.peer));
+    }
+    if (trades_.empty() && own.give.empty()) return absl::OkStatus();
+    RINGMEND_TRY(stage_.Load());
+    CopyOwn(own.give.data(), own.take.data(), own.give.size());
+    RINGMEND_TRY(RunTrades(trades_, engine_));
+    RINGMEND_TRY(EndBlock());
+  }
+}
+
+}  // namespace ringmend

@@ -1,0 +1,60 @@
+// Collectives on host tensors, over links of any kind.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "collectives/base/waiter.h"
+#include "collectives/communicator.h"
+#include "collectives/host/algorithm_selector.h"
+#include "collectives/host/eager_protocol.h"
+#include "collectives/host/link_cache.h"
+#include "collectives/host/progress_engine.h"
+#include "collectives/host/signature_exchange.h"
+#include "collectives/host/staging_buffer.h"
+
+namespace ringmend {
+
+// A call begins with a roll call, and then runs in blocks whose bounds are the same on every
+// member. An error is the waiter's or the pager's, a mismatch, or a LinkFailure. A transfer needs a
+// communicator of two.
+class HostCommunicator final : public Communicator {
+ public:
+  HostCommunicator(const Placement& placement, LinkOpener open, Waiter& waiter);
+
+  absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
+  // The same, except that after an error peers may read the call's tensors until Revoke.
+  absl::Status RunWithoutRevoking(const Call& call, uint64_t sequence, Pager* pager);
+  void Revoke() { links_.Revoke(); }
+
+  // Only the roll call, for a call whose data moves by other means. Each member may add up to
+  // SignatureExchange::kMaxPayload bytes, which PayloadOf returns until the next call.
+  absl::Status ExchangeSignatures(const Call& call, uint64_t sequence, Bytes note = {});
+  Bytes PayloadOf(size_t index) const { return signatures_.PayloadOf(index); }
+
+ private:
+  absl::Status RunLarge(const Call& call, uint64_t sequence);
+  absl::Status RunInPlace(const Call& call);
+  absl::Status RunInPlaceBlock(const Call& call, DType dtype, MutableBytes block);
+  absl::Status RunAllGather(const Call& call);
+  absl::Status RunReduceScatter(const Call& call);
+  absl::Status RunPairwise(const Call& call);
+  absl::Status EndBlock();
+
+  const Members members_;
+  const size_t index_;
+  const size_t block_bytes_;
+  const size_t piece_bytes_;  // A block's share of each part.
+  Waiter& waiter_;
+  ProgressEngine engine_;
+  LinkCache links_;
+  SignatureExchange signatures_;
+  StagingBuffer stage_;
+  EagerProtocol eager_;
+  AlgorithmSelector selector_;
+  std::vector<Part> parts_;
+  std::vector<Trade> trades_;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,44 @@
+// The links from one member of a group to the others, each opened when it is first needed.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "collectives/host/progress_engine.h"
+#include "collectives/link.h"
+#include "ringmend/outcome.h"
+
+namespace ringmend {
+
+// Returns the link to a rank, which asks for its end at the same point. It may wait.
+using LinkOpener = std::function<absl::StatusOr<std::unique_ptr<Link>>(int rank)>;
+
+class LinkCache {
+ public:
+  LinkCache(Members members, LinkOpener open)
+      : members_(std::move(members)), open_(std::move(open)), links_(members_.size()) {}
+
+  absl::Status Get(size_t index, Peer& peer) {
+    if (!links_[index]) RINGMEND_TRY(Open(index));
+    peer = {members_[index], links_[index].get()};
+    return absl::OkStatus();
+  }
+
+  // Waits until no link refers to lent memory.
+  absl::Status Flush(ProgressEngine& engine);
+  void Revoke();
+
+ private:
+  absl::Status Open(size_t index);
+
+  const Members members_;
+  const LinkOpener open_;
+  std::vector<std::unique_ptr<Link>> links_;  // By position.
+  std::vector<Peer> opened_;
+};
+
+}  // namespace ringmend

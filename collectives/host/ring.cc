@@ -1,0 +1,140 @@
+#include "collectives/host/ring.h"
+
+#include <algorithm>
+
+#include "collectives/kernels.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+namespace {
+
+// One segment crossing one link.
+struct Move {
+  size_t step = 0;
+  const Part* part = nullptr;
+  size_t first = 0;  // In elements.
+  size_t count = 0;
+};
+
+// Every member numbers its moves alike: a window of segments takes the first step, then the second,
+// and so on, before the next window starts. So the move that a member sends as number i is the one
+// that it received as number i - window, unless it is a first step.
+class Ring {
+ public:
+  Ring(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch,
+       ProgressEngine& engine)
+      : plan_(plan),
+        previous_(previous),
+        next_(next),
+        scratch_(scratch),
+        engine_(engine),
+        size_(plan.parts.size()),
+        first_step_(plan.phases == Phases::kGather ? size_ - 1 : 0),
+        steps_((plan.phases == Phases::kBoth ? 2 : 1) * (size_ - 1)),
+        window_(plan.pipeline.window),
+        element_(SizeOf(plan.dtype)),
+        partial_(SizeOf(AccumulatorOf(plan.dtype))),
+        segment_(plan.pipeline.segment_bytes / partial_) {
+    const size_t longest = std::ranges::max(plan.parts, {}, &Part::count).count;
+    const size_t batch = window_ * segment_;
+    moves_ = (longest + batch - 1) / batch * steps_ * window_;
+  }
+
+  bool Turn() {
+    while (sent_ < moves_ && Send()) ++sent_;
+    while (received_ < moves_ && Receive()) {
+      // What has just come is passed on while it is in the cache.
+      ++received_;
+      while (sent_ < moves_ && Send()) ++sent_;
+    }
+    return sent_ == moves_ && received_ == moves_;
+  }
+
+ private:
+  // What the member at `sender` sends as move `number`.
+  Move MoveOf(size_t sender, size_t number) const {
+    const size_t step = first_step_ + number / window_ % steps_;
+    const size_t segment = number / window_ / steps_ * window_ + number % window_;
+    const Part& part = plan_.parts[(sender + 2 * size_ - 1 - step) % size_];
+    const size_t first = std::min(segment * segment_, part.count);
+    return {step, &part, first, std::min(segment_, part.count - first)};
+  }
+
+  // Holds the partial result of received move `number` until it has been sent on.
+  std::byte* SlotOf(size_t number) const {
+    return scratch_ + number % (2 * window_) * plan_.pipeline.segment_bytes;
+  }
+
+  bool Send() {
+    const Move move = MoveOf(plan_.index, sent_);
+    if (move.count == 0) return true;
+    if (move.step > first_step_ && received_ + window_ <= sent_) return false;
+    bool done = false;
+    if (move.step > 0 && move.step < size_ - 1) {
+      done = engine_.Write(next_, {SlotOf(sent_ - window_), move.count * partial_}, send_at_);
+    } else {
+      const std::byte* data = move.step == first_step_ ? move.part->in : move.part->out;
+      done = engine_.Lend(next_, {data + move.first * element_, move.count * element_}, send_at_);
+    }
+    if (done) send_at_ = 0;
+    return done;
+  }
+
+  bool Receive() {
+    const Move move = MoveOf(plan_.index + size_ - 1, received_);
+    if (move.count == 0) return true;
+    bool done = false;
+    if (move.step >= size_ - 1) {
+      const MutableBytes out(move.part->out + move.first * element_, move.count * element_);
+      done = engine_.Read(previous_, out, receive_at_);
+    } else {
+      done = Reduce(move);
+    }
+    if (done) receive_at_ = 0;
+    return done;
+  }
+
+  bool Reduce(const Move& move) {
+    const Reduction reduction{plan_.dtype, plan_.op, /*first=*/move.step == 0,
+                              /*last=*/move.step == size_ - 2, plan_.divisor};
+    if (!reduction.last && sent_ + window_ <= received_) return false;  // The slot is taken.
+    const std::byte* own = move.part->in + move.first * element_;
+    std::byte* out = reduction.last ? move.part->out + move.first * element_ : SlotOf(received_);
+    const size_t out_element = reduction.last ? element_ : partial_;
+    return engine_.Receive(
+        previous_, reduction.first ? element_ : partial_, move.count, receive_at_, splinter_,
+        [&](const std::byte* partial, size_t first, size_t count) {
+          Combine(reduction, partial, own + first * element_, out + first * out_element, count);
+        });
+  }
+
+  const Plan& plan_;
+  const Peer previous_;
+  const Peer next_;
+  std::byte* const scratch_;
+  ProgressEngine& engine_;
+  const size_t size_;
+  const size_t first_step_;
+  const size_t steps_;
+  const size_t window_;
+  const size_t element_;
+  const size_t partial_;  // The size of an element of a partial result.
+  const size_t segment_;  // In elements.
+  size_t moves_ = 0;
+
+  size_t sent_ = 0;
+  size_t received_ = 0;
+  size_t send_at_ = 0;
+  size_t receive_at_ = 0;
+  Splinter splinter_{};
+};
+
+}  // namespace
+
+absl::Status RunRing(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch,
+                     ProgressEngine& engine) {
+  Ring ring(plan, previous, next, scratch, engine);
+  return engine.Run([&] { return ring.Turn(); });
+}
+
+}  // namespace ringmend

@@ -1,0 +1,56 @@
+// Opens every call: each member learns every other's signature, and a small payload with it.
+//
+// It takes log2(n) rounds, over links that do not depend on the call. In the round of distance d a
+// member sends the records that it has to the member d before it, and so doubles what that one has.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "collectives/call.h"
+#include "collectives/host/link_cache.h"
+#include "collectives/host/progress_engine.h"
+#include "collectives/signature.h"
+
+namespace ringmend {
+
+class SignatureExchange {
+ public:
+  static constexpr size_t kMaxPayload = size_t{128} << 10;
+
+  SignatureExchange(Members members, size_t index, LinkCache& links, ProgressEngine& engine);
+
+  // Starts this member's record, and returns its payload to be filled in.
+  MutableBytes Prepare(size_t payload_size);
+
+  // If the members disagree, the error is FAILED_PRECONDITION on each, and shows two versions.
+  absl::Status Run(const Call& call, uint64_t sequence);
+
+  // Valid from Run until the next Prepare. Its size is whatever that member sent.
+  Bytes PayloadOf(size_t index) const;
+
+ private:
+  struct Header {
+    Signature signature;
+    uint64_t payload_size = 0;
+  };
+
+  Header HeaderOf(size_t index) const;
+  absl::Status Spread();
+  absl::Status Round(size_t distance);
+  bool Agreed() const;
+  absl::Status Explain(const Call& call, uint64_t sequence);
+  std::pair<size_t, size_t> Quarrel(const std::vector<Signature>& signatures, size_t row) const;
+
+  const Members members_;
+  const size_t index_;
+  LinkCache& links_;
+  ProgressEngine& engine_;
+  // This member's record, then those of the members after it. It only grows.
+  std::vector<std::byte> records_;
+  std::vector<size_t> starts_;  // Of each record, and the end of the last.
+};
+
+}  // namespace ringmend

@@ -1,0 +1,84 @@
+#include "collectives/host/staging_buffer.h"
+
+#include <algorithm>
+
+#include "collectives/base/errors.h"
+#include "collectives/layout.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+
+}  // namespace
+
+void StagingBuffer::Begin(const Call& call, Pager* pager) {
+  call_ = &call;
+  pager_ = pager;
+  used_ = 0;
+  idle_ = true;
+  loads_.clear();
+  stores_.clear();
+  next_stores_.clear();
+}
+
+std::byte* StagingBuffer::Room() {
+  if (pager_ != nullptr) return pager_->staging();
+  if (!own_memory_) own_memory_ = std::make_unique_for_overwrite<std::byte[]>(kStagingBytes);
+  return own_memory_.get();
+}
+
+void StagingBuffer::Place(const Extent& extent, Access access) {
+  if (extent.size == 0) return;
+  if (access != Access::kWrite) loads_.push_back({extent, used_});
+  if (access != Access::kRead) next_stores_.push_back({extent, used_});
+  used_ += extent.size;
+  idle_ = false;
+}
+
+std::byte* StagingBuffer::Open(const Extent& extent, Access access) {
+  if (extent.size == 0) return nullptr;
+  const Tensor& tensor = call_->tensor(extent.tensor);
+  if (tensor.data != nullptr && IsDense(tensor)) {
+    return static_cast<std::byte*>(tensor.data) + extent.offset;
+  }
+  used_ = (used_ + kCacheLine - 1) / kCacheLine * kCacheLine;
+  std::byte* address = Room() + used_;
+  Place(extent, access);
+  return address;
+}
+
+std::byte* StagingBuffer::OpenPacked(size_t first, size_t end, Access access) {
+  std::byte* address = Room() + used_;
+  for (size_t number = first; number < end; ++number) Place(Whole(*call_, number), access);
+  return address;
+}
+
+absl::Status StagingBuffer::Turn() {
+  std::byte* staging = Room();
+  const auto near = [&](const Page& page) {
+    return call_->tensor(page.extent.tensor).data != nullptr;
+  };
+  // Every store comes before any load, since they use the same room.
+  for (const Page& page : stores_) {
+    if (!near(page)) continue;
+    Unpack(call_->tensor(page.extent.tensor), page.extent.offset,
+           {staging + page.at, page.extent.size});
+  }
+  std::erase_if(stores_, near);
+  const auto far = std::ranges::partition(loads_, near);
+  if (!stores_.empty() || !far.empty()) RINGMEND_TRY(pager_->Swap(stores_, far));
+  for (const Page& page : std::span(loads_.begin(), far.begin())) {
+    Pack(call_->tensor(page.extent.tensor), page.extent.offset,
+         {staging + page.at, page.extent.size});
+  }
+
+  idle_ = used_ == 0;
+  used_ = 0;
+  loads_.clear();
+  stores_.swap(next_stores_);
+  next_stores_.clear();
+  return absl::OkStatus();
+}
+
+}  // namespace ringmend

@@ -1,0 +1,75 @@
+#include "health/membership/commit.h"
+
+#include <utility>
+
+namespace ringmend {
+
+Commit::Commit(ViewPtr view) : view_(std::move(view)), settled_(view_->cut) {}
+
+Commit Commit::Admitted(const ViewPtr& view) {
+  Commit commit(view);
+  commit.outcomes_.push_back({Step::Kind::kCommit, view->cut, view});
+  return commit;
+}
+
+Step Commit::Next() {
+  if (!outcomes_.empty()) {
+    Step outcome = std::move(outcomes_.front());
+    outcomes_.pop_front();
+    return outcome;
+  }
+  if (stopped_ || prepared_) return {};
+  return {Step::Kind::kRun, ringmend::Next(settled_), view_};
+}
+
+bool Commit::Prepare(Epoch epoch) {
+  // A report is a promise: after it, nobody may learn that all were prepared for a later call.
+  if (epoch != view_->epoch || stopped_) return false;
+  prepared_ = true;
+  return true;
+}
+
+bool Commit::PrepareAdmission(Epoch epoch, std::vector<Member> learners) {
+  if (!Prepare(epoch)) return false;
+  admitting_ = true;
+  learners_ = std::move(learners);
+  return true;
+}
+
+bool Commit::AllPrepared(Epoch epoch) {
+  if (epoch != view_->epoch || !prepared_) return true;
+  if (admitting_) return false;
+  Settle(Step::Kind::kCommit, view_);
+  return true;
+}
+
+void Commit::SettledElsewhere(Sequence call) {
+  if (call > settled_) AllPrepared(view_->epoch);
+}
+
+Report Commit::Stop() {
+  stopped_ = true;
+  return {.settled = settled_,
+          .prepared = prepared_ ? ringmend::Next(settled_) : settled_,
+          .learners = learners_};
+}
+
+void Commit::Install(ViewPtr next) {
+  if (next->cut > settled_) {
+    // Others may have returned this call already, with the old members. An admission is the
+    // exception, as nobody returns it before the decision.
+    Settle(Step::Kind::kCommit, next->AdmitsAnyone() ? next : view_);
+  }
+  if (!next->failure.ok()) Settle(Step::Kind::kFail, next);
+  view_ = std::move(next);
+  prepared_ = admitting_ = stopped_ = false;
+  learners_.clear();
+}
+
+void Commit::Settle(Step::Kind kind, ViewPtr view) {
+  settled_ = ringmend::Next(settled_);
+  outcomes_.push_back({kind, settled_, std::move(view)});
+  prepared_ = false;
+}
+
+}  // namespace ringmend

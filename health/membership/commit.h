@@ -1,0 +1,71 @@
+// Gives each call the same outcome on every member.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "health/membership/view.h"
+
+namespace ringmend {
+
+// What to do about the current call. The last three end it.
+struct Step {
+  enum class Kind : uint8_t {
+    kWait,    // Ask again after the next event.
+    kRun,     // Restore the input, if it has run before, and run it among `view`.
+    kCommit,  // Return its result. `view` has the outcome's members.
+    kFail,    // Restore the input and return `view->failure`.
+    kOut,     // This worker is not a member any more, and the outcome is unknown.
+  };
+  Kind kind = Kind::kWait;
+  Sequence call{};
+  ViewPtr view;
+};
+
+// One member's ledger of calls. A member is *prepared* for a call when it holds the whole result
+// and can still restore its input. The call commits once all are known to be prepared, or when a
+// decision's cut includes it.
+//
+// Events name the epoch in which they happened, and count only while that is the current one.
+class Commit {
+ public:
+  // For a founding member.
+  explicit Commit(ViewPtr view);
+  // For a newcomer, whose first call is the sync that `view` commits.
+  static Commit Admitted(const ViewPtr& view);
+
+  // Only for a caller that is in a call.
+  Step Next();
+
+  // Whether the member may now tell the others that it is prepared.
+  bool Prepare(Epoch epoch);
+  // The same for a sync with newcomers, which only a decision commits. The donor lists those who
+  // hold its state.
+  bool PrepareAdmission(Epoch epoch, std::vector<Member> learners);
+  // Every member has said that it is prepared. False if the call now needs a decision.
+  bool AllPrepared(Epoch epoch);
+  // Another member of this epoch knows the outcome of every call up to `call`.
+  void SettledElsewhere(Sequence call);
+
+  // Ends this member's work in the epoch, and reports how far it got.
+  Report Stop();
+  // Starts the next epoch, of which this worker is a member.
+  void Install(ViewPtr next);
+
+  Sequence settled() const { return settled_; }
+
+ private:
+  void Settle(Step::Kind kind, ViewPtr view);
+
+  ViewPtr view_;
+  Sequence settled_{};
+  bool prepared_ = false;  // For the call after `settled_`.
+  bool admitting_ = false;
+  bool stopped_ = false;
+  std::vector<Member> learners_;
+  // Outcomes that the caller has yet to collect. A late caller can have missed several calls.
+  std::deque<Step> outcomes_;
+};
+
+}  // namespace ringmend

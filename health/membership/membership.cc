@@ -1,0 +1,222 @@
+#include "health/membership/membership.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace ringmend {
+
+Membership::Membership(Member self, ViewPtr view, int patience)
+    : patience_(patience),
+      outbox_(std::move(self)),
+      view_(std::move(view)),
+      commit_(view_),
+      waitlist_(patience) {
+  if (!view_->Has(outbox_.self())) learner_.emplace(view_, patience_, outbox_);
+}
+
+void Membership::Receive(const Message& message) {
+  // A restarted worker may have its predecessor's address, but none of its promises.
+  if (!message.to.Is(self())) return;
+  Dispatch(message);
+  Advance();
+  const auto* decided = std::get_if<Message::Decided>(&message.body);
+  if (decided != nullptr && decided->confirm) {
+    outbox_.Send(message.from, view_->epoch, Message::Confirmed{});
+  }
+}
+
+void Membership::Tick() {
+  waitlist_.Tick();
+  if (graceful_leave_) graceful_leave_->Tick();
+  if (out_) return;
+  if (learner_) learner_->Tick();
+  if (view_change_) view_change_->Tick();
+  Advance();
+}
+
+void Membership::Lose(const Member& member, const std::string& reason) {
+  waitlist_.Remove(member);
+  if (graceful_leave_) graceful_leave_->Lose(member);
+  if (!Active() || !view_->Has(member) || member.Is(self())) return;
+  Stop().Lose(member.rank, reason);
+  Advance();
+}
+
+void Membership::Leave(const std::string& reason) {
+  if (out_ || leaving_) return;
+  leaving_ = reason;
+  if (learner_) {
+    out_ = reason;
+    return;
+  }
+  Stop().report().leaving = reason;
+  Advance();
+}
+
+void Membership::Inquire() {
+  const std::vector<Member>& members = view_->members;
+  if (!Working() || members.size() == 1) return;
+  if (members[inquiries_ % members.size()].Is(self())) ++inquiries_;
+  outbox_.Send(members[inquiries_++ % members.size()], view_->epoch, Message::JoinRequest{});
+}
+
+Step Membership::Next() {
+  if (learner_ && !out_) {
+    learner_->Ready();
+    return {};
+  }
+  Step step = learner_ ? Step{} : commit_.Next();
+  const bool ends = step.kind == Step::Kind::kCommit || step.kind == Step::Kind::kFail;
+  return out_ && !ends ? Step{Step::Kind::kOut} : step;
+}
+
+bool Membership::Prepare(Epoch epoch) { return Active() && commit_.Prepare(epoch); }
+
+bool Membership::PrepareAdmission(Epoch epoch, std::vector<Member> learners) {
+  return Active() && commit_.PrepareAdmission(epoch, std::move(learners));
+}
+
+void Membership::AllPrepared(Epoch epoch) {
+  if (Active() && !commit_.AllPrepared(epoch)) Interrupt(epoch, std::nullopt);
+}
+
+void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
+  // Once an epoch is over its links fail as a matter of course, which says nothing of the peer.
+  if (Working() != epoch) return;
+  Report& report = Stop().report();
+  if (peer) report.unreachable.push_back(*peer);
+  Advance();
+}
+
+void Membership::Fail(Epoch epoch, absl::Status failure) {
+  // Otherwise the call will run again, and meet the same failure if it is still there.
+  if (Working() != epoch) return;
+  Stop().report().failure = std::move(failure);
+  Advance();
+}
+
+std::vector<Member> Membership::Applicants() const {
+  if (!Active() || !view_->Donor().Is(self())) return {};
+  return waitlist_.For(*view_);
+}
+
+std::optional<Epoch> Membership::Working() const {
+  if (!Active() || view_change_) return std::nullopt;
+  return view_->epoch;
+}
+
+ViewChange& Membership::Stop() {
+  if (!view_change_) view_change_.emplace(view_, commit_.Stop(), patience_, outbox_);
+  return *view_change_;
+}
+
+void Membership::Dispatch(const Message& message) {
+  if (graceful_leave_) graceful_leave_->Receive(message);
+  if (learner_) {
+    if (out_) return;
+    learner_->Receive(message);
+    if (message.epoch > learner_->view()->epoch)
+      early_.insert_or_assign(message.from.rank, message);
+  } else if (const auto* decided = std::get_if<Message::Decided>(&message.body)) {
+    if (!out_ && decided->view->epoch > view_->epoch) Learn(decided->view);
+  } else if (const auto* request = std::get_if<Message::JoinRequest>(&message.body)) {
+    if (out_ && !graceful_leave_) return;
+    if (request->ready && !view_->Has(message.from)) waitlist_.Add(message.from);
+    outbox_.Send(message.from, view_->epoch, Message::Decided{view_});
+  } else if (message.epoch < view_->epoch) {
+    // A laggard repeats its report until it has the decision, so other messages need no answer.
+    if (std::holds_alternative<Report>(message.body)) {
+      outbox_.Send(message.from, view_->epoch, Message::Decided{view_});
+    }
+  } else if (out_) {
+    return;
+  } else if (message.epoch > view_->epoch) {
+    early_.insert_or_assign(message.from.rank, message);
+    outbox_.Send(message.from, view_->epoch, Stop().report());
+  } else if (view_->Has(message.from)) {
+    ReceiveInEpoch(message);
+  }
+}
+
+void Membership::ReceiveInEpoch(const Message& message) {
+  if (const auto* goodbye = std::get_if<Message::Goodbye>(&message.body)) {
+    commit_.SettledElsewhere(goodbye->settled);
+    Stop().Lose(message.from.rank, goodbye->reason);
+    return;
+  }
+  if (const auto* report = std::get_if<Report>(&message.body)) {
+    commit_.SettledElsewhere(report->settled);
+  }
+  Stop().Receive(message);
+}
+
+// Draws the consequences of an event, which can span several epochs.
+void Membership::Advance() {
+  if (learner_ && !out_) {
+    if (!learner_->Admitted()) {
+      out_ = learner_->Hopeless();
+      return;
+    }
+    view_ = learner_->view();
+    learner_.reset();
+    commit_ = Commit::Admitted(view_);
+    decisions_.push_back(view_);
+  }
+  while (!out_) {
+    auto early = std::ranges::find_if(
+        early_, [&](const auto& entry) { return entry.second.epoch <= view_->epoch; });
+    if (view_change_ && view_change_->decision()) {
+      Learn(ViewPtr(view_change_->decision()));
+    } else if (early != early_.end()) {
+      Dispatch(early_.extract(early).mapped());
+    } else if (!view_change_) {
+      return;
+    } else if (std::optional<std::string> reason = view_change_->Hopeless()) {
+      GiveUp(*reason);
+    } else {
+      view_change_->Start();
+      if (!view_change_->decision()) return;
+    }
+  }
+}
+
+void Membership::Learn(const ViewPtr& next) {
+  const Sequence prepared = commit_.Stop().prepared;
+  const bool follows = next->epoch == ringmend::Next(view_->epoch) && next->cut <= prepared;
+  view_change_.reset();
+  view_ = next;
+  decisions_.push_back(next);
+  if (!follows || !next->Has(self())) {
+    Depart(next);
+    return;
+  }
+  commit_.Install(next);
+  if (leaving_) Stop().report().leaving = leaving_;
+}
+
+void Membership::Depart(const ViewPtr& next) {
+  auto own = std::ranges::find_if(
+      next->departures, [&](const Departure& departure) { return departure.member.Is(self()); });
+  if (own == next->departures.end()) {
+    out_ = leaving_.value_or("it was voted out");
+  } else if (own->orderly) {
+    out_ = own->reason;
+    graceful_leave_.emplace(next, patience_, outbox_);
+  } else {
+    out_ = absl::StrCat("it was voted out: ", own->reason);
+  }
+}
+
+void Membership::GiveUp(const std::string& reason) {
+  out_ = leaving_.value_or(reason);
+  for (const Member& member : view_->members) {
+    if (member.Is(self())) continue;
+    outbox_.Send(member, view_->epoch,
+                 Message::Goodbye{commit_.settled(), leaving_.value_or("it had no quorum")});
+  }
+  view_change_.reset();
+}
+
+}  // namespace ringmend

@@ -1,0 +1,286 @@
+#include "server/bootstrap/cluster.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdlib>
+#include <fstream>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "collectives/base/errors.h"
+#include "server/bootstrap/cluster_formats.h"
+#include "server/bootstrap/rendezvous.h"
+#include "server/config/address.h"
+#include "server/config/port.h"
+
+namespace ringmend {
+namespace {
+
+constexpr char kLoopback[] = "127.0.0.1";
+constexpr int kMostRanks = kMaxPeers;
+
+template <typename T>
+absl::StatusOr<T> From(absl::string_view source, absl::StatusOr<T> result) {
+  if (result.ok()) return result;
+  return absl::InvalidArgumentError(absl::StrCat(source, ": ", result.status().message()));
+}
+
+// Empty if it is not set.
+std::string Variable(const char* name) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::string(absl::StripAsciiWhitespace(text)) : "";
+}
+
+// Leaves `number` as it is if the variable is not set.
+absl::Status Read(const char* name, int least, int most, int& number) {
+  const std::string text = Variable(name);
+  if (text.empty() || (absl::SimpleAtoi(text, &number) && number >= least && number <= most)) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(absl::StrCat(name, ": \"", absl::CHexEscape(text.substr(0, 80)),
+                                                 "\" is not a number from ", least, " to ", most));
+}
+
+// PyTorch's store may have MASTER_PORT itself. Without that variable, the port follows from the
+// job's id, which keeps apart jobs that share a host. It stays below the ports that Linux hands
+// out.
+absl::StatusOr<int> FirstPort(absl::string_view job_id) {
+  constexpr int kLowest = 10000;
+  constexpr int kSpacing = 128;
+  constexpr int kChoices = 173;
+  int choice = 0;
+  for (const unsigned char byte : job_id) choice = (choice * 10 + byte) % kChoices;
+  int before = kLowest + choice * kSpacing - 1;
+  RINGMEND_TRY(Read("MASTER_PORT", 1, 65534, before));
+  return before + 1;
+}
+
+// A launcher that tells each process its rank, but no addresses.
+struct RankVariables {
+  const char* launcher;
+  const char* rank;
+  const char* size;
+  const char* local_size;
+  const char* job_id;
+};
+
+constexpr RankVariables kTorchrun = {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
+                                     "TORCHELASTIC_RUN_ID"};
+constexpr RankVariables kOpenMpi = {"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                                    "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"};
+
+bool Present(const RankVariables& names) {
+  return !Variable(names.rank).empty() && !Variable(names.size).empty();
+}
+
+absl::Status ReadRank(const RankVariables& names, Place& place) {
+  place.source = names.launcher;
+  RINGMEND_TRY(Read(names.size, 1, kMostRanks, place.size));
+  return Read(names.rank, 0, place.size - 1, place.rank);
+}
+
+absl::Status ReadRendezvous(const RankVariables& names, Place& place) {
+  int local_size = 0;
+  RINGMEND_TRY(Read(names.local_size, 1, kMostRanks, local_size));
+  const bool one_host = place.size == 1 || local_size == place.size;
+  place.many_hosts = !one_host && local_size > 0;
+  const std::string master = one_host ? kLoopback : Variable("MASTER_ADDR");
+  if (master.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(names.launcher, " does not say where the other ranks are: set MASTER_ADDR to ",
+                     "the host of rank 0, or RINGMEND_CLUSTER to a host file"));
+  }
+  const absl::StatusOr<int> port = FirstPort(Variable(names.job_id));
+  if (!port.ok()) return port.status();
+  const absl::string_view host = absl::StripSuffix(absl::StripPrefix(master, "["), "]");
+  place.rendezvous = Address{std::string(host), *port}.ToString();
+  return From("MASTER_ADDR", ParseAddress(place.rendezvous)).status();
+}
+
+absl::Status ReadTfConfig(Place& place) {
+  absl::StatusOr<TfCluster> cluster = From("TF_CONFIG", ParseTfConfig(Variable("TF_CONFIG")));
+  if (!cluster.ok()) return cluster.status();
+  place = {.source = "TF_CONFIG",
+           .rank = cluster->rank,
+           .size = static_cast<int>(cluster->peers.size()),
+           .peers = std::move(cluster->peers),
+           .tasks = std::move(cluster->tasks)};
+  return absl::OkStatus();
+}
+
+// The variables of a step, since those of a job are also set in a batch script, which is no rank.
+constexpr char kSlurmNodes[] = "SLURM_STEP_NODELIST";
+constexpr char kSlurmTasks[] = "SLURM_STEP_TASKS_PER_NODE";
+
+absl::Status ReadSlurmRank(Place& place) {
+  place.source = "Slurm";
+  RINGMEND_TRY(Read("SLURM_STEP_NUM_TASKS", 1, kMostRanks, place.size));
+  return Read("SLURM_PROCID", 0, kMostRanks - 1, place.rank);
+}
+
+absl::Status ReadSlurmPeers(Place& place) {
+  const auto nodes = From(kSlurmNodes, ExpandNodeList(Variable(kSlurmNodes)));
+  if (!nodes.ok()) return nodes.status();
+  const auto counts = From(kSlurmTasks, ExpandTaskCounts(Variable(kSlurmTasks)));
+  if (!counts.ok()) return counts.status();
+  if (counts->size() != nodes->size()) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        kSlurmNodes, " has ", nodes->size(), " nodes, but ", kSlurmTasks, " has ", counts->size()));
+  }
+  const absl::StatusOr<int> port = FirstPort(Variable("SLURM_STEP_ID") + Variable("SLURM_JOB_ID"));
+  if (!port.ok()) return port.status();
+  int own_node = -1;
+  RINGMEND_TRY(Read("SLURM_NODEID", 0, kMostRanks, own_node));
+
+  for (int node = 0; node < std::ssize(*nodes); ++node) {
+    for (int task = 0; task < (*counts)[node]; ++task) {
+      if (std::ssize(place.peers) == place.rank && own_node >= 0 && own_node != node) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("Slurm put task ", place.rank, " on node ", own_node, ", not ", node,
+                         ": start the step with srun --distribution=block"));
+      }
+      place.peers.push_back(
+          absl::StrCat(nodes->size() == 1 ? kLoopback : (*nodes)[node], ":", *port + task));
+    }
+  }
+  place.size = static_cast<int>(place.peers.size());
+  return absl::OkStatus();
+}
+
+// A launcher that starts another comes after it: srun may start mpirun, and either one torchrun.
+absl::Status ReadLauncher(bool wants_peers, Place& place) {
+  for (const RankVariables& names : {kTorchrun, kOpenMpi}) {
+    if (!Present(names)) continue;
+    RINGMEND_TRY(ReadRank(names, place));
+    return wants_peers ? ReadRendezvous(names, place) : absl::OkStatus();
+  }
+  if (!Variable("TF_CONFIG").empty()) return ReadTfConfig(place);
+  if (!Variable(kSlurmNodes).empty()) {
+    RINGMEND_TRY(ReadSlurmRank(place));
+    return wants_peers ? ReadSlurmPeers(place) : absl::OkStatus();
+  }
+  return Read("JOB_COMPLETION_INDEX", 0, kMostRanks - 1, place.rank);  // Kubernetes.
+}
+
+absl::StatusOr<std::vector<std::string>> ReadHostFile(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(kMaxClusterBytes + 1, '\0');
+  file.read(text.data(), std::ssize(text));
+  if (!file && !file.eof()) return absl::ErrnoToStatus(errno, "cannot read it");
+  text.resize(file.gcount());
+  return ParseHostFile(text);
+}
+
+// The one rank whose address has this host's name, with or without a domain; otherwise -1.
+int RankByHostName(const std::vector<std::string>& peers) {
+  std::array<char, HOST_NAME_MAX + 1> own{};
+  gethostname(own.data(), own.size() - 1);
+  const auto is_own = [name = absl::AsciiStrToLower(own.data())](const std::string& peer) {
+    const std::string host =
+        ParseAddress(absl::StripAsciiWhitespace(peer)).value_or(Address()).host;
+    return host == name || absl::StartsWith(host, name + ".") || absl::StartsWith(name, host + ".");
+  };
+  if (std::ranges::count_if(peers, is_own) != 1) return -1;
+  return static_cast<int>(std::ranges::find_if(peers, is_own) - peers.begin());
+}
+
+// The peers that the user listed; none if neither setting is there.
+absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
+  if (texts.contains("peers") && texts.contains("cluster")) {
+    return absl::InvalidArgumentError("cluster: peers is set as well; use one of them");
+  }
+  if (texts.contains("peers")) {
+    place.source = "the peers setting";
+    place.peers =
+        absl::StrSplit(absl::StripSuffix(absl::StripAsciiWhitespace(texts.at("peers")), ","), ',');
+  } else if (texts.contains("cluster")) {
+    place.source = "the host file " + absl::Utf8SafeCHexEscape(texts.at("cluster"));
+    auto peers = From(place.source, ReadHostFile(texts.at("cluster")));
+    if (!peers.ok()) return peers.status();
+    place.peers = *std::move(peers);
+  }
+  place.size = static_cast<int>(place.peers.size());
+  return absl::OkStatus();
+}
+
+// Takes a port, unless `listen` has one, and trades addresses with the other ranks.
+absl::Status Meet(const SettingTexts& texts, Place& place, std::shared_ptr<void>& reservation) {
+  Meeting meeting = {.address = place.rendezvous,
+                     .noun = "rank",
+                     .index = place.rank,
+                     .count = place.size,
+                     .many_hosts = place.many_hosts};
+  if (texts.contains("listen")) {
+    const auto listen =
+        From("listen", ParseAddress(absl::StripAsciiWhitespace(texts.at("listen"))));
+    if (!listen.ok()) return listen.status();
+    if (listen->host != "0.0.0.0" && listen->host != "::") meeting.own_host = listen->host;
+    meeting.own_ports = {listen->port};
+  } else {
+    absl::StatusOr<ReservedPort> port = ReservedPort::Take();
+    if (!port.ok()) return port.status();
+    meeting.own_ports = {port->number()};
+    reservation = std::make_shared<ReservedPort>(*std::move(port));
+  }
+  const absl::StatusOr<Roster> roster = Rendezvous(meeting, texts);
+  if (!roster.ok()) return roster.status();
+  for (const std::vector<std::string>& addresses : *roster) place.peers.push_back(addresses[0]);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Place> FindPlace(const SettingTexts& texts) {
+  Place place;
+  RINGMEND_TRY(ReadListedPeers(texts, place));
+  if (place.peers.empty()) {
+    RINGMEND_TRY(ReadLauncher(/*wants_peers=*/true, place));
+  } else if (!texts.contains("rank")) {
+    Place launched;
+    RINGMEND_TRY(ReadLauncher(/*wants_peers=*/false, launched));
+    if (launched.size > 0 && launched.size != place.size) {
+      return absl::InvalidArgumentError(absl::StrCat(launched.source, " started ", launched.size,
+                                                     " ranks, but ", place.source, " has ",
+                                                     place.size));
+    }
+    place.rank = launched.rank >= 0 ? launched.rank : RankByHostName(place.peers);
+  }
+  if (texts.contains("rank") && !absl::SimpleAtoi(texts.at("rank"), &place.rank)) place.rank = -1;
+  return place;
+}
+
+absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
+  SettingTexts texts = WithEnvironment(given);
+  // An argument outranks a variable, also one for the other way to list peers.
+  if (given.contains("peers") != given.contains("cluster")) {
+    texts.erase(given.contains("peers") ? "cluster" : "peers");
+  }
+  absl::StatusOr<Place> place = FindPlace(texts);
+  if (!place.ok()) return place.status();
+  texts.erase("cluster");
+  std::shared_ptr<void> reservation;
+  if (!place->rendezvous.empty()) RINGMEND_TRY(Meet(texts, *place, reservation));
+  if (place->rank >= 0) texts.emplace("rank", absl::StrCat(place->rank));
+  if (!place->peers.empty()) texts.emplace("peers", absl::StrJoin(place->peers, ","));
+
+  absl::StatusOr<Settings> settings = ParseSettings(texts);
+  if (!settings.ok()) return settings;
+  settings->tasks = std::move(place->tasks);
+  settings->reservation = std::move(reservation);
+  return settings;
+}
+
+}  // namespace ringmend

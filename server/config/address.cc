@@ -1,0 +1,86 @@
+#include "server/config/address.h"
+
+#include <netdb.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kLongestHost = 253;
+constexpr int kHighestPort = 65535;
+
+bool FitsHost(char character) {
+  return absl::ascii_isalnum(character) || absl::StrContains(".-_:%", character);
+}
+
+}  // namespace
+
+std::string Address::ToString() const {
+  return absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
+                                      : absl::StrCat(host, ":", port);
+}
+
+absl::StatusOr<Address> ParseAddress(absl::string_view text) {
+  const auto refuse = [text](absl::string_view why) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "\"", absl::CHexEscape(text.substr(0, kLongestHost)), "\" is not HOST:PORT: ", why));
+  };
+  const size_t colon = text.rfind(':');
+  if (colon == absl::string_view::npos || absl::EndsWith(text, "]")) {
+    return refuse("it has no port");
+  }
+  absl::string_view host = text.substr(0, colon);
+  const absl::string_view digits = text.substr(colon + 1);
+  if (absl::StrContains(host, '/')) return refuse("it is a URL or a path");
+  if (absl::StartsWith(host, "[") && absl::EndsWith(host, "]")) {
+    host = host.substr(1, host.size() - 2);
+  } else if (absl::StrContains(host, ':')) {
+    return refuse("an IPv6 address goes in brackets, as in [::1]:7400");
+  }
+  if (host.empty()) return refuse("it has no host");
+  if (host.size() > kLongestHost || !std::all_of(host.begin(), host.end(), FitsHost)) {
+    return refuse("the host is neither a name nor an IP address");
+  }
+  int port = 0;
+  if (!absl::SimpleAtoi(digits, &port) || port < 1 || port > kHighestPort) {
+    return refuse("the port must be a number from 1 to 65535");
+  }
+  return Address{absl::StrContains(host, '%') ? std::string(host) : absl::AsciiStrToLower(host),
+                 port};
+}
+
+absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found); error != 0) {
+    return absl::NotFoundError(absl::StrCat("cannot resolve ", host, ": ", gai_strerror(error)));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  std::vector<std::string> numbers;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    std::array<char, NI_MAXHOST> number{};
+    getnameinfo(entry->ai_addr, entry->ai_addrlen, number.data(), number.size(), nullptr, 0,
+                NI_NUMERICHOST);
+    if (std::find(numbers.begin(), numbers.end(), number.data()) == numbers.end()) {
+      numbers.emplace_back(number.data());
+    }
+  }
+  return numbers;
+}
+
+bool IsLoopback(absl::string_view numeric_host) {
+  return numeric_host == "::1" ||
+         absl::StartsWith(absl::StripPrefix(numeric_host, "::ffff:"), "127.");
+}
+
+}  // namespace ringmend

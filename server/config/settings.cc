@@ -1,0 +1,382 @@
+#include "server/config/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "collectives/base/errors.h"
+#include "server/config/address.h"
+
+namespace ringmend {
+namespace {
+
+constexpr size_t kLongestToken = 1024;
+constexpr size_t kLongestPem = size_t{1} << 20;
+constexpr size_t kLongestQuote = 200;
+constexpr absl::Duration kShortestDuration = absl::Milliseconds(1);
+constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
+
+constexpr std::array<absl::string_view, 2> kOnFailureNames = {"abort", "continue"};
+constexpr std::array<absl::string_view, 4> kTransportNames = {"auto", "shm", "tcp", "grpc"};
+
+template <typename... Pieces>
+absl::Status Invalid(const Pieces&... pieces) {
+  return absl::InvalidArgumentError(absl::StrCat(pieces...));
+}
+
+std::string Quoted(absl::string_view text) {
+  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLongestQuote)), "\"");
+}
+
+// Reads one setting's text into its field, and writes the field in its canonical spelling.
+struct Codec {
+  absl::Status (*parse)(absl::string_view text, Settings& settings);
+  std::string (*show)(const Settings& settings);
+};
+
+template <int Settings::*kField, int kLeast>
+constexpr Codec kNumber = {
+    [](absl::string_view text, Settings& settings) {
+      if (absl::SimpleAtoi(text, &(settings.*kField)) && settings.*kField >= kLeast) {
+        return absl::OkStatus();
+      }
+      return Invalid(Quoted(text), " is not a whole number of ", kLeast, " or more");
+    },
+    [](const Settings& settings) { return absl::StrCat(settings.*kField); }};
+
+template <absl::Duration Settings::*kField>
+constexpr Codec kDuration = {
+    [](absl::string_view text, Settings& settings) {
+      absl::Duration& value = settings.*kField;
+      if (!absl::ParseDuration(absl::StrReplaceAll(text, {{" ", ""}}), &value)) {
+        return Invalid(Quoted(text), " is not a duration with a unit, such as 250ms, 3s or 10m");
+      }
+      if (value >= kShortestDuration && value <= kLongestDuration) return absl::OkStatus();
+      return Invalid(Quoted(text), " is not between 1ms and a year");
+    },
+    [](const Settings& settings) { return absl::FormatDuration(settings.*kField); }};
+
+template <typename Enum, Enum Settings::*kField, const auto& kNames>
+constexpr Codec kChoice = {
+    [](absl::string_view text, Settings& settings) {
+      const auto found = std::find(kNames.begin(), kNames.end(), absl::AsciiStrToLower(text));
+      if (found == kNames.end()) {
+        return Invalid(Quoted(text), " is not one of ", absl::StrJoin(kNames, ", "));
+      }
+      settings.*kField = static_cast<Enum>(found - kNames.begin());
+      return absl::OkStatus();
+    },
+    [](const Settings& settings) {
+      return std::string(kNames[static_cast<size_t>(settings.*kField)]);
+    }};
+
+absl::Status ParsePeers(absl::string_view text, Settings& settings) {
+  settings.peers.clear();
+  std::map<std::string, size_t> ranks;
+  for (const absl::string_view entry : absl::StrSplit(absl::StripSuffix(text, ","), ',')) {
+    const size_t rank = settings.peers.size();
+    if (rank == kMaxPeers) return Invalid("a job has at most ", kMaxPeers, " workers");
+    const absl::StatusOr<Address> address = ParseAddress(absl::StripAsciiWhitespace(entry));
+    if (!address.ok()) return Invalid("for rank ", rank, ", ", address.status().message());
+    const auto [known, added] = ranks.emplace(address->ToString(), rank);
+    if (!added) return Invalid("ranks ", known->second, " and ", rank, " are both ", known->first);
+    settings.peers.push_back(known->first);
+  }
+  return absl::OkStatus();
+}
+
+template <std::string Settings::*kField>
+absl::Status ParseHostPort(absl::string_view text, Settings& settings) {
+  const absl::StatusOr<Address> address = ParseAddress(text);
+  if (address.ok()) settings.*kField = address->ToString();
+  return address.status();
+}
+
+// No error shows the text.
+absl::Status ParseToken(absl::string_view text, Settings& settings) {
+  if (text.empty()) return Invalid("the token is empty");
+  if (text.size() > kLongestToken) return Invalid("the token is over ", kLongestToken, " bytes");
+  if (!std::all_of(text.begin(), text.end(), absl::ascii_isprint)) {
+    return Invalid("the token must be one line of printable ASCII");
+  }
+  settings.token = std::string(text);
+  return absl::OkStatus();
+}
+
+// Its first `most` bytes, without a byte-order mark.
+absl::StatusOr<std::string> ReadFile(absl::string_view path, size_t most) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(std::string(path).c_str(), "re"),
+                                                   std::fclose);
+  std::string text(most, '\0');
+  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (!file || std::ferror(file.get()) != 0) {
+    return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", Quoted(path)));
+  }
+  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
+}
+
+absl::Status ParseTokenFile(absl::string_view path, Settings& settings) {
+  const absl::StatusOr<std::string> text = ReadFile(path, 2 * kLongestToken);
+  return text.ok() ? ParseToken(absl::StripAsciiWhitespace(*text), settings) : text.status();
+}
+
+template <std::string Settings::*kField>
+absl::Status ParsePemFile(absl::string_view path, Settings& settings) {
+  const absl::StatusOr<std::string> text = ReadFile(path, kLongestPem);
+  if (!text.ok()) return text.status();
+  if (text->size() == kLongestPem) return Invalid(Quoted(path), " is a mebibyte or more");
+  const bool is_key = kField == &Settings::tls_key;
+  if (!absl::StrContains(*text, is_key ? "PRIVATE KEY-----" : "CERTIFICATE-----")) {
+    return Invalid(Quoted(path), " holds no ", is_key ? "private key" : "certificate", " in PEM");
+  }
+  if (is_key && absl::StrContains(*text, "ENCRYPTED")) {
+    return Invalid(Quoted(path), " has a passphrase; remove it with `openssl pkey`");
+  }
+  settings.*kField = *text;
+  return absl::OkStatus();
+}
+
+template <std::string Settings::*kField>
+std::string ShowText(const Settings& settings) {
+  return settings.*kField;
+}
+
+template <std::string Settings::*kField>
+constexpr Codec kPemFile = {ParsePemFile<kField>, ShowText<kField>};
+
+absl::Status ParseTraceDir(absl::string_view text, Settings& settings) {
+  settings.trace_dir = std::string(text);
+  return absl::OkStatus();
+}
+
+absl::Status ParseInsecure(absl::string_view text, Settings& settings) {
+  if (absl::SimpleAtob(text, &settings.insecure)) return absl::OkStatus();
+  return Invalid(Quoted(text), " is neither true nor false");
+}
+
+// For a setting that is used up in finding others.
+absl::Status ParseNothing(absl::string_view /*text*/, Settings& /*settings*/) {
+  return absl::OkStatus();
+}
+
+std::string ShowNothing(const Settings& /*settings*/) { return ""; }
+std::string ShowPeers(const Settings& settings) { return absl::StrJoin(settings.peers, ","); }
+std::string ShowInsecure(const Settings& settings) { return settings.insecure ? "true" : "false"; }
+
+// Who has to agree on a setting.
+enum class Scope : uint8_t {
+  kJob,      // Every worker, and their clients.
+  kWorker,   // A daemon and its client.
+  kSecret,   // The same, but it is never shown.
+  kProcess,  // Nobody.
+};
+
+struct Entry {
+  SettingSpec spec;
+  Scope scope;
+  Codec codec;
+};
+
+constexpr std::array kTable = {
+    Entry{{"rank", "RANK", "", "This worker's position in peers, from 0", true},
+          Scope::kWorker,
+          kNumber<&Settings::rank, 0>},
+    Entry{{"peers", "HOST:PORT,...", "", "Every worker's address, in rank order", false},
+          Scope::kJob,
+          {ParsePeers, ShowPeers}},
+    Entry{{"cluster", "FILE", "", "Host file to take rank and peers from", true},
+          Scope::kProcess,
+          {ParseNothing, ShowNothing}},
+    Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
+          Scope::kWorker,
+          {ParseHostPort<&Settings::listen>, ShowText<&Settings::listen>}},
+    Entry{{"on-failure", "MODE", "abort", "What a lost worker means: abort or continue", false},
+          Scope::kJob,
+          kChoice<OnFailure, &Settings::on_failure, kOnFailureNames>},
+    Entry{{"transport", "LINK", "auto", "Link for host tensors: auto, shm, tcp or grpc", false},
+          Scope::kJob,
+          kChoice<Transport, &Settings::transport, kTransportNames>},
+    Entry{{"probe-interval", "DURATION", "250ms", "Time between probes", false},
+          Scope::kJob,
+          kDuration<&Settings::probe_interval>},
+    Entry{{"failure-timeout", "DURATION", "3s", "Silence after which a worker is lost", false},
+          Scope::kJob,
+          kDuration<&Settings::failure_timeout>},
+    Entry{{"timeout", "DURATION", "10m", "Longest wait for a live but late rank", false},
+          Scope::kJob,
+          kDuration<&Settings::timeout>},
+    Entry{{"join-timeout", "DURATION", "5m", "Longest wait for the job or daemon to appear", false},
+          Scope::kProcess,
+          kDuration<&Settings::join_timeout>},
+    Entry{{"min-workers", "COUNT", "1", "on-failure=continue stops below this many", false},
+          Scope::kJob,
+          kNumber<&Settings::min_workers, 1>},
+    Entry{{"token", "TOKEN", "", "The job's shared secret", false},
+          Scope::kSecret,
+          {ParseToken, ShowText<&Settings::token>}},
+    Entry{{"token-file", "PATH", "", "File with the job's secret; or set RINGMEND_TOKEN", false},
+          Scope::kSecret,
+          {ParseTokenFile, ShowText<&Settings::token>}},
+    Entry{{"tls-cert", "PATH", "", "This worker's certificate chain, which turns TLS on", false},
+          Scope::kSecret,
+          kPemFile<&Settings::tls_cert>},
+    Entry{{"tls-key", "PATH", "", "The private key of tls-cert", false},
+          Scope::kSecret,
+          kPemFile<&Settings::tls_key>},
+    Entry{{"tls-ca", "PATH", "", "Authority of all certificates, which makes TLS mutual", false},
+          Scope::kSecret,
+          kPemFile<&Settings::tls_ca>},
+    Entry{{"insecure", "", "false", "Listen beyond loopback with no token or mutual TLS", false},
+          Scope::kWorker,
+          {ParseInsecure, ShowInsecure}},
+    Entry{{"metrics", "HOST:PORT", "", "Serve Prometheus here; run adds the local rank to PORT",
+           false},
+          Scope::kProcess,
+          {ParseHostPort<&Settings::metrics>, ShowText<&Settings::metrics>}},
+    Entry{{"trace-dir", "PATH", "", "Folder for a trace of the last calls, when one fails", false},
+          Scope::kProcess,
+          {ParseTraceDir, ShowText<&Settings::trace_dir>}},
+};
+
+const Entry* Find(absl::string_view name) {
+  const auto* found = std::find_if(kTable.begin(), kTable.end(),
+                                   [name](const Entry& entry) { return entry.spec.name == name; });
+  return found == kTable.end() ? nullptr : found;
+}
+
+absl::Status Apply(absl::string_view name, absl::string_view text, Settings& settings) {
+  const Entry* entry = Find(name);
+  if (entry == nullptr) {
+    const auto append_name = [](std::string* out, const Entry& known) {
+      absl::StrAppend(out, known.spec.name);
+    };
+    return Invalid("there is no setting ", Quoted(name), "; there are ",
+                   absl::StrJoin(kTable, ", ", append_name));
+  }
+  const absl::Status status = entry->codec.parse(absl::StripAsciiWhitespace(text), settings);
+  return status.ok() ? status : Invalid(name, ": ", status.message());
+}
+
+absl::Status CheckTogether(const Settings& settings) {
+  const size_t size = settings.peers.size();
+  if (size == 0 || settings.rank < 0) {
+    const absl::string_view name = size == 0 ? "peers" : "rank";
+    return Invalid(name, " is not set: start the job with `ringmend run`, or set ",
+                   VariableOf(name));
+  }
+  if (std::cmp_greater_equal(settings.rank, size)) {
+    return Invalid("rank: ", settings.rank, " is out of range, as peers has ranks 0 to ", size - 1);
+  }
+  if (std::cmp_greater(settings.min_workers, size)) {
+    return Invalid("min-workers: ", settings.min_workers, " is more than the job's ", size);
+  }
+  if (settings.tls_cert.empty() != settings.tls_key.empty() ||
+      (settings.tls_cert.empty() && !settings.tls_ca.empty())) {
+    return Invalid(settings.tls_cert.empty() ? "tls-cert" : "tls-key",
+                   " is not set, and TLS needs both tls-cert and tls-key");
+  }
+  if (!settings.tls_cert.empty() && settings.transport == Transport::kTcp) {
+    return Invalid("transport: tcp would send tensors in the clear; with TLS, use auto or grpc");
+  }
+  if (2 * settings.probe_interval > settings.failure_timeout) {
+    return Invalid("probe-interval: ", absl::FormatDuration(settings.probe_interval),
+                   " is more than half of failure-timeout, which is ",
+                   absl::FormatDuration(settings.failure_timeout));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Span<const SettingSpec> SettingSpecs() {
+  static constexpr auto kSpecs = [] {
+    std::array<SettingSpec, kTable.size()> specs{};
+    for (size_t i = 0; i < specs.size(); ++i) specs[i] = kTable[i].spec;
+    return specs;
+  }();
+  return kSpecs;
+}
+
+std::string NameWorker(const Settings& settings, int rank, absl::string_view address) {
+  const bool has_task = rank >= 0 && std::cmp_less(rank, settings.tasks.size());
+  return absl::StrCat("rank ", rank, " (", address, has_task ? ", " + settings.tasks[rank] : "",
+                      ")");
+}
+
+std::string VariableOf(absl::string_view name) {
+  return "RINGMEND_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
+}
+
+SettingTexts WithEnvironment(SettingTexts given) {
+  const bool has_token = given.contains("token") || given.contains("token-file");
+  for (const Entry& entry : kTable) {
+    if (has_token && absl::StartsWith(entry.spec.name, "token")) continue;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): the library never changes the environment.
+    const char* text = std::getenv(VariableOf(entry.spec.name).c_str());
+    if (text != nullptr && *text != '\0') given.emplace(entry.spec.name, text);
+  }
+  return given;
+}
+
+absl::StatusOr<Settings> ParseCallerSettings(const SettingTexts& texts) {
+  if (texts.contains("token") && texts.contains("token-file")) {
+    return Invalid("token-file: RINGMEND_TOKEN or token is set as well; use one of them");
+  }
+  Settings settings;
+  for (const Entry& entry : kTable) {
+    if (entry.spec.fallback.empty()) continue;
+    RINGMEND_TRY(Apply(entry.spec.name, entry.spec.fallback, settings));
+  }
+  for (const auto& [name, text] : texts) RINGMEND_TRY(Apply(name, text, settings));
+  if (!texts.contains("probe-interval")) {
+    settings.probe_interval = std::min(settings.probe_interval, settings.failure_timeout / 4);
+  }
+  return settings;
+}
+
+absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
+  absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
+  if (!settings.ok()) return settings;
+  RINGMEND_TRY(CheckTogether(*settings));
+  if (settings->listen.empty()) settings->listen = settings->peers[settings->rank];
+  return settings;
+}
+
+SettingTexts SharedSettings(const Settings& settings) {
+  SettingTexts texts;
+  for (const Entry& entry : kTable) {
+    if (entry.scope == Scope::kJob) texts.emplace(entry.spec.name, entry.codec.show(settings));
+  }
+  return texts;
+}
+
+absl::Status CheckAgrees(const Settings& settings, const SettingTexts& texts) {
+  for (const auto& [name, text] : texts) {
+    Settings wanted;
+    RINGMEND_TRY(Apply(name, text, wanted));
+    const Entry& entry = *Find(name);
+    const std::string ours = entry.codec.show(settings);
+    const std::string theirs = entry.codec.show(wanted);
+    if (entry.scope == Scope::kProcess || ours == theirs) continue;
+    return absl::FailedPreconditionError(
+        entry.scope == Scope::kSecret
+            ? absl::StrCat(name, ": the client's is not its daemon's")
+            : absl::StrCat(name, " is ", theirs, " for the client but ", ours, " for its daemon"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ringmend

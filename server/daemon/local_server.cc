@@ -1,0 +1,157 @@
+#include "server/daemon/local_server.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/interrupt.h"
+#include "collectives/base/socket.h"
+#include "ringmend/v1/local.pb.h"
+#include "server/daemon/local_session.h"
+
+namespace ringmend {
+namespace {
+
+namespace local = v1::local;
+
+constexpr size_t kMostConnections = 1024;
+constexpr int kReapMilliseconds = 1000;
+
+bool Parse(absl::string_view message, local::Request& request) {
+  return request.ParseFromArray(message.data(), static_cast<int>(message.size()));
+}
+
+absl::Status Admit(const local::Hello& hello, TrainerSlot& slot) {
+  if (hello.version() != RINGMEND_VERSION) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the daemon is Ringmend " RINGMEND_VERSION ", but its client is ",
+                     hello.version(), "; start the daemon from the client's release"));
+  }
+  return slot.Claim({hello.settings().begin(), hello.settings().end()});
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const std::string& name,
+                                                                TrainerSlot& slot) {
+  RINGMEND_TRY(UnixAddress::Parse(name).status());
+  if (ConnectUnix(name).ok()) {
+    return absl::AlreadyExistsError(
+        absl::StrCat("cannot listen on unix:", name, ": it is already in use by another daemon"));
+  }
+  const bool has_file = name[0] != '@';
+  if (struct stat facts{};
+      has_file && lstat(name.c_str(), &facts) == 0 && S_ISSOCK(facts.st_mode)) {
+    unlink(name.c_str());
+  }
+  absl::StatusOr<Fd> listener = ListenUnix(name);
+  if (!listener.ok()) return listener.status();
+  if (has_file) chmod(name.c_str(), S_IRUSR | S_IWUSR);
+  return std::unique_ptr<LocalServer>(new LocalServer(name, *std::move(listener), slot));
+}
+
+LocalServer::LocalServer(std::string name, Fd listener, TrainerSlot& slot)
+    : name_(std::move(name)), listener_(std::move(listener)), slot_(slot) {
+  getentropy(&key_, sizeof key_);
+  thread_ = std::thread([this] { Accept(); });
+}
+
+LocalServer::~LocalServer() {
+  const absl::Status stopping = absl::CancelledError("its daemon is stopping");
+  waiter_.Abort(stopping);
+  shutdown(listener_.get(), SHUT_RDWR);  // Ends the poll.
+  thread_.join();
+  if (name_[0] != '@') unlink(name_.c_str());
+  for (Connection& connection : connections_) connection.waiter.Abort(stopping);
+  for (Connection& connection : connections_) connection.thread.join();
+}
+
+void LocalServer::Accept() {
+  for (pollfd fd{.fd = listener_.get(), .events = POLLIN};;) {
+    poll(&fd, 1, kReapMilliseconds);
+    if (waiter_.aborted()) return;
+    connections_.remove_if([](Connection& connection) {
+      if (!connection.over) return false;
+      connection.thread.join();
+      return true;
+    });
+    if (fd.revents == 0) continue;
+    Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    if (!socket && errno != EAGAIN) waiter_.Sleep().IgnoreError();
+    if (!socket || connections_.size() == kMostConnections) continue;
+    Connection& connection = connections_.emplace_back(std::move(socket));
+    connection.thread = std::thread([this, &connection] {
+      Serve(connection);
+      connection.over = true;
+    });
+  }
+}
+
+void LocalServer::Serve(Connection& connection) {
+  MessageSocket& wire = connection.wire;
+  Waiter& waiter = connection.waiter;
+  const auto refuse = [&](const absl::Status& why) { SendDone(wire, waiter, why).IgnoreError(); };
+  if (!wire.TrustedPeer()) {
+    return refuse(absl::PermissionDeniedError("the daemon serves only the user who started it"));
+  }
+  local::Request request;
+  const absl::StatusOr<absl::string_view> first = wire.Receive(waiter);
+  if (!first.ok() || !Parse(*first, request)) return;
+
+  if (request.has_hello()) {
+    const absl::Status admitted = Admit(request.hello(), slot_);
+    return admitted.ok() ? ServeTrainer(connection) : refuse(admitted);
+  }
+  if (request.attach().key() != key_ || slot_.joined() != absl::OkStatus()) return;
+  const absl::Status end = ServeSession(slot_.worker(), wire, waiter, request.attach().region());
+  if (absl::IsInvalidArgument(end)) {
+    slot_.Lose(absl::StrCat("its daemon cannot serve its trainer: ", end.message()));
+  }
+}
+
+void LocalServer::ServeTrainer(Connection& connection) {
+  const Settings& settings = slot_.settings();
+  MessageSocket& wire = connection.wire;
+  local::Reply reply;
+  local::Welcome& welcome = *reply.mutable_welcome();
+  welcome.set_rank(settings.rank);
+  welcome.set_key(key_);
+  welcome.set_continues(settings.on_failure == OnFailure::kContinue);
+  welcome.set_beat_nanos(absl::ToInt64Nanoseconds(settings.probe_interval));
+  welcome.set_silence_nanos(absl::ToInt64Nanoseconds(settings.failure_timeout));
+  absl::Status end = wire.Send(reply.SerializeAsString(), connection.waiter);
+
+  std::atomic<bool> over = false;
+  std::thread herald([&] {
+    std::optional<absl::Status> joined;
+    while (!joined && !over) joined = slot_.AwaitJoined(kInterruptInterval);
+    if (!joined) return;
+    Waiter waiter([](absl::Duration) { return absl::CancelledError("no room"); });
+    if (!joined->ok()) return SendDone(wire, waiter, *joined).IgnoreError();
+    const std::shared_ptr<ProcessGroup> world = slot_.worker().Find(Worker::kWorld);
+    SendDone(wire, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
+  });
+  const auto hear = [&](absl::string_view message) {
+    local::Request request;
+    if (!Parse(message, request) || !request.has_abort()) {
+      return absl::InvalidArgumentError("it sent a malformed request");
+    }
+    slot_.Lose(request.abort());
+    return absl::OkStatus();
+  };
+  if (end.ok()) {
+    end =
+        wire.Converse({settings.probe_interval, settings.failure_timeout}, connection.waiter, hear);
+  }
+  slot_.Lose(absl::StrCat("its trainer was lost: ", end.message()));
+  over = true;
+  herald.join();
+  slot_.Vacate();
+}
+
+}  // namespace ringmend

@@ -1,0 +1,183 @@
+#include "server/daemon/local_session.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
+#include "collectives/check.h"
+#include "collectives/shm/region.h"
+#include "collectives/types.h"
+#include "ringmend/v1/local.pb.h"
+#include "server/daemon/gpu_import.h"
+
+namespace ringmend {
+namespace {
+
+namespace local = v1::local;
+
+absl::Status Malformed(absl::string_view what) {
+  return absl::InvalidArgumentError(absl::StrCat("malformed request: ", what));
+}
+
+void AddPages(std::span<const Page> pages, google::protobuf::RepeatedPtrField<local::Page>& list) {
+  for (const Page& page : pages) {
+    local::Page& entry = *list.Add();
+    entry.set_tensor(page.extent.tensor);
+    entry.set_offset(page.extent.offset);
+    entry.set_size(page.extent.size);
+    entry.set_at(page.at);
+  }
+}
+
+class Session final : public Pager {
+ public:
+  Session(Worker& worker, MessageSocket& wire, Waiter& waiter)
+      : worker_(worker), wire_(wire), waiter_(waiter) {}
+
+  absl::Status Serve(uint64_t staging) {
+    RINGMEND_TRY(Adopt(staging));
+    staging_ = regions_[staging];
+    if (staging_->size() < kStagingBytes) return Malformed("the room is too small");
+    for (local::Request request;;) {
+      RINGMEND_TRY(Receive(request));
+      RINGMEND_TRY(Handle(request));
+    }
+  }
+
+  std::byte* staging() override { return staging_->data(); }
+
+  absl::Status Swap(std::span<const Page> stores, std::span<const Page> loads) override {
+    local::Reply reply;
+    AddPages(stores, *reply.mutable_paging()->mutable_stores());
+    AddPages(loads, *reply.mutable_paging()->mutable_loads());
+    local::Request answer;
+    absl::Status status = wire_.Send(reply.SerializeAsString(), waiter_);
+    if (status.ok()) status = Receive(answer);
+    if (status.ok() && !answer.has_swapped()) status = Malformed("a swap was not answered");
+    if (status.ok()) return status;
+    return absl::CancelledError(absl::StrCat("its trainer was lost: ", status.message()));
+  }
+
+ private:
+  absl::Status Receive(local::Request& request) {
+    const absl::StatusOr<absl::string_view> message = wire_.Receive(waiter_);
+    if (!message.ok()) return message.status();
+    return request.ParseFromArray(message->data(), static_cast<int>(message->size()))
+               ? absl::OkStatus()
+               : Malformed("it does not parse");
+  }
+
+  absl::Status Answer(const absl::StatusOr<Outcome>& outcome) {
+    if (absl::IsCancelled(outcome.status()) && worker_.dismissed()) {
+      return SendDone(wire_, waiter_, absl::AbortedError(outcome.status().message()));
+    }
+    return SendDone(wire_, waiter_, outcome);
+  }
+
+  absl::Status Handle(const local::Request& request) {
+    switch (request.body_case()) {
+      case local::Request::kShare:
+        for (const uint64_t freed : request.share().freed()) regions_.erase(freed);
+        return Adopt(request.share().region());
+      case local::Request::kRun:
+        return Answer(Run(request.run()));
+      case local::Request::kSubgroup: {
+        const auto& ranks = request.subgroup().ranks();
+        const auto process_group =
+            worker_.Subgroup(GroupId{request.subgroup().parent()}, {ranks.begin(), ranks.end()});
+        if (!process_group.ok()) return Answer(process_group.status());
+        return SendDone(wire_, waiter_, Outcome{(*process_group)->members()},
+                        (*process_group)->id());
+      }
+      case local::Request::kClose:
+        worker_.Close(GroupId{request.close()});
+        if (GroupId{request.close()} == Worker::kWorld) worker_.gpus().ReleaseImports();
+        return SendDone(wire_, waiter_, Outcome());
+      default:
+        return Malformed("a session does not take it");
+    }
+  }
+
+  absl::Status Adopt(uint64_t id) {
+    auto region = Region::Adopt(wire_.TakeFile(), Region::Use::kLend);
+    if (!region.ok()) return absl::InvalidArgumentError(region.status().message());
+    regions_[id] = *std::move(region);
+    return absl::OkStatus();
+  }
+
+  absl::Status Decode(const local::Tensor& entry, TensorList::Storage& list) const {
+    if (entry.dtype() >= kDTypeCount) return Malformed("unknown dtype");
+    Tensor& tensor = list.emplace_back();
+    tensor.dtype = static_cast<DType>(entry.dtype());
+    tensor.shape.assign(entry.shape().begin(), entry.shape().end());
+    RINGMEND_TRY(CheckShape(tensor.shape, tensor.dtype));
+    if (entry.region() == 0) return absl::OkStatus();
+    const auto found = regions_.find(entry.region());
+    if (found == regions_.end() || entry.offset() > found->second->size() ||
+        BytesOf(tensor) > found->second->size() - entry.offset()) {
+      return Malformed("a tensor is outside the shared memory");
+    }
+    tensor.data = found->second->data() + entry.offset();
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Outcome> Run(const local::Run& run) {
+    const std::shared_ptr<ProcessGroup> process_group = worker_.Find(GroupId{run.group()});
+    if (!process_group) return absl::CancelledError("the group is closed");
+    if (run.verb() >= kVerbCount || run.op() >= kReduceOpCount) return Malformed("unknown verb");
+    if (static_cast<size_t>(run.outputs_size()) + run.inputs_size() > kMaxTensors) {
+      return Malformed("too many tensors");
+    }
+    Call call{.verb = static_cast<Verb>(run.verb()),
+              .op = static_cast<ReduceOp>(run.op()),
+              .root = run.root(),
+              .tag = run.tag()};
+    if (run.timeout_nanos() != 0) call.timeout = absl::Nanoseconds(run.timeout_nanos());
+    for (const local::Tensor& entry : run.outputs()) RINGMEND_TRY(Decode(entry, call.outputs));
+    for (const local::Tensor& entry : run.inputs()) RINGMEND_TRY(Decode(entry, call.inputs));
+    if (run.has_gpu()) RINGMEND_TRY(ImportGpuTensors(worker_.gpus(), staging_->id(), run, call));
+    const int rank = worker_.settings().rank;
+    if (!run.issued().empty()) {
+      call.issued = Members({run.issued().begin(), run.issued().end()});
+      if (worker_.settings().on_failure != OnFailure::kContinue ||
+          !std::ranges::is_sorted(*call.issued) || IndexOf(*call.issued, rank) < 0) {
+        return Malformed("the members of a call");
+      }
+    }
+    RINGMEND_TRY(CheckCall(call, rank, call.issued.value_or(process_group->members())));
+    return process_group->Run(call, this);
+  }
+
+  Worker& worker_;
+  MessageSocket& wire_;
+  Waiter& waiter_;
+  std::shared_ptr<Region> staging_;
+  std::map<uint64_t, std::shared_ptr<Region>> regions_;  // By the trainer's ids.
+};
+
+}  // namespace
+
+absl::Status ServeSession(Worker& worker, MessageSocket& wire, Waiter& waiter, uint64_t staging) {
+  return Session(worker, wire, waiter).Serve(staging);
+}
+
+absl::Status SendDone(MessageSocket& wire, Waiter& waiter, const absl::StatusOr<Outcome>& outcome,
+                      GroupId group) {
+  local::Reply reply;
+  local::Done& done = *reply.mutable_done();
+  done.set_group(static_cast<uint64_t>(group));
+  if (outcome.ok()) {
+    done.mutable_ranks()->Add(outcome->members.begin(), outcome->members.end());
+  } else {
+    done.set_code(static_cast<int>(outcome.status().code()));
+    done.set_message(std::string(outcome.status().message()));
+    for (const int rank : LostRanks(outcome.status())) done.add_ranks(rank);
+  }
+  return wire.Send(reply.SerializeAsString(), waiter);
+}
+
+}  // namespace ringmend

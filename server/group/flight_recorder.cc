@@ -1,0 +1,93 @@
+#include "server/group/flight_recorder.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cerrno>
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <tuple>
+
+#include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
+#include "collectives/base/errors.h"
+#include "collectives/types.h"
+
+namespace ringmend {
+
+void FlightRecorder::Record(GroupId group, Sequence sequence, const Call& call,
+                            Clock::time_point start, absl::StatusCode result) {
+  if (result == absl::StatusCode::kInvalidArgument) return;  // It never began.
+  const bool failed = result != absl::StatusCode::kOk;
+  Entry entry{group, sequence, start, Clock::now() - start, 0, call.root, call.verb, result};
+  for (size_t number = 0; number < call.tensor_count(); ++number) {
+    entry.bytes += BytesOf(call.tensor(number));
+  }
+  const uint64_t microseconds = entry.time / std::chrono::microseconds(1);
+  const size_t bucket = std::min<size_t>((std::bit_width(microseconds) + 1) / 2, kBuckets - 1);
+  {
+    const std::lock_guard lock(mutex_);
+    recent_[count_++ % kRecentCalls] = entry;
+    Totals& totals = totals_[static_cast<size_t>(call.verb)];
+    totals.failures += failed ? 1 : 0;
+    totals.bytes += failed ? 0 : entry.bytes;
+    totals.time += entry.time;
+    ++totals.buckets[bucket];
+  }
+  // Before the caller hears of the failure, and ends the process.
+  if (failed && !settings_.trace_dir.empty()) std::call_once(written_, [this] { WriteTrace(); });
+}
+
+std::array<FlightRecorder::Totals, kVerbCount> FlightRecorder::totals() const {
+  const std::lock_guard lock(mutex_);
+  return totals_;
+}
+
+std::string FlightRecorder::Trace() const {
+  std::unique_lock lock(mutex_);
+  std::vector<Entry> entries(recent_.data(), recent_.data() + std::min(count_, kRecentCalls));
+  lock.unlock();
+  std::ranges::sort(entries, {}, &Entry::start);
+  // On the wall clock, so that the traces of several hosts line up.
+  const int64_t offset = absl::GetCurrentTimeNanos() - Clock::now().time_since_epoch().count();
+  const int rank = settings_.rank;
+  std::string json = absl::StrFormat(
+      R"({"traceEvents":[{"ph":"M","name":"process_name","pid":%d,"args":{"name":"rank %d"}})",
+      rank + 1, rank);
+
+  // Events on one track must not overlap, as calls of different groups and transfers may.
+  std::vector<Clock::time_point> track_ends;
+  for (const Entry& entry : entries) {
+    auto track = std::ranges::find_if(track_ends, [&](auto end) { return end <= entry.start; });
+    if (track == track_ends.end()) track = track_ends.emplace(track);
+    *track = entry.start + entry.time;
+    const int64_t start = entry.start.time_since_epoch().count() + offset;
+    const bool is_transfer = IsTransfer(entry.verb);
+    absl::StrAppendFormat(&json,
+                          ",\n"
+                          R"({"ph":"X","name":"%s","pid":%d,"tid":%d,"ts":%d.%03d,"dur":%.3f,)"
+                          R"("args":{"group":"%x","%s":%d,"bytes":%d,"result":"%s"}})",
+                          NameOf(entry.verb), rank + 1, track - track_ends.begin() + 1,
+                          start / 1000, start % 1000,
+                          static_cast<double>(entry.time.count()) / 1000,
+                          static_cast<uint64_t>(entry.group), is_transfer ? "peer" : "call",
+                          is_transfer ? entry.peer : static_cast<int64_t>(entry.sequence),
+                          entry.bytes, absl::StatusCodeToString(entry.result));
+  }
+  return json + "]}\n";
+}
+
+void FlightRecorder::WriteTrace() const {
+  std::error_code ignored;  // Writing fails as well, then.
+  std::filesystem::create_directories(settings_.trace_dir, ignored);
+  const std::string path =
+      absl::StrFormat("%s/rank%d-%d.json", settings_.trace_dir, settings_.rank, getpid());
+  std::ofstream file(path);
+  file << Trace() << std::flush;
+  Log(settings_.rank, file ? "wrote a trace of its last calls to " + path
+                           : absl::ErrnoToStatus(errno, "cannot write " + path).message());
+}
+
+}  // namespace ringmend

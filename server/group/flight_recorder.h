@@ -1,0 +1,66 @@
+// What a worker remembers of its calls: totals for metrics, and the latest ones for a trace.
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "collectives/call.h"
+#include "health/ids.h"
+#include "server/config/settings.h"
+
+namespace ringmend {
+
+// Thread-safe. Recording allocates nothing.
+class FlightRecorder {
+ public:
+  using Clock = std::chrono::steady_clock;
+  static constexpr size_t kRecentCalls = 1024;
+  // Bucket i holds the calls that took less than 4^i microseconds, and the last one the rest.
+  static constexpr size_t kBuckets = 15;
+
+  struct Totals {
+    uint64_t failures = 0;
+    uint64_t bytes = 0;  // Of the tensors of the calls that succeeded.
+    Clock::duration time{};
+    std::array<uint64_t, kBuckets> buckets{};
+  };
+
+  explicit FlightRecorder(const Settings& settings) : settings_(settings), recent_(kRecentCalls) {}
+
+  // A call has just ended. The first one to fail has the trace written to `trace-dir`.
+  void Record(GroupId group, Sequence sequence, const Call& call, Clock::time_point start,
+              absl::StatusCode result);
+
+  std::array<Totals, kVerbCount> totals() const;  // By verb.
+  // The latest calls, in the Trace Event format that Perfetto opens.
+  std::string Trace() const;
+
+ private:
+  struct Entry {
+    GroupId group{};
+    Sequence sequence{};
+    Clock::time_point start;
+    Clock::duration time{};
+    uint64_t bytes = 0;
+    int peer = 0;
+    Verb verb{};
+    absl::StatusCode result{};
+  };
+
+  void WriteTrace() const;
+
+  const Settings& settings_;
+  std::once_flag written_;
+
+  mutable std::mutex mutex_;
+  std::vector<Entry> recent_;
+  uint64_t count_ = 0;
+  std::array<Totals, kVerbCount> totals_;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,196 @@
+#include "server/rpc/peer_server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/support/server_interceptor.h>
+
+#include <chrono>
+#include <future>
+#include <thread>
+#include <type_traits>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
+#include "server/rpc/access.h"
+
+namespace ringmend {
+namespace {
+
+// gRPC cannot stop while a write to a frozen peer is stuck. It is then left to finish by itself.
+constexpr std::chrono::milliseconds kLongestShutdown(700);
+// For a client to get the answer to its last call.
+constexpr std::chrono::milliseconds kGrace(250);
+// Of the blocking services. Probes and links need none of them.
+constexpr int kMostThreads = 128;
+
+// The reflection service has no place for a check of its own. The health service stays open, since
+// the probes of Kubernetes cannot send a token.
+class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  explicit ReflectionGuard(const Settings& settings) : settings_(settings) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(
+      grpc::experimental::ServerRpcInfo* info) override {
+    const bool is_guarded =
+        info->method() != nullptr && absl::StartsWith(info->method(), "/grpc.reflection.");
+    return is_guarded ? new Check(settings_, *info->server_context()) : nullptr;
+  }
+
+ private:
+  class Check final : public grpc::experimental::Interceptor {
+   public:
+    Check(const Settings& settings, grpc::ServerContextBase& context)
+        : settings_(settings), context_(context) {}
+
+    void Intercept(grpc::experimental::InterceptorBatchMethods* batch) override {
+      using Hook = grpc::experimental::InterceptionHookPoints;
+      if (batch->QueryInterceptionHookPoint(Hook::POST_RECV_INITIAL_METADATA) &&
+          !Authorize(settings_, context_).ok()) {
+        context_.TryCancel();
+      }
+      batch->Proceed();
+    }
+
+   private:
+    const Settings& settings_;
+    grpc::ServerContextBase& context_;
+  };
+
+  const Settings& settings_;
+};
+
+absl::string_view Text(const Secret& secret) {
+  return {reinterpret_cast<const char*>(secret.data()), secret.size()};
+}
+
+// It has to come before a builder is made.
+Settings WithStandardServices(Settings settings) {
+  [[maybe_unused]] static const bool kEnabled = [] {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    return true;
+  }();
+  return settings;
+}
+
+}  // namespace
+
+// The next call of one method. It owns itself.
+template <typename Request, typename Response>
+class PeerServer::Incoming final : public Completion {
+ public:
+  using Writer = grpc::ServerAsyncResponseWriter<Response>;
+  using Method = void (v1::Peer::AsyncService::*)(grpc::ServerContext*, Request*, Writer*,
+                                                  grpc::CompletionQueue*,
+                                                  grpc::ServerCompletionQueue*, void*);
+
+  static void Await(PeerServer& server, Method method) {
+    auto* call = new Incoming(server, method);
+    grpc::ServerCompletionQueue* queue = server.poller_.queue();
+    (server.service_.*method)(&call->context_, &call->request_, &call->writer_, queue, queue,
+                              static_cast<Completion*>(call));
+  }
+
+  void Done(bool ok) override {
+    if (!ok || std::exchange(answered_, true) || !server_.guard_.Pass([this] { Answer(); })) {
+      delete this;
+    }
+  }
+
+ private:
+  Incoming(PeerServer& server, Method method) : server_(server), method_(method) {}
+
+  void Answer() {
+    Await(server_, method_);
+    Response response;
+    grpc::Status status = Authorize(server_.settings_, context_);
+    if (status.ok()) {
+      status = server_.operator_.Handle(request_, response);
+    } else if constexpr (std::is_same_v<Request, v1::HelloRequest>) {
+      status = server_.operator_.Refuse(request_, status);
+    }
+    writer_.Finish(response, status, static_cast<Completion*>(this));
+  }
+
+  PeerServer& server_;
+  const Method method_;
+  grpc::ServerContext context_;
+  Request request_;
+  Writer writer_{&context_};
+  bool answered_ = false;
+};
+
+PeerServer::PeerServer(Settings settings, const Secret& secret, Operator& handler,
+                       const std::vector<grpc::Service*>& services)
+    : settings_(WithStandardServices(std::move(settings))),
+      secret_(secret),
+      operator_(handler),
+      grace_(services.empty() ? std::chrono::milliseconds(0) : kGrace),
+      poller_(builder_.AddCompletionQueue(), "ringmend-peers"),
+      client_(settings_, poller_.queue(), guard_),
+      hub_(
+          builder_,
+          [this](const grpc::ServerContext& context, const LinkHello& hello) {
+            if (SecretsEqual(Text(hello.secret), Text(secret_)))
+              return Authorize(settings_, context);
+            return grpc::Status(grpc::UNAUTHENTICATED, "the link's secret is not this worker's");
+          },
+          [this](grpc::ClientContext& context) { Sign(settings_, context); },
+          [this](const LinkHello& hello, std::unique_ptr<Link> link) {
+            guard_.Pass([&] { operator_.Connect(hello, std::move(link)); });
+          }) {
+  std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
+  guards.push_back(std::make_unique<ReflectionGuard>(settings_));
+  builder_.experimental().SetInterceptorCreators(std::move(guards));
+  builder_.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
+  builder_.RegisterService(&service_);
+  for (grpc::Service* service : services) builder_.RegisterService(service);
+}
+
+PeerServer::~PeerServer() {
+  if (grpc_server_) grpc_server_->Shutdown(std::chrono::system_clock::now() + grace_);
+  poller_.Stop();
+  hub_.Stop();
+}
+
+absl::Status PeerServer::Open() {
+  if (grpc_server_) return absl::OkStatus();
+  RINGMEND_TRY(Listen(settings_, settings_.listen, builder_));
+  grpc_server_ = builder_.BuildAndStart();
+  if (!grpc_server_) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "cannot listen on ", settings_.listen,
+        settings_.tls_cert.empty() ? "; is another worker running on this port?"
+                                   : "; is tls-key the key of tls-cert, and is tls-ca valid?"));
+  }
+  grpc_server_->GetHealthCheckService()->SetServingStatus(false);
+  using Service = v1::Peer::AsyncService;
+  Incoming<v1::HelloRequest, v1::HelloResponse>::Await(*this, &Service::RequestHello);
+  Incoming<v1::ProbeRequest, v1::ProbeResponse>::Await(*this, &Service::RequestProbe);
+  Incoming<v1::PostRequest, v1::PostResponse>::Await(*this, &Service::RequestPost);
+  Incoming<v1::ProgressRequest, v1::ProgressResponse>::Await(*this, &Service::RequestProgress);
+  hub_.Serve();
+  return absl::OkStatus();
+}
+
+void PeerServer::SetReady() {
+  if (grpc_server_) grpc_server_->GetHealthCheckService()->SetServingStatus(true);
+}
+
+void PeerServer::Retire(std::unique_ptr<PeerServer> server, absl::Duration patience) {
+  server->hub_.Close(patience);
+  server->guard_.Close();
+  server->client_.Close();
+  std::promise<void> gone;
+  const std::future<void> waited = gone.get_future();
+  std::thread([server = std::move(server), gone = std::move(gone)]() mutable {
+    server.reset();
+    gone.set_value();
+  }).detach();
+  waited.wait_for(kLongestShutdown);
+}
+
+}  // namespace ringmend
