@@ -1,8 +1,9 @@
-// A group's way to its worker.
+// How a group reaches its worker: by function call (embedded) or over a socket (daemon).
 #pragma once
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,21 +15,27 @@ namespace ringmend {
 // Thread-safe.
 class Backend {
  public:
+  Backend(int rank, Members members, bool continues)
+      : rank_(rank), members_(std::move(members)), continues_(continues) {}
   virtual ~Backend() = default;
 
-  virtual int rank() const = 0;
-  // As they were when the group was made.
-  virtual Members members() const = 0;
-  virtual bool continues() const = 0;
+  int rank() const { return rank_; }
+  const Members& members() const { return members_; }  // When the group was created.
+  bool continues() const { return continues_; }        // Whether on-failure is `continue`.
 
   // Runs a call that CheckCall and CheckMemory accept, and returns when it is over.
   virtual absl::StatusOr<Outcome> Run(const Call& call) = 0;
   virtual absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) = 0;
 
-  // The last use of this group, apart from Abort. No call is pending in it and, if it is the whole
-  // job, every subgroup has been closed.
+  // Only Abort may be called afterwards. No call may be pending, and the subgroups must be closed
+  // before the world group.
   virtual void Close() = 0;
   virtual void Abort(const std::string& reason) = 0;
+
+ private:
+  const int rank_;
+  const Members members_;
+  const bool continues_;
 };
 
 }  // namespace ringmend

@@ -1,4 +1,5 @@
-// A forked child has none of the library's threads, and must leave its parent's job alone.
+// Detects use in a forked child, which has none of the library's threads and must not disturb its
+// parent's job.
 #pragma once
 
 #include <pthread.h>
@@ -9,24 +10,26 @@
 
 namespace ringmend {
 
-// Remembers the process in which it was made.
+// Remembers the process that constructed it, more cheaply than getpid() on each call would.
 class ForkGuard {
  public:
-  bool here() const { return forks_ == Forks().load(std::memory_order_relaxed); }
+  bool in_same_process() const {
+    return fork_count_ == ForkCount().load(std::memory_order_relaxed);
+  }
 
-  static absl::Status Elsewhere() {
+  static absl::Status ForkedChildError() {
     return absl::CancelledError(
         "a forked child cannot use Ringmend while it has its parent's group; "
         "make the call in the parent, or start the child with exec");
   }
 
  private:
-  static std::atomic<int>& Forks() {
-    static std::atomic<int> forks = pthread_atfork(nullptr, nullptr, [] { ++Forks(); });
-    return forks;
+  static std::atomic<int>& ForkCount() {
+    static std::atomic<int> count = pthread_atfork(nullptr, nullptr, [] { ++ForkCount(); });
+    return count;
   }
 
-  int forks_ = Forks();
+  int fork_count_ = ForkCount();
 };
 
 }  // namespace ringmend

@@ -1,6 +1,6 @@
-// Starts the GPU collectives of all of a job's groups in the order that they were issued. Each
-// group has its own thread, and kernels that two ranks launch in opposite orders wait for each
-// other.
+// A ticket lock that launches the GPU collectives of all groups of a job in the order they were
+// issued. Each group has its own thread, and NCCL deadlocks if two ranks launch kernels in opposite
+// orders.
 #pragma once
 
 #include <condition_variable>
@@ -16,49 +16,50 @@ namespace ringmend {
 // Thread-safe.
 class GpuLaunchOrder {
  public:
-  // A transfer runs on a stream of its own.
-  static bool Apply(const Call& call) { return OnGpu(call) && !IsTransfer(call.verb); }
+  // Sends and receives are exempt: each runs on a stream of its own.
+  static bool AppliesTo(const Call& call) { return OnGpu(call) && !IsTransfer(call.verb); }
 
-  // Takes the turn and the lane of collectives, if both are free. Pass must follow.
-  bool TryEnter(Scheduler& scheduler) {
+  // For a call on the caller's thread: takes the next ticket and the scheduler's queue of
+  // collectives, if neither needs a wait. FinishLaunch must follow.
+  bool TryAcquire(Scheduler& scheduler) {
     const std::lock_guard lock(mutex_);
-    if (serving_ != issued_ || !scheduler.TryEnter({})) return false;
-    ++issued_;
+    if (current_ticket_ != next_ticket_ || !scheduler.TryAcquire({})) return false;
+    ++next_ticket_;
     return true;
   }
 
-  void Pass() {
+  void FinishLaunch() {
     const std::lock_guard lock(mutex_);
-    ++serving_;
-    passed_.notify_all();
+    ++current_ticket_;
+    ticket_changed_.notify_all();
   }
 
-  // Queues `call` for its turn. `then` gets its result, once the turn has passed on.
+  // Queues `call` behind all earlier tickets. `then` gets its result after the lock is released.
   template <typename Run, typename Then>
   absl::Status Submit(Scheduler& scheduler, Run call, Then then) {
     const std::lock_guard lock(mutex_);
     absl::Status status = scheduler.Submit(
-        {}, [this, turn = issued_, call = std::move(call), then = std::move(then)] {
-          Await(turn);
+        {}, [this, ticket = next_ticket_, call = std::move(call), then = std::move(then)] {
+          WaitForTicket(ticket);
           const auto result = call();
-          Pass();
+          FinishLaunch();
           then(result);
         });
-    if (status.ok()) ++issued_;
+    if (status.ok()) ++next_ticket_;
     return status;
   }
 
  private:
-  // It is as bounded as the calls before it are.
-  void Await(uint64_t turn) {
+  // Needs no timeout, because each of the earlier calls has one.
+  void WaitForTicket(uint64_t ticket) {
     std::unique_lock lock(mutex_);
-    passed_.wait(lock, [&] { return serving_ == turn; });
+    ticket_changed_.wait(lock, [&] { return current_ticket_ == ticket; });
   }
 
   std::mutex mutex_;
-  std::condition_variable passed_;
-  uint64_t issued_ = 0;
-  uint64_t serving_ = 0;
+  std::condition_variable ticket_changed_;
+  uint64_t next_ticket_ = 0;
+  uint64_t current_ticket_ = 0;
 };
 
 }  // namespace ringmend

@@ -13,25 +13,17 @@ namespace {
 
 static_assert(kAnyRank == kAnySource);
 
-// These take the tensors out of their lists.
+// These two move the tensors out of their lists.
 Call InPlace(Verb verb, TensorList& tensors, const CallOptions& options, int root,
-             ReduceOp op = ReduceOp::kSum) {
-  return {verb, op, root, 0, options.timeout, std::move(tensors).Release()};
+             ReduceOp op = ReduceOp::kSum, int tag = 0) {
+  return {verb, op, root, tag, options.timeout, std::move(tensors).Release()};
 }
 
 Call WithParts(Verb verb, TensorList& outputs, TensorList& inputs, const CallOptions& options,
                int root = 0, ReduceOp op = ReduceOp::kSum) {
-  return {verb,
-          op,
-          root,
-          0,
-          options.timeout,
-          std::move(outputs).Release(),
-          std::move(inputs).Release()};
-}
-
-Call Transfer(Verb verb, TensorList& tensors, int peer, int tag, const CallOptions& options) {
-  return {verb, ReduceOp::kSum, peer, tag, options.timeout, std::move(tensors).Release()};
+  Call call = InPlace(verb, outputs, options, root, op);
+  call.inputs = std::move(inputs).Release();
+  return call;
 }
 
 }  // namespace
@@ -47,8 +39,9 @@ Group& Group::operator=(Group&& other) noexcept {
 Group::~Group() {
   if (!impl_) return;
   impl_->Close();
-  // In a forked child, its destructor would wait for threads that are not there.
-  if (!impl_->fork_guard().here()) new (std::nothrow) std::shared_ptr<Impl>(std::move(impl_));
+  // A forked child leaks the Impl, whose destructor would wait for threads that the child lacks.
+  if (!impl_->fork_guard().in_same_process())
+    new (std::nothrow) std::shared_ptr<Impl>(std::move(impl_));
 }
 
 int Group::rank() const { return impl_->rank(); }
@@ -129,17 +122,17 @@ absl::StatusOr<Outcome> Group::Sync(TensorList state, CallOptions options) {
 }
 
 absl::StatusOr<Outcome> Group::Send(TensorList tensors, int to, int tag, CallOptions options) {
-  return impl_->Run(Transfer(Verb::kSend, tensors, to, tag, options));
+  return impl_->Run(InPlace(Verb::kSend, tensors, options, to, ReduceOp::kSum, tag));
 }
 Work Group::SendAsync(TensorList tensors, int to, int tag, CallOptions options) {
-  return impl_->Start(Transfer(Verb::kSend, tensors, to, tag, options));
+  return impl_->Start(InPlace(Verb::kSend, tensors, options, to, ReduceOp::kSum, tag));
 }
 
 absl::StatusOr<Outcome> Group::Recv(TensorList tensors, int from, int tag, CallOptions options) {
-  return impl_->Run(Transfer(Verb::kRecv, tensors, from, tag, options));
+  return impl_->Run(InPlace(Verb::kRecv, tensors, options, from, ReduceOp::kSum, tag));
 }
 Work Group::RecvAsync(TensorList tensors, int from, int tag, CallOptions options) {
-  return impl_->Start(Transfer(Verb::kRecv, tensors, from, tag, options));
+  return impl_->Start(InPlace(Verb::kRecv, tensors, options, from, ReduceOp::kSum, tag));
 }
 
 absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks) {
@@ -147,7 +140,7 @@ absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks) {
 }
 
 absl::StatusOr<Buffer> Group::Empty(Shape shape, DType dtype) {
-  if (!impl_->fork_guard().here()) return ForkGuard::Elsewhere();
+  if (!impl_->fork_guard().in_same_process()) return ForkGuard::ForkedChildError();
   RINGMEND_TRY(CheckShape(shape, dtype));
   auto region = Region::Create(CountOf(shape) * SizeOf(dtype), Region::Use::kLend);
   if (!region.ok()) return region.status();

@@ -11,41 +11,41 @@
 
 namespace ringmend {
 
-Group::Impl::Impl(std::unique_ptr<Backend> backend, std::shared_ptr<Family> family, bool whole_job)
+Group::Impl::Impl(std::unique_ptr<Backend> backend, std::shared_ptr<JobState> job)
     : backend_(std::move(backend)),
-      rank_(backend_->rank()),
-      members_(backend_->members()),
-      known_(backend_->continues() ? std::make_shared<KnownMembers>(members_) : nullptr),
-      family_(std::move(family)),
-      whole_job_(whole_job) {}
+      known_members_(continues() ? std::make_shared<KnownMembers>(backend_->members()) : nullptr),
+      is_world_(job == nullptr),
+      job_(is_world_ ? std::make_shared<JobState>() : std::move(job)) {}
 
-Group Group::Impl::ForJob(std::unique_ptr<Backend> backend) {
-  return Group(std::shared_ptr<Impl>(
-      new Impl(std::move(backend), std::make_shared<Family>(), /*whole_job=*/true)));
+absl::StatusOr<Group> Group::Impl::CreateWorld(absl::StatusOr<std::unique_ptr<Backend>> backend) {
+  if (!backend.ok()) return backend.status();
+  return Group(std::make_shared<Impl>(*std::move(backend)));
 }
 
 absl::Status Group::Impl::Check(Call& call) const {
-  if (!fork_guard_.here()) return ForkGuard::Elsewhere();
-  if (call.verb == Verb::kGather && call.root != rank_) call.outputs.clear();
-  if (call.verb == Verb::kScatter && call.root != rank_) call.inputs.clear();
-  if (known_) call.issued = known_->members();
-  const Members& members = call.issued ? *call.issued : members_;
-  RINGMEND_TRY(CheckCall(call, rank_, members));
-  RINGMEND_TRY(CheckMemory(call, rank_, members));
+  if (!fork_guard_.in_same_process()) return ForkGuard::ForkedChildError();
+  if (call.verb == Verb::kGather && call.root != rank()) call.outputs.clear();
+  if (call.verb == Verb::kScatter && call.root != rank()) call.inputs.clear();
+  if (known_members_) call.issued = known_members_->members();
+  const Members& members = call.issued ? *call.issued : backend_->members();
+  RINGMEND_TRY(CheckCall(call, rank(), members));
+  RINGMEND_TRY(CheckMemory(call, rank(), members));
   return OnGpu(call) ? CheckGpuCall(call) : absl::OkStatus();
 }
 
 absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   RINGMEND_TRY(Check(call));
-  const Scheduler::Lane lane = Scheduler::LaneOf(call);
-  GpuLaunchOrder* turns = GpuLaunchOrder::Apply(call) ? &family_->gpu_launch_order : nullptr;
-  const bool entered = turns != nullptr ? turns->TryEnter(scheduler_) : scheduler_.TryEnter(lane);
-  if (!entered) return Queue(std::move(call), absl::OkStatus()).Wait();
-  const uint64_t number = known_ ? known_->Issue() : 0;
+  const Scheduler::QueueKey key = Scheduler::KeyOf(call);
+  GpuLaunchOrder* launch_order =
+      GpuLaunchOrder::AppliesTo(call) ? &job_->gpu_launch_order : nullptr;
+  const bool acquired =
+      launch_order != nullptr ? launch_order->TryAcquire(scheduler_) : scheduler_.TryAcquire(key);
+  if (!acquired) return Queue(std::move(call), absl::OkStatus()).Wait();
+  const uint64_t sequence = known_members_ ? known_members_->NextSequence() : 0;
   absl::StatusOr<Outcome> outcome = backend_->Run(call);
-  if (known_) known_->Collect(number, outcome);
-  if (turns != nullptr) turns->Pass();
-  scheduler_.Leave(lane);
+  if (known_members_) known_members_->Update(sequence, outcome);
+  if (launch_order != nullptr) launch_order->FinishLaunch();
+  scheduler_.Release(key);
   return outcome;
 }
 
@@ -54,41 +54,41 @@ Work Group::Impl::Start(Call&& call) {
   return Queue(std::move(call), checked);
 }
 
-Work Group::Impl::Queue(Call&& call, const absl::Status& checked) {
+Work Group::Impl::Queue(Call&& call, absl::Status status) {
   auto state = std::make_shared<Work::State>();
   state->backend = backend_;
-  state->known = known_;
-  if (known_) state->number = known_->Issue();
-  absl::Status status = checked;
-  if (status.ok() && GpuLaunchOrder::Apply(call)) {
-    status = family_->gpu_launch_order.Submit(
+  state->known_members = known_members_;
+  if (known_members_) state->sequence = known_members_->NextSequence();
+  if (status.ok() && GpuLaunchOrder::AppliesTo(call)) {
+    status = job_->gpu_launch_order.Submit(
         scheduler_, [this, call = std::move(call)] { return backend_->Run(call); },
         [state](const absl::StatusOr<Outcome>& outcome) { state->Complete(outcome); });
   } else if (status.ok()) {
-    const Scheduler::Lane lane = Scheduler::LaneOf(call);
+    const Scheduler::QueueKey key = Scheduler::KeyOf(call);
     status = scheduler_.Submit(
-        lane, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); });
+        key, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); });
   }
   if (!status.ok()) state->Complete(status);
   return Work(std::move(state));
 }
 
 absl::StatusOr<Group> Group::Impl::Subgroup(std::vector<int> ranks) {
-  if (!fork_guard_.here()) return ForkGuard::Elsewhere();
-  const std::lock_guard lock(family_->mutex);
-  if (family_->closed) return absl::CancelledError("the group is closed");
+  if (!fork_guard_.in_same_process()) return ForkGuard::ForkedChildError();
+  const std::lock_guard lock(job_->mutex);
+  if (job_->closed) return absl::CancelledError("the group is closed");
   absl::StatusOr<std::unique_ptr<Backend>> backend = backend_->Subgroup(std::move(ranks));
   if (!backend.ok()) return backend.status();
-  std::shared_ptr<Impl> impl(new Impl(*std::move(backend), family_, /*whole_job=*/false));
-  std::erase_if(family_->subgroups, [](const auto& subgroup) { return subgroup.expired(); });
-  family_->subgroups.push_back(impl);
+  auto impl = std::make_shared<Impl>(*std::move(backend), job_);
+  std::erase_if(job_->subgroups, [](const auto& subgroup) { return subgroup.expired(); });
+  job_->subgroups.push_back(impl);
   return Group(std::move(impl));
 }
 
 void Group::Impl::Close() {
-  if (!fork_guard_.here()) return;
-  if (Scheduler::OnOwnThread()) {
-    // A callback has dropped the group, and closing waits for that callback.
+  if (!fork_guard_.in_same_process()) return;
+  if (Scheduler::OnSchedulerThread()) {
+    // A Work::OnDone callback is closing the group. Closing waits for callbacks, so another thread
+    // must do it.
     std::thread([self = shared_from_this()] { self->Close(); }).detach();
     return;
   }
@@ -98,10 +98,10 @@ void Group::Impl::Close() {
     }
     scheduler_.Join();
     std::vector<std::weak_ptr<Impl>> subgroups;
-    if (whole_job_) {
-      const std::lock_guard lock(family_->mutex);
-      family_->closed = true;
-      subgroups.swap(family_->subgroups);
+    if (is_world_) {
+      const std::lock_guard lock(job_->mutex);
+      job_->closed = true;
+      subgroups.swap(job_->subgroups);
     }
     for (const std::weak_ptr<Impl>& subgroup : subgroups) {
       if (const std::shared_ptr<Impl> alive = subgroup.lock()) alive->Close();
@@ -111,7 +111,7 @@ void Group::Impl::Close() {
 }
 
 void Group::Impl::Abort(const std::string& reason) {
-  if (fork_guard_.here()) backend_->Abort(reason);
+  if (fork_guard_.in_same_process()) backend_->Abort(reason);
 }
 
 }  // namespace ringmend

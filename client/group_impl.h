@@ -1,4 +1,4 @@
-// What is behind a Group: the checks, the order of calls, and closing.
+// The implementation of Group: argument checks, the order of calls, and closing.
 #pragma once
 
 #include <memory>
@@ -18,15 +18,31 @@ namespace ringmend {
 // Thread-safe. It must be closed before it is destroyed.
 class Group::Impl : public std::enable_shared_from_this<Impl> {
  public:
-  static Group ForJob(std::unique_ptr<Backend> backend);
+  // Shared by the world group and all its subgroups, at any depth.
+  struct JobState {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<Impl>> subgroups;
+    bool closed = false;
+    GpuLaunchOrder gpu_launch_order;
+  };
 
-  int rank() const { return rank_; }
-  Members members() const { return known_ ? known_->members() : members_; }
-  bool continues() const { return known_ != nullptr; }
+  // The group of all ranks, or the error that `backend` holds.
+  static absl::StatusOr<Group> CreateWorld(absl::StatusOr<std::unique_ptr<Backend>> backend);
+  static Impl& Of(Group& group) { return *group.impl_; }
+
+  // Without `job`, this is the world group of a new job.
+  explicit Impl(std::unique_ptr<Backend> backend, std::shared_ptr<JobState> job = nullptr);
+
+  int rank() const { return backend_->rank(); }
+  Members members() const {
+    return known_members_ ? known_members_->members() : backend_->members();
+  }
+  bool continues() const { return backend_->continues(); }
   const ForkGuard& fork_guard() const { return fork_guard_; }
 
-  // On the calling thread, unless earlier calls are pending.
+  // Blocks. The call runs on the calling thread, unless earlier calls are pending.
   absl::StatusOr<Outcome> Run(Call&& call);
+  // Queues the call for a scheduler thread.
   Work Start(Call&& call);
 
   absl::StatusOr<Group> Subgroup(std::vector<int> ranks);
@@ -34,25 +50,15 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   void Abort(const std::string& reason);
 
  private:
-  // The subgroups of one job, at any depth.
-  struct Family {
-    std::mutex mutex;
-    std::vector<std::weak_ptr<Impl>> subgroups;
-    bool closed = false;
-    GpuLaunchOrder gpu_launch_order;
-  };
-
-  Impl(std::unique_ptr<Backend> backend, std::shared_ptr<Family> family, bool whole_job);
   absl::Status Check(Call& call) const;
-  Work Queue(Call&& call, const absl::Status& checked);
+  // If `status` is an error, the Work is done at once with it.
+  Work Queue(Call&& call, absl::Status status);
 
   const ForkGuard fork_guard_;
   const std::shared_ptr<Backend> backend_;
-  const int rank_;
-  const Members members_;
-  const std::shared_ptr<KnownMembers> known_;  // Takes their place under on-failure=continue.
-  const std::shared_ptr<Family> family_;
-  const bool whole_job_;
+  const std::shared_ptr<KnownMembers> known_members_;  // Set under on-failure=continue.
+  const bool is_world_;
+  const std::shared_ptr<JobState> job_;
   Scheduler scheduler_;
   std::once_flag closed_;
 };

@@ -13,8 +13,8 @@
 
 namespace ringmend {
 
-// They change only as the caller collects outcomes, so ranks that run the same program see the same
-// members at the same point of it. Thread-safe.
+// They change only when a blocking call or Work::Wait returns, so ranks that run the same program
+// see the same members at the same line. Thread-safe.
 class KnownMembers {
  public:
   explicit KnownMembers(Members members) : members_(std::move(members)) {}
@@ -24,28 +24,28 @@ class KnownMembers {
     return members_;
   }
 
-  // Numbers a call as it is issued.
-  uint64_t Issue() { return ++issued_; }
+  // Numbers the calls in the order they are issued.
+  uint64_t NextSequence() { return ++last_issued_; }
 
-  // An outcome that is collected after a later call's changes nothing.
-  void Collect(uint64_t call, const absl::StatusOr<Outcome>& outcome) {
+  // Applies the outcome of a call, unless that of a later call has already been applied.
+  void Update(uint64_t sequence, const absl::StatusOr<Outcome>& outcome) {
     if (!outcome.ok() && !absl::IsUnavailable(outcome.status())) return;
     const std::lock_guard lock(mutex_);
-    if (call <= collected_) return;
-    collected_ = call;
+    if (sequence <= latest_sequence_) return;
+    latest_sequence_ = sequence;
     if (outcome.ok()) {
       members_ = outcome->members;
       return;
     }
-    std::vector<int> left(members_.begin(), members_.end());
-    for (const int rank : LostRanks(outcome.status())) std::erase(left, rank);
-    members_ = Members(std::move(left));
+    std::vector<int> survivors(members_.begin(), members_.end());
+    for (const int rank : LostRanks(outcome.status())) std::erase(survivors, rank);
+    members_ = Members(std::move(survivors));
   }
 
  private:
-  std::atomic<uint64_t> issued_ = 0;
+  std::atomic<uint64_t> last_issued_ = 0;
   mutable std::mutex mutex_;
-  uint64_t collected_ = 0;
+  uint64_t latest_sequence_ = 0;
   Members members_;
 };
 

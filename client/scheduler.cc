@@ -7,46 +7,46 @@
 namespace ringmend {
 namespace {
 
-thread_local bool on_own_thread = false;
+thread_local bool on_scheduler_thread = false;
 
 }  // namespace
 
-bool Scheduler::OnOwnThread() { return on_own_thread; }
+bool Scheduler::OnSchedulerThread() { return on_scheduler_thread; }
 
-bool Scheduler::TryEnter(const Lane& lane) {
+bool Scheduler::TryAcquire(const QueueKey& key) {
   const std::lock_guard lock(mutex_);
-  if (closed_ || IsFull(lane)) return false;
-  if (std::exchange(lanes_[lane].busy, true)) return false;
-  ++busy_lanes_;
+  if (closed_ || IsFull(key)) return false;
+  if (std::exchange(queues_[key].busy, true)) return false;
+  ++busy_queues_;
   return true;
 }
 
-void Scheduler::Leave(const Lane& lane) {
+void Scheduler::Release(const QueueKey& key) {
   const std::lock_guard lock(mutex_);
-  const auto entry = lanes_.find(lane);
+  const auto entry = queues_.find(key);
   if (entry->second.tasks.empty()) {
-    Retire(entry);
+    MarkIdle(entry);
   } else {
     Dispatch(entry);
   }
 }
 
-absl::Status Scheduler::Submit(const Lane& lane, std::function<void()> task) {
+absl::Status Scheduler::Submit(const QueueKey& key, std::function<void()> task) {
   const std::lock_guard lock(mutex_);
   if (closed_) return absl::CancelledError("the group is closed");
-  if (IsFull(lane)) {
+  if (IsFull(key)) {
     return absl::InvalidArgumentError(
-        absl::StrCat("sends and receives are pending for the limit of ", kMostLanes,
+        absl::StrCat("sends and receives are pending for the limit of ", kMaxTransferQueues,
                      " different peers and tags"));
   }
-  const Entry entry = lanes_.try_emplace(lane).first;
-  if (entry->second.tasks.size() == kMostQueued) {
+  const Entry entry = queues_.try_emplace(key).first;
+  if (entry->second.tasks.size() == kMaxQueuedCalls) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the limit of ", kMostQueued, " pending calls is reached; wait for some"));
+        absl::StrCat("the limit of ", kMaxQueuedCalls, " pending calls is reached; wait for some"));
   }
   entry->second.tasks.push_back(std::move(task));
   if (!std::exchange(entry->second.busy, true)) {
-    ++busy_lanes_;
+    ++busy_queues_;
     Dispatch(entry);
   }
   return absl::OkStatus();
@@ -54,26 +54,26 @@ absl::Status Scheduler::Submit(const Lane& lane, std::function<void()> task) {
 
 void Scheduler::Dispatch(Entry entry) {
   ready_.push_back(entry);
-  if (ready_.size() <= spare_threads_) return work_.notify_one();
-  ++spare_threads_;
-  threads_.emplace_back([this] { Serve(); });
+  if (ready_.size() <= idle_threads_) return queue_ready_.notify_one();
+  ++idle_threads_;
+  threads_.emplace_back([this] { RunThread(); });
 }
 
-void Scheduler::Retire(Entry entry) {
+void Scheduler::MarkIdle(Entry entry) {
   entry->second.busy = false;
-  if (entry->first != Lane{}) lanes_.erase(entry);
-  if (--busy_lanes_ == 0 && closed_) idle_.notify_all();
+  if (entry->first != QueueKey{}) queues_.erase(entry);
+  if (--busy_queues_ == 0 && closed_) all_idle_.notify_all();
 }
 
-void Scheduler::Serve() {
-  on_own_thread = true;
+void Scheduler::RunThread() {
+  on_scheduler_thread = true;
   std::unique_lock lock(mutex_);
   for (;;) {
-    work_.wait(lock, [this] { return ending_ || !ready_.empty(); });
-    if (ending_) return;
+    queue_ready_.wait(lock, [this] { return stopping_ || !ready_.empty(); });
+    if (stopping_) return;
     const Entry entry = ready_.front();
     ready_.pop_front();
-    --spare_threads_;
+    --idle_threads_;
     for (auto& tasks = entry->second.tasks; !tasks.empty();) {
       std::function<void()> task = std::move(tasks.front());
       tasks.pop_front();
@@ -81,24 +81,24 @@ void Scheduler::Serve() {
       std::exchange(task, nullptr)();
       lock.lock();
     }
-    ++spare_threads_;
-    Retire(entry);
+    ++idle_threads_;
+    MarkIdle(entry);
   }
 }
 
-bool Scheduler::Close(absl::Duration patience) {
+bool Scheduler::Close(absl::Duration timeout) {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  return idle_.wait_for(lock, absl::ToChronoNanoseconds(patience),
-                        [this] { return busy_lanes_ == 0; });
+  return all_idle_.wait_for(lock, absl::ToChronoNanoseconds(timeout),
+                            [this] { return busy_queues_ == 0; });
 }
 
 void Scheduler::Join() {
   std::unique_lock lock(mutex_);
-  ending_ = true;
+  stopping_ = true;
   std::vector<std::thread> threads = std::exchange(threads_, {});
   lock.unlock();
-  work_.notify_all();
+  queue_ready_.notify_all();
   for (std::thread& thread : threads) thread.join();
 }
 

@@ -1,4 +1,4 @@
-// Runs a group's calls in order within each lane, and lanes beside one another.
+// Runs a group's calls from several queues: in order within a queue, and the queues concurrently.
 #pragma once
 
 #include <compare>
@@ -17,64 +17,65 @@
 
 namespace ringmend {
 
-// Thread-safe. Threads are started as lanes need them.
+// Thread-safe. Threads are started as the queues need them.
 class Scheduler {
  public:
-  static constexpr size_t kMostLanes = 256;
-  static constexpr size_t kMostQueued = size_t{1} << 16;
+  static constexpr size_t kMaxTransferQueues = 256;
+  static constexpr size_t kMaxQueuedCalls = size_t{1} << 16;
 
-  // All collectives share a lane. Transfers share one if they agree in direction, peer and tag.
-  struct Lane {
+  // All collectives share one queue. Sends and receives have one for each direction, peer and tag.
+  struct QueueKey {
     Verb verb = Verb::kBarrier;
     int peer = 0;
     int tag = 0;
 
-    friend auto operator<=>(const Lane&, const Lane&) = default;
+    friend auto operator<=>(const QueueKey&, const QueueKey&) = default;
   };
-  static Lane LaneOf(const Call& call) {
-    return IsTransfer(call.verb) ? Lane{call.verb, call.root, call.tag} : Lane{};
+  static QueueKey KeyOf(const Call& call) {
+    return IsTransfer(call.verb) ? QueueKey{call.verb, call.root, call.tag} : QueueKey{};
   }
 
-  // Takes a lane for the calling thread, if it is idle. Leave must follow.
-  bool TryEnter(const Lane& lane);
-  void Leave(const Lane& lane);
+  // Reserves an idle queue, so that the caller can run a call on its own thread. Release must
+  // follow.
+  bool TryAcquire(const QueueKey& key);
+  void Release(const QueueKey& key);
 
-  // Fails if it is closed or full.
-  absl::Status Submit(const Lane& lane, std::function<void()> task);
+  // Fails if the scheduler is closed or a limit is reached.
+  absl::Status Submit(const QueueKey& key, std::function<void()> task);
 
-  // Refuses further calls, and says whether all lanes were idle within `patience`.
-  bool Close(absl::Duration patience);
-  // Ends the threads, after that. It must precede destruction.
+  // Refuses further calls, and says whether all queues became idle within `timeout`.
+  bool Close(absl::Duration timeout);
+  // Ends the threads. Call it after Close has returned true, and before destruction.
   void Join();
 
-  // Whether the calling thread is one of some scheduler's.
-  static bool OnOwnThread();
+  // Whether the calling thread belongs to any Scheduler.
+  static bool OnSchedulerThread();
 
  private:
   struct Queue {
     bool busy = false;
     std::deque<std::function<void()>> tasks;
   };
-  using Entry = std::map<Lane, Queue>::iterator;
+  using Entry = std::map<QueueKey, Queue>::iterator;
 
-  bool IsFull(const Lane& lane) const {
-    return lanes_.size() > kMostLanes && !lanes_.contains(lane);
+  bool IsFull(const QueueKey& key) const {
+    return queues_.size() > kMaxTransferQueues && !queues_.contains(key);
   }
   void Dispatch(Entry entry);
-  void Retire(Entry entry);
-  void Serve();
+  void MarkIdle(Entry entry);
+  void RunThread();
 
   std::mutex mutex_;
-  std::condition_variable work_;
-  std::condition_variable idle_;
-  // That of the collectives is always here, so that entering it allocates nothing.
-  std::map<Lane, Queue> lanes_ = {{Lane{}, Queue{}}};
+  std::condition_variable queue_ready_;
+  std::condition_variable all_idle_;
+  // The queue of collectives is never erased, so that acquiring it allocates nothing.
+  std::map<QueueKey, Queue> queues_ = {{QueueKey{}, Queue{}}};
   std::deque<Entry> ready_;
   std::vector<std::thread> threads_;
-  size_t spare_threads_ = 0;
-  size_t busy_lanes_ = 0;
+  size_t idle_threads_ = 0;
+  size_t busy_queues_ = 0;
   bool closed_ = false;
-  bool ending_ = false;
+  bool stopping_ = false;
 };
 
 }  // namespace ringmend

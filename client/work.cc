@@ -7,7 +7,8 @@
 namespace ringmend {
 namespace {
 
-void Finish(const Work& work, const Work::State& state) {
+// An interrupt aborts the rank, which completes the call.
+void WaitUntilDone(const Work& work, const Work::State& state) {
   while (!work.Done(kInterruptInterval)) {
     if (!InterruptRequested()) continue;
     if (const auto backend = state.backend.lock()) {
@@ -38,26 +39,27 @@ Work& Work::operator=(Work&& other) noexcept {
 }
 
 Work::~Work() {
-  if (state_) Finish(*this, *state_);
+  if (state_) WaitUntilDone(*this, *state_);
 }
 
 absl::StatusOr<Outcome> Work::Wait() const {
-  if (!state_->fork_guard.here()) return ForkGuard::Elsewhere();
-  Finish(*this, *state_);
-  // Only here, where every rank is at the same point of its program, may `members` change.
-  if (state_->known) state_->known->Collect(state_->number, state_->result);
+  if (!state_->fork_guard.in_same_process()) return ForkGuard::ForkedChildError();
+  WaitUntilDone(*this, *state_);
+  // Group::members changes here rather than on completion, so that it does so at the same line of
+  // the program on every rank.
+  if (state_->known_members) state_->known_members->Update(state_->sequence, state_->result);
   return state_->result;
 }
 
 bool Work::Done(absl::Duration patience) const {
-  if (!state_->fork_guard.here()) return true;
+  if (!state_->fork_guard.in_same_process()) return true;
   absl::MutexLock lock(&state_->mutex);
   return state_->done || (patience > absl::ZeroDuration() &&
                           state_->mutex.AwaitWithTimeout(absl::Condition(&state_->done), patience));
 }
 
 void Work::OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const {
-  if (!state_->fork_guard.here()) return callback(ForkGuard::Elsewhere());
+  if (!state_->fork_guard.in_same_process()) return callback(ForkGuard::ForkedChildError());
   {
     absl::MutexLock lock(&state_->mutex);
     if (!state_->done) return state_->callbacks.push_back(std::move(callback));

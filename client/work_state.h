@@ -20,9 +20,9 @@ struct Work::State {
   void Complete(const absl::StatusOr<Outcome>& outcome);
 
   const ForkGuard fork_guard;
-  std::weak_ptr<Backend> backend;       // For leaving the job, if a wait is interrupted.
-  std::shared_ptr<KnownMembers> known;  // If there is one, it learns the outcome from Wait.
-  uint64_t number = 0;
+  std::weak_ptr<Backend> backend;               // Aborted if a wait is interrupted.
+  std::shared_ptr<KnownMembers> known_members;  // Set under on-failure=continue.
+  uint64_t sequence = 0;                        // From KnownMembers::NextSequence.
 
   absl::Mutex mutex;
   bool done ABSL_GUARDED_BY(mutex) = false;

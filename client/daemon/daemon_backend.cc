@@ -9,19 +9,18 @@
 namespace ringmend {
 namespace {
 
-constexpr uint64_t kWholeJob = 0;
+constexpr uint64_t kWorld = 0;
 
 class DaemonBackend final : public Backend {
  public:
   DaemonBackend(std::shared_ptr<DaemonConnection> connection, uint64_t group, Members members)
-      : connection_(std::move(connection)), group_(group), members_(std::move(members)) {}
-
-  int rank() const override { return connection_->rank(); }
-  Members members() const override { return members_; }
-  bool continues() const override { return connection_->continues(); }
+      : Backend(connection->rank(), std::move(members), connection->continues()),
+        connection_(std::move(connection)),
+        group_(group) {}
 
   absl::StatusOr<Outcome> Run(const Call& call) override {
-    return connection_->With([&](Session& session) { return session.Run(group_, call, rank()); });
+    return connection_->WithSession(
+        [&](Session& session) { return session.Run(group_, call, rank()); });
   }
 
   absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
@@ -29,8 +28,8 @@ class DaemonBackend final : public Backend {
     request.mutable_subgroup()->set_parent(group_);
     request.mutable_subgroup()->mutable_ranks()->Add(ranks.begin(), ranks.end());
     uint64_t group = 0;
-    const absl::StatusOr<Outcome> outcome = connection_->With([&](Session& session) {
-      RINGMEND_TRY(session.Ask(request));
+    const absl::StatusOr<Outcome> outcome = connection_->WithSession([&](Session& session) {
+      RINGMEND_TRY(session.RoundTrip(request));
       group = session.done().group();
       return absl::OkStatus();
     });
@@ -41,8 +40,9 @@ class DaemonBackend final : public Backend {
   void Close() override {
     v1::local::Request request;
     request.set_close(group_);
-    connection_->With([&](Session& session) { return session.Ask(request); }).IgnoreError();
-    if (group_ == kWholeJob) connection_->Detach();
+    connection_->WithSession([&](Session& session) { return session.RoundTrip(request); })
+        .IgnoreError();
+    if (group_ == kWorld) connection_->Disconnect();
   }
 
   void Abort(const std::string& reason) override { connection_->Abort(reason); }
@@ -50,19 +50,18 @@ class DaemonBackend final : public Backend {
  private:
   const std::shared_ptr<DaemonConnection> connection_;
   const uint64_t group_;
-  const Members members_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> ConnectDaemon(
-    const std::string& socket, const std::map<std::string, std::string>& settings,
-    absl::Duration patience) {
-  const auto connection = DaemonConnection::Connect(socket, settings, patience);
+    const std::string& path, const std::map<std::string, std::string>& settings,
+    absl::Duration timeout) {
+  const auto connection = DaemonConnection::Connect(path, settings, timeout);
   if (!connection.ok()) return connection.status();
-  const absl::StatusOr<Outcome> joined = (*connection)->AwaitJoined();
+  const absl::StatusOr<Outcome> joined = (*connection)->WaitForJoin();
   if (!joined.ok()) return joined.status();
-  return std::make_unique<DaemonBackend>(*connection, kWholeJob, joined->members);
+  return std::make_unique<DaemonBackend>(*connection, kWorld, joined->members);
 }
 
 }  // namespace ringmend

@@ -11,10 +11,10 @@
 
 namespace ringmend {
 
-// Waits up to `patience` for a daemon to answer at `socket`, a path or "@NAME", and then for as
-// long as that daemon waits for its job. `settings` must agree with the daemon's.
+// Waits up to `timeout` for a daemon to answer at `path`, a file or "@NAME", and then until that
+// daemon has joined its job or given up. `settings` must agree with the daemon's.
 absl::StatusOr<std::unique_ptr<Backend>> ConnectDaemon(
-    const std::string& socket, const std::map<std::string, std::string>& settings,
-    absl::Duration patience);
+    const std::string& path, const std::map<std::string, std::string>& settings,
+    absl::Duration timeout);
 
 }  // namespace ringmend

@@ -13,14 +13,14 @@ namespace {
 namespace local = v1::local;
 
 constexpr absl::Duration kRetryInterval = absl::Milliseconds(5);
-constexpr size_t kLongestReason = 1024;
+constexpr size_t kMaxReasonBytes = 1024;
 
-// The daemon's first answer.
-absl::StatusOr<local::Reply> Greet(MessageSocket& wire, const local::Request& hello,
-                                   Waiter& waiter) {
-  if (!wire.TrustedPeer()) return absl::PermissionDeniedError("it belongs to another user");
-  RINGMEND_TRY(wire.Send(hello.SerializeAsString(), waiter));
-  const absl::StatusOr<absl::string_view> message = wire.Receive(waiter);
+// Sends `hello`, and returns the daemon's Welcome or its refusal.
+absl::StatusOr<local::Reply> Handshake(MessageSocket& socket, const local::Request& hello,
+                                       Waiter& waiter) {
+  if (!socket.TrustedPeer()) return absl::PermissionDeniedError("it belongs to another user");
+  RINGMEND_TRY(socket.Send(hello.SerializeAsString(), waiter));
+  const absl::StatusOr<absl::string_view> message = socket.Receive(waiter);
   if (!message.ok()) return message.status();
   local::Reply reply;
   if (!reply.ParseFromArray(message->data(), static_cast<int>(message->size())) ||
@@ -33,17 +33,17 @@ absl::StatusOr<local::Reply> Greet(MessageSocket& wire, const local::Request& he
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<DaemonConnection>> DaemonConnection::Connect(
-    const std::string& socket, const std::map<std::string, std::string>& settings,
-    absl::Duration patience) {
-  RINGMEND_TRY(UnixAddress::Parse(socket).status());
-  absl::StatusOr<Fd> connection = ConnectUnix(socket);
+    const std::string& path, const std::map<std::string, std::string>& settings,
+    absl::Duration timeout) {
+  RINGMEND_TRY(UnixAddress::Parse(path).status());
+  absl::StatusOr<Fd> connection = ConnectUnix(path);
   Waiter waiter([&](absl::Duration waited) {
-    if (waited < patience) return absl::OkStatus();
+    if (waited < timeout) return absl::OkStatus();
     return absl::DeadlineExceededError(absl::StrCat(
-        "no daemon answered at unix:", socket, " within ", absl::FormatDuration(patience), ": ",
+        "no daemon answered at unix:", path, " within ", absl::FormatDuration(timeout), ": ",
         connection.ok() ? "it accepts and stays silent" : connection.status().message()));
   });
-  for (; !connection.ok(); connection = ConnectUnix(socket)) {
+  for (; !connection.ok(); connection = ConnectUnix(path)) {
     if (absl::IsPermissionDenied(connection.status())) return connection.status();
     RINGMEND_TRY(waiter.Sleep({}, kRetryInterval));
   }
@@ -51,29 +51,29 @@ absl::StatusOr<std::shared_ptr<DaemonConnection>> DaemonConnection::Connect(
   local::Request request;
   request.mutable_hello()->set_version(RINGMEND_VERSION);
   request.mutable_hello()->mutable_settings()->insert(settings.begin(), settings.end());
-  auto wire = std::make_unique<MessageSocket>(std::move(*connection));
-  const absl::StatusOr<local::Reply> reply = Greet(*wire, request, waiter);
+  auto socket = std::make_unique<MessageSocket>(std::move(*connection));
+  const absl::StatusOr<local::Reply> reply = Handshake(*socket, request, waiter);
   if (absl::IsUnavailable(reply.status()) || absl::IsPermissionDenied(reply.status())) {
     return absl::AbortedError(
-        absl::StrCat("cannot use the daemon at unix:", socket, ": ", reply.status().message()));
+        absl::StrCat("cannot use the daemon at unix:", path, ": ", reply.status().message()));
   }
   if (!reply.ok()) return reply.status();
   if (reply->has_done()) return OutcomeOf(reply->done()).status();
   return std::shared_ptr<DaemonConnection>(
-      new DaemonConnection(socket, std::move(wire), reply->welcome()));
+      new DaemonConnection(path, std::move(socket), reply->welcome()));
 }
 
-DaemonConnection::DaemonConnection(std::string socket, std::unique_ptr<MessageSocket> wire,
+DaemonConnection::DaemonConnection(std::string path, std::unique_ptr<MessageSocket> socket,
                                    local::Welcome welcome)
-    : socket_(std::move(socket)),
-      wire_(std::move(wire)),
+    : path_(std::move(path)),
+      socket_(std::move(socket)),
       welcome_(std::move(welcome)),
-      thread_([this] { Listen(); }) {}
+      thread_([this] { RunHeartbeats(); }) {}
 
-void DaemonConnection::Listen() {
+void DaemonConnection::RunHeartbeats() {
   const MessageSocket::Pulse pulse{absl::Nanoseconds(welcome_.beat_nanos()),
                                    absl::Nanoseconds(welcome_.silence_nanos())};
-  const absl::Status seen = wire_->Converse(pulse, waiter_, [this](absl::string_view message) {
+  const absl::Status seen = socket_->Converse(pulse, waiter_, [this](absl::string_view message) {
     local::Reply reply;
     if (!reply.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
       return absl::UnavailableError("it sent a malformed reply");
@@ -82,27 +82,27 @@ void DaemonConnection::Listen() {
     if (!joined_) joined_ = OutcomeOf(reply.done());
     return absl::OkStatus();
   });
-  LoseDaemon(seen).IgnoreError();
+  OnDaemonLost(seen).IgnoreError();
 }
 
-absl::StatusOr<Outcome> DaemonConnection::AwaitJoined() {
-  const auto known = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return joined_.has_value() || !end_.ok();
+absl::StatusOr<Outcome> DaemonConnection::WaitForJoin() {
+  const auto finished = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return joined_.has_value() || !failure_.ok();
   };
   for (;;) {
     if (InterruptRequested()) Abort(std::string(Interrupted().message()));
     absl::MutexLock lock(&mutex_);
-    if (mutex_.AwaitWithTimeout(absl::Condition(&known), kInterruptInterval)) {
-      return joined_ ? *joined_ : end_;
+    if (mutex_.AwaitWithTimeout(absl::Condition(&finished), kInterruptInterval)) {
+      return joined_ ? *joined_ : failure_;
     }
   }
 }
 
-absl::StatusOr<Session*> DaemonConnection::TakeSession() {
+absl::StatusOr<Session*> DaemonConnection::AcquireSession() {
   absl::MutexLock lock(&mutex_);
-  RINGMEND_TRY(end_);
+  RINGMEND_TRY(failure_);
   if (idle_.empty()) {
-    absl::StatusOr<std::unique_ptr<Session>> session = Session::Open(socket_, welcome_.key());
+    absl::StatusOr<std::unique_ptr<Session>> session = Session::Open(path_, welcome_.key());
     if (!session.ok()) return session.status();
     return sessions_.emplace_back(*std::move(session)).get();
   }
@@ -111,12 +111,13 @@ absl::StatusOr<Session*> DaemonConnection::TakeSession() {
   return session;
 }
 
-absl::StatusOr<Outcome> DaemonConnection::With(absl::FunctionRef<absl::Status(Session&)> request) {
-  const absl::StatusOr<Session*> session = TakeSession();
+absl::StatusOr<Outcome> DaemonConnection::WithSession(
+    absl::FunctionRef<absl::Status(Session&)> request) {
+  const absl::StatusOr<Session*> session = AcquireSession();
   const absl::Status status = session.ok() ? request(**session) : session.status();
   if (!status.ok()) {
     if (!absl::IsUnavailable(status)) Abort(std::string(status.message()));
-    return LoseDaemon(status);
+    return OnDaemonLost(status);
   }
   absl::StatusOr<Outcome> outcome = OutcomeOf((*session)->done());
   absl::MutexLock lock(&mutex_);
@@ -124,35 +125,35 @@ absl::StatusOr<Outcome> DaemonConnection::With(absl::FunctionRef<absl::Status(Se
   return outcome;
 }
 
-absl::Status DaemonConnection::End(const absl::Status& cause) {
+absl::Status DaemonConnection::Fail(const absl::Status& cause) {
   absl::MutexLock lock(&mutex_);
-  if (!end_.ok()) return end_;
+  if (!failure_.ok()) return failure_;
   if (absl::IsAborted(cause) && joined_ && joined_->ok()) Log(rank(), cause.message());
   for (const std::unique_ptr<Session>& session : sessions_) session->Abort(cause);
-  return end_ = cause;
+  return failure_ = cause;
 }
 
-absl::Status DaemonConnection::LoseDaemon(const absl::Status& seen) {
-  absl::Status cause = End(absl::AbortedError(absl::StrCat(
-      "this rank is out: it lost its daemon at unix:", socket_, ": ", seen.message())));
-  if (absl::IsAborted(cause)) wire_->HangUp();
+absl::Status DaemonConnection::OnDaemonLost(const absl::Status& error) {
+  absl::Status cause = Fail(absl::AbortedError(
+      absl::StrCat("this rank is out: it lost its daemon at unix:", path_, ": ", error.message())));
+  if (absl::IsAborted(cause)) socket_->HangUp();
   return cause;
 }
 
 void DaemonConnection::Abort(const std::string& reason) {
   local::Request request;
-  request.set_abort(reason.substr(0, kLongestReason));
-  // There is room unless the daemon is frozen, and then it is not worth a wait.
-  Waiter impatient([](absl::Duration) { return absl::CancelledError("no room"); });
-  wire_->Send(request.SerializeAsString(), impatient).IgnoreError();
-  End(absl::CancelledError(absl::StrCat("this rank has left: ", reason))).IgnoreError();
+  request.set_abort(reason.substr(0, kMaxReasonBytes));
+  // The socket is full only if the daemon is frozen, and then waiting would not help.
+  Waiter no_wait([](absl::Duration) { return absl::CancelledError("no room"); });
+  socket_->Send(request.SerializeAsString(), no_wait).IgnoreError();
+  Fail(absl::CancelledError(absl::StrCat("this rank has left: ", reason))).IgnoreError();
 }
 
-void DaemonConnection::Detach() {
+void DaemonConnection::Disconnect() {
   if (!thread_.joinable()) return;
-  waiter_.Abort(End(absl::CancelledError("the group is closed")));
+  waiter_.Abort(Fail(absl::CancelledError("the group is closed")));
   thread_.join();
-  wire_->HangUp();
+  socket_->HangUp();
   absl::MutexLock lock(&mutex_);
   idle_.clear();
   sessions_.clear();

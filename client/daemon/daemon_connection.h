@@ -1,4 +1,4 @@
-// A trainer's hold on its daemon: a thread that trades heartbeats with it, and a pool of sessions.
+// A trainer's connection to its daemon: a heartbeat thread, and a pool of sessions for requests.
 #pragma once
 
 #include <cstdint>
@@ -21,39 +21,40 @@ class DaemonConnection {
  public:
   // See ConnectDaemon. The job may still be forming when it returns.
   static absl::StatusOr<std::shared_ptr<DaemonConnection>> Connect(
-      const std::string& socket, const std::map<std::string, std::string>& settings,
-      absl::Duration patience);
-  ~DaemonConnection() { Detach(); }
+      const std::string& path, const std::map<std::string, std::string>& settings,
+      absl::Duration timeout);
+  ~DaemonConnection() { Disconnect(); }
 
   int rank() const { return welcome_.rank(); }
   bool continues() const { return welcome_.continues(); }
-  // Waits for the job's members.
-  absl::StatusOr<Outcome> AwaitJoined();
+  // Waits until the daemon has joined the job, and returns the job's members.
+  absl::StatusOr<Outcome> WaitForJoin();
 
-  // Lends `request` a session, and returns the daemon's answer. If there is none, this rank is out.
-  absl::StatusOr<Outcome> With(absl::FunctionRef<absl::Status(Session&)> request);
+  // Runs `request` on an idle session and returns the daemon's answer. If the daemon does not
+  // answer, this rank is out of the job.
+  absl::StatusOr<Outcome> WithSession(absl::FunctionRef<absl::Status(Session&)> request);
 
   void Abort(const std::string& reason);
-  // Hangs up. No request may be pending.
-  void Detach();
+  // No request may be pending.
+  void Disconnect();
 
  private:
-  DaemonConnection(std::string socket, std::unique_ptr<MessageSocket> wire,
+  DaemonConnection(std::string path, std::unique_ptr<MessageSocket> socket,
                    v1::local::Welcome welcome);
-  void Listen();
-  absl::StatusOr<Session*> TakeSession();
-  // These return the first cause.
-  absl::Status End(const absl::Status& cause);
-  absl::Status LoseDaemon(const absl::Status& seen);
+  void RunHeartbeats();
+  absl::StatusOr<Session*> AcquireSession();
+  // Both fail all pending and later requests, and return the connection's first failure.
+  absl::Status Fail(const absl::Status& cause);
+  absl::Status OnDaemonLost(const absl::Status& error);
 
-  const std::string socket_;
-  const std::unique_ptr<MessageSocket> wire_;
+  const std::string path_;
+  const std::unique_ptr<MessageSocket> socket_;
   const v1::local::Welcome welcome_;
   Waiter waiter_;
 
   absl::Mutex mutex_;
   std::optional<absl::StatusOr<Outcome>> joined_ ABSL_GUARDED_BY(mutex_);
-  absl::Status end_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<Session>> sessions_ ABSL_GUARDED_BY(mutex_);
   std::vector<Session*> idle_ ABSL_GUARDED_BY(mutex_);
 

@@ -6,34 +6,35 @@
 
 namespace ringmend {
 
-absl::Status GpuExport::Lend(const Call& call, int rank, v1::local::Run& run) {
-  const absl::StatusOr<Call> staged = stage_.Load(call, rank);
+absl::Status GpuExport::StageInputs(const Call& call, int rank, v1::local::Run& run) {
+  const absl::StatusOr<Call> staged = staging_.Load(call, rank);
   RINGMEND_TRY(staged.status());
-  if (lent_ != stage_.memory()) RINGMEND_TRY(Export());
+  if (exported_memory_ != staging_.memory()) RINGMEND_TRY(Export());
   *run.mutable_gpu() = exported_;
   size_t number = 0;
   for (auto* entries : {run.mutable_outputs(), run.mutable_inputs()}) {
     for (v1::local::Tensor& entry : *entries) {
       entry.set_offset(static_cast<std::byte*>(staged->tensor(number++).data) -
-                       static_cast<std::byte*>(lent_.get()));
+                       static_cast<std::byte*>(exported_memory_.get()));
     }
   }
   return absl::OkStatus();
 }
 
 absl::Status GpuExport::Export() {
-  Gpu& gpu = stage_.gpu();
-  RINGMEND_TRY(Take(gpu.ExportMemory(stage_.memory()), *exported_.mutable_memory()));
-  if (!lent_) RINGMEND_TRY(Take(gpu.ExportEvent(stage_.copied()), *exported_.mutable_copied()));
+  Gpu& gpu = staging_.gpu();
+  RINGMEND_TRY(Take(gpu.ExportMemory(staging_.memory()), *exported_.mutable_memory()));
+  if (!exported_memory_)
+    RINGMEND_TRY(Take(gpu.ExportEvent(staging_.copied()), *exported_.mutable_copied()));
   exported_.set_uuid(gpu.uuid());
-  exported_.set_size(stage_.size());
-  replaced_ = std::exchange(lent_, stage_.memory());
+  exported_.set_size(staging_.size());
+  previous_memory_ = std::exchange(exported_memory_, staging_.memory());
   return absl::OkStatus();
 }
 
-absl::Status GpuExport::Collect(const Call& call, int rank) {
-  replaced_.reset();
-  return stage_.Store(call, rank);
+absl::Status GpuExport::UnstageOutputs(const Call& call, int rank) {
+  previous_memory_.reset();
+  return staging_.Store(call, rank);
 }
 
 }  // namespace ringmend

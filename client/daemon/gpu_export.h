@@ -1,5 +1,5 @@
-// Lends a session's GPU tensors to the daemon, in a staging buffer that it maps through CUDA IPC.
-// The caller's stream never waits for the daemon, so losing that cannot hang the GPU.
+// Passes a session's GPU tensors to the daemon, in a staging buffer that it maps through CUDA IPC.
+// The caller's stream never waits for the daemon, so a lost daemon cannot hang the GPU.
 #pragma once
 
 #include "absl/status/status.h"
@@ -11,18 +11,18 @@ namespace ringmend {
 
 class GpuExport {
  public:
-  // Starts copying the inputs, and adds to `run`, which lists the tensors, where they will be.
-  absl::Status Lend(const Call& call, int rank, v1::local::Run& run);
-  // After the daemon has run the call to its end: starts copying the outputs.
-  absl::Status Collect(const Call& call, int rank);
+  // Starts copying the inputs into the buffer, and writes each tensor's offset into `run`.
+  absl::Status StageInputs(const Call& call, int rank, v1::local::Run& run);
+  // Starts copying the outputs out of the buffer, once the daemon has finished the call.
+  absl::Status UnstageOutputs(const Call& call, int rank);
 
  private:
   absl::Status Export();
 
-  GpuStagingBuffer stage_;
+  GpuStagingBuffer staging_;
   v1::local::GpuStagingBuffer exported_;
-  Gpu::Handle lent_;      // The buffer that `exported_` describes.
-  Gpu::Handle replaced_;  // The one before, while the daemon may still have it mapped.
+  Gpu::Handle exported_memory_;  // The buffer that `exported_` describes.
+  Gpu::Handle previous_memory_;  // Kept until the daemon has unmapped it.
 };
 
 }  // namespace ringmend

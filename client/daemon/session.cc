@@ -14,19 +14,15 @@ namespace {
 
 namespace local = v1::local;
 
-// A call whose private tensors fit in here, after the room, takes one round trip.
-constexpr size_t kWholeBytes = size_t{2} << 20;
+// The staging region has kStagingBytes for paging, followed by this many bytes. A call whose
+// unshared tensors fit in the second part is copied there whole, and takes one round trip.
+constexpr size_t kSingleCopyBytes = size_t{2} << 20;
 constexpr size_t kCacheLine = 64;
-constexpr size_t kStretchBytes = size_t{64} << 10;
+constexpr size_t kChunkBytes = size_t{64} << 10;
 
 size_t Padded(size_t size) { return (size + kCacheLine - 1) / kCacheLine * kCacheLine; }
 
-const local::Tensor& EntryOf(const local::Run& run, size_t number) {
-  const int index = static_cast<int>(number);
-  return index < run.outputs_size() ? run.outputs(index) : run.inputs(index - run.outputs_size());
-}
-
-bool Fits(const local::Page& page, const Call& call) {
+bool IsInBounds(const local::Page& page, const Call& call) {
   if (page.tensor() >= call.tensor_count()) return false;
   const Tensor& tensor = call.tensor(page.tensor());
   const size_t size = BytesOf(tensor);
@@ -35,16 +31,16 @@ bool Fits(const local::Page& page, const Call& call) {
          page.offset() <= size - page.size() && page.at() <= kStagingBytes - page.size();
 }
 
-// Each stretch of the room is filled just after it has been emptied, while it is in the cache. The
-// stores are in the order of their places.
-void Exchange(const Call& call, const local::Paging& paging, std::byte* room) {
+// Copies the stores out of `pages` and the loads into it. The two alternate chunk by chunk, so that
+// each chunk is refilled while it is still in the cache. The stores are sorted by `at`.
+void CopyPages(const Call& call, const local::Paging& paging, std::byte* pages) {
   auto store = paging.stores().begin();
   size_t stored = 0;
   const auto store_up_to = [&](size_t end) {
     while (store != paging.stores().end() && store->at() + stored < end) {
-      const size_t size = std::min(kStretchBytes, store->size() - stored);
+      const size_t size = std::min(kChunkBytes, store->size() - stored);
       Unpack(call.tensor(store->tensor()), store->offset() + stored,
-             {room + store->at() + stored, size});
+             {pages + store->at() + stored, size});
       stored += size;
       if (stored < store->size()) continue;
       ++store;
@@ -52,10 +48,10 @@ void Exchange(const Call& call, const local::Paging& paging, std::byte* room) {
     }
   };
   for (const local::Page& load : paging.loads()) {
-    for (size_t loaded = 0; loaded < load.size(); loaded += kStretchBytes) {
-      const size_t size = std::min(kStretchBytes, load.size() - loaded);
+    for (size_t loaded = 0; loaded < load.size(); loaded += kChunkBytes) {
+      const size_t size = std::min(kChunkBytes, load.size() - loaded);
       store_up_to(load.at() + loaded + size);
-      Pack(call.tensor(load.tensor()), load.offset() + loaded, {room + load.at() + loaded, size});
+      Pack(call.tensor(load.tensor()), load.offset() + loaded, {pages + load.at() + loaded, size});
     }
   }
   store_up_to(kStagingBytes);
@@ -71,17 +67,17 @@ absl::StatusOr<Outcome> OutcomeOf(const local::Done& done) {
   return Blaming({static_cast<absl::StatusCode>(done.code()), done.message()}, ranks);
 }
 
-Session::Session(Fd socket, std::shared_ptr<Region> staging)
-    : wire_(std::move(socket)), staging_(std::move(staging)) {}
+Session::Session(Fd path, std::shared_ptr<Region> staging)
+    : socket_(std::move(path)), staging_(std::move(staging)) {}
 
-absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& socket, uint64_t key) {
-  // Not for kLend, which would zero pages that the daemon may have lent when this session ends.
-  auto staging = Region::Create(kStagingBytes + kWholeBytes, Region::Use::kLink);
+absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& path, uint64_t key) {
+  // A kLend region is zeroed when it is freed, but a peer of the daemon may still be reading it.
+  auto staging = Region::Create(kStagingBytes + kSingleCopyBytes, Region::Use::kLink);
   if (!staging.ok()) return staging.status();
-  absl::StatusOr<Fd> connection = ConnectUnix(socket);
+  absl::StatusOr<Fd> connection = ConnectUnix(path);
   if (!connection.ok()) return absl::UnavailableError(connection.status().message());
   std::unique_ptr<Session> session(new Session(*std::move(connection), *staging));
-  if (!session->wire_.TrustedPeer()) return absl::UnavailableError("another user has its socket");
+  if (!session->socket_.TrustedPeer()) return absl::UnavailableError("another user has its socket");
   local::Request request;
   request.mutable_attach()->set_key(key);
   request.mutable_attach()->set_region((*staging)->id());
@@ -90,20 +86,20 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& socket
   return session;
 }
 
-absl::Status Session::Send(const local::Request& request, int attached) {
+absl::Status Session::Send(const local::Request& request, int file) {
   if (!request.SerializeToString(&bytes_)) return absl::InternalError("cannot encode a request");
-  return wire_.Send(bytes_, waiter_, attached);
+  return socket_.Send(bytes_, waiter_, file);
 }
 
 absl::Status Session::Receive() {
-  const absl::StatusOr<absl::string_view> message = wire_.Receive(waiter_);
+  const absl::StatusOr<absl::string_view> message = socket_.Receive(waiter_);
   if (!message.ok()) return message.status();
   return reply_.ParseFromArray(message->data(), static_cast<int>(message->size()))
              ? absl::OkStatus()
              : Malformed();
 }
 
-absl::Status Session::Ask(const local::Request& request) {
+absl::Status Session::RoundTrip(const local::Request& request) {
   RINGMEND_TRY(Send(request));
   RINGMEND_TRY(Receive());
   return reply_.has_done() ? absl::OkStatus() : Malformed();
@@ -111,15 +107,16 @@ absl::Status Session::Ask(const local::Request& request) {
 
 absl::Status Session::Run(uint64_t group, const Call& call, int rank) {
   absl::Status status = Encode(group, call, rank);
-  if (status.ok()) status = Converse(call, rank);
-  if (std::ranges::any_of(homes_, [](const auto& home) { return home && home->privatized(); })) {
+  if (status.ok()) status = SendAndAwaitDone(call, rank);
+  if (std::ranges::any_of(regions_,
+                          [](const auto& region) { return region && region->privatized(); })) {
     status.Update(absl::CancelledError("another call on the same shared buffer was given up"));
   }
-  for (const std::shared_ptr<Region>& home : homes_) {
-    // A daemon that is only frozen may wake, and go on writing.
-    if (!status.ok() && home) home->Privatize();
+  for (const std::shared_ptr<Region>& region : regions_) {
+    // Detach from the shared memory, since a frozen daemon could wake up and write to it.
+    if (!status.ok() && region) region->Privatize();
   }
-  homes_.clear();
+  regions_.clear();
   return status;
 }
 
@@ -141,12 +138,13 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
     const Bytes bytes(static_cast<const std::byte*>(tensor.data), BytesOf(tensor));
-    homes_.push_back(!on_gpu && IsDense(tensor) && !bytes.empty() ? Region::Find(bytes) : nullptr);
-    if (!homes_.back()) private_bytes += Padded(bytes.size());
+    regions_.push_back(!on_gpu && IsDense(tensor) && !bytes.empty() ? Region::Find(bytes)
+                                                                    : nullptr);
+    if (!regions_.back()) private_bytes += Padded(bytes.size());
   }
 
-  // A sync seldom reads its tensors.
-  const bool stages = !on_gpu && private_bytes <= kWholeBytes && call.verb != Verb::kSync;
+  // A sync reads its tensors only when a replacement joins, so it always uses paging.
+  const bool copy_whole = !on_gpu && private_bytes <= kSingleCopyBytes && call.verb != Verb::kSync;
 
   local::Run& run = *request_.mutable_run();
   run.Clear();
@@ -162,48 +160,49 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
     local::Tensor& entry = number < call.outputs.size() ? *run.add_outputs() : *run.add_inputs();
     entry.set_dtype(static_cast<uint32_t>(tensor.dtype));
     entry.mutable_shape()->Add(tensor.shape.begin(), tensor.shape.end());
-    std::shared_ptr<Region>& home = homes_[number];
-    if (home) {
-      RINGMEND_TRY(Share(home));
-      entry.set_offset(static_cast<std::byte*>(tensor.data) - home->data());
-    } else if (stages) {
-      home = staging_;
+    std::shared_ptr<Region>& region = regions_[number];
+    if (region) {
+      RINGMEND_TRY(Share(region));
+      entry.set_offset(static_cast<std::byte*>(tensor.data) - region->data());
+    } else if (copy_whole) {
+      region = staging_;
       entry.set_offset(at);
-      if (Reads(call, rank, number)) Pack(tensor, 0, {home->data() + at, BytesOf(tensor)});
+      if (Reads(call, rank, number)) Pack(tensor, 0, {region->data() + at, BytesOf(tensor)});
       at += Padded(BytesOf(tensor));
     }
-    if (home) entry.set_region(home->id());
+    if (region) entry.set_region(region->id());
   }
-  return on_gpu ? gpu_export_.Lend(call, rank, run) : absl::OkStatus();
+  return on_gpu ? gpu_export_.StageInputs(call, rank, run) : absl::OkStatus();
 }
 
-absl::Status Session::Converse(const Call& call, int rank) {
+absl::Status Session::SendAndAwaitDone(const Call& call, int rank) {
   RINGMEND_TRY(Send(request_));
   RINGMEND_TRY(Receive());
   while (reply_.has_paging() && !OnGpu(call)) {
-    RINGMEND_TRY(Swap(call, rank));
+    RINGMEND_TRY(ServePaging(call, rank));
     RINGMEND_TRY(Receive());
   }
   if (!reply_.has_done()) return Malformed();
-  if (OnGpu(call) && done().code() == 0) return gpu_export_.Collect(call, rank);
-  for (size_t number = 0; done().code() == 0 && number < call.tensor_count(); ++number) {
-    if (homes_[number] != staging_ || !Writes(call, rank, number)) continue;
+  if (done().code() != 0) return absl::OkStatus();
+  if (OnGpu(call)) return gpu_export_.UnstageOutputs(call, rank);
+  for (size_t number = 0, at = kStagingBytes; number < call.tensor_count(); ++number) {
+    if (regions_[number] != staging_) continue;
     const Tensor& tensor = call.tensor(number);
-    Unpack(tensor, 0,
-           {staging_->data() + EntryOf(request_.run(), number).offset(), BytesOf(tensor)});
+    if (Writes(call, rank, number)) Unpack(tensor, 0, {staging_->data() + at, BytesOf(tensor)});
+    at += Padded(BytesOf(tensor));
   }
   return absl::OkStatus();
 }
 
-absl::Status Session::Swap(const Call& call, int rank) {
+absl::Status Session::ServePaging(const Call& call, int rank) {
   const local::Paging& paging = reply_.paging();
-  const auto fits = [&](const local::Page& page) { return Fits(page, call); };
+  const auto fits = [&](const local::Page& page) { return IsInBounds(page, call); };
   const auto written = [&](const local::Page& page) { return Writes(call, rank, page.tensor()); };
   if (!std::ranges::all_of(paging.loads(), fits) || !std::ranges::all_of(paging.stores(), fits) ||
       !std::ranges::all_of(paging.stores(), written)) {
     return Malformed();
   }
-  Exchange(call, paging, staging_->data());
+  CopyPages(call, paging, staging_->data());
   local::Request answer;
   answer.set_swapped(true);
   return Send(answer);

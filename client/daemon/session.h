@@ -17,45 +17,45 @@
 
 namespace ringmend {
 
-// What the daemon answered.
+// The members or the error in the daemon's final reply.
 absl::StatusOr<Outcome> OutcomeOf(const v1::local::Done& done);
 
-// An error means that the daemon gave no answer, and that the session is of no further use. The
-// call's tensors are the caller's again all the same.
+// An error from a method means that the daemon did not answer, and the session is then unusable.
+// Even so, the daemon can no longer write to the call's tensors.
 class Session {
  public:
-  static absl::StatusOr<std::unique_ptr<Session>> Open(const std::string& socket, uint64_t key);
+  static absl::StatusOr<std::unique_ptr<Session>> Open(const std::string& path, uint64_t key);
 
-  absl::Status Ask(const v1::local::Request& request);
+  absl::Status RoundTrip(const v1::local::Request& request);
   absl::Status Run(uint64_t group, const Call& call, int rank);
-  // After either has succeeded.
+  // The daemon's answer, after RoundTrip or Run has succeeded.
   const v1::local::Done& done() const { return reply_.done(); }
 
-  // For any thread.
+  // Makes the pending request fail with `cause`. Thread-safe.
   void Abort(const absl::Status& cause) { waiter_.Abort(cause); }
 
  private:
-  Session(Fd socket, std::shared_ptr<Region> staging);
+  Session(Fd path, std::shared_ptr<Region> staging);
 
-  absl::Status Send(const v1::local::Request& request, int attached = -1);
+  absl::Status Send(const v1::local::Request& request, int file = -1);
   absl::Status Receive();
   absl::Status Encode(uint64_t group, const Call& call, int rank);
   absl::Status Share(const std::shared_ptr<Region>& region);
-  absl::Status Converse(const Call& call, int rank);
-  absl::Status Swap(const Call& call, int rank);
+  absl::Status SendAndAwaitDone(const Call& call, int rank);
+  absl::Status ServePaging(const Call& call, int rank);
 
-  MessageSocket wire_;
+  MessageSocket socket_;
   Waiter waiter_;
   const std::shared_ptr<Region> staging_;
-  std::map<uint64_t, std::weak_ptr<Region>> shared_;  // What the daemon has mapped, by id.
+  std::map<uint64_t, std::weak_ptr<Region>> shared_;  // Regions that the daemon has mapped, by id.
 
   v1::local::Request request_;
   v1::local::Reply reply_;
   std::string bytes_;
   GpuExport gpu_export_;
-  // For each tensor of the call, where the daemon finds it: in a shared buffer, whole in staging,
-  // or, with null, page by page.
-  std::vector<std::shared_ptr<Region>> homes_;
+  // The region that holds each tensor of the current call: a buffer from Group::Empty, `staging_`,
+  // or null if the daemon asks for the tensor page by page.
+  std::vector<std::shared_ptr<Region>> regions_;
 };
 
 }  // namespace ringmend

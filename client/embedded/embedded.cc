@@ -11,86 +11,79 @@
 namespace ringmend {
 namespace {
 
-// The worker, which stops when the whole job's group is closed, though groups may live on.
-struct Host {
-  Host() { ++running; }
-  Host(const Host&) = delete;
-  Host& operator=(const Host&) = delete;
-  ~Host() { Stop(); }
+// Shared by all groups of a job. Closing the world group stops the worker, even if Group objects
+// outlive it.
+struct WorkerOwner {
+  WorkerOwner() { ++running_count; }
+  ~WorkerOwner() { Stop(); }
 
   void Stop() {
     std::unique_lock lock(mutex);
     const std::unique_ptr<Worker> stopping = std::move(worker);
     lock.unlock();
     if (stopping) stopping->Close(Worker::kWorld);
-    if (!std::exchange(stopped, true)) --running;
+    if (!std::exchange(stopped, true)) --running_count;
   }
 
-  // gRPC does not survive a fork while it runs.
-  static inline std::atomic<int> running = 0;
-  static inline std::atomic<pid_t> process = 0;
+  // For refusing to start in a child that was forked while a worker ran, where gRPC is broken.
+  static inline std::atomic<int> running_count = 0;
+  static inline std::atomic<pid_t> running_pid = 0;
 
   std::mutex mutex;
   std::unique_ptr<Worker> worker;
   bool stopped = false;
 };
 
-class Embedded final : public Backend {
+class EmbeddedBackend final : public Backend {
  public:
-  Embedded(std::shared_ptr<Host> host, std::shared_ptr<ProcessGroup> process_group)
-      : host_(std::move(host)),
-        rank_(host_->worker->settings().rank),
-        continues_(host_->worker->settings().on_failure == OnFailure::kContinue),
+  EmbeddedBackend(std::shared_ptr<WorkerOwner> owner, std::shared_ptr<ProcessGroup> process_group)
+      : Backend(owner->worker->settings().rank, process_group->members(),
+                owner->worker->settings().on_failure == OnFailure::kContinue),
+        owner_(std::move(owner)),
         id_(process_group->id()),
-        members_(process_group->members()),
         group_(std::move(process_group)) {}
 
-  int rank() const override { return rank_; }
-  Members members() const override { return members_; }
-  bool continues() const override { return continues_; }
   absl::StatusOr<Outcome> Run(const Call& call) override { return group_->Run(call, nullptr); }
 
   absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
     absl::StatusOr<std::shared_ptr<ProcessGroup>> process_group =
-        host_->worker->Subgroup(id_, std::move(ranks));
+        owner_->worker->Subgroup(id_, std::move(ranks));
     if (!process_group.ok()) return process_group.status();
-    return std::make_unique<Embedded>(host_, *std::move(process_group));
+    return std::make_unique<EmbeddedBackend>(owner_, *std::move(process_group));
   }
 
   void Close() override {
     group_.reset();
-    if (id_ == Worker::kWorld) return host_->Stop();
-    host_->worker->Close(id_);
+    if (id_ == Worker::kWorld) return owner_->Stop();
+    owner_->worker->Close(id_);
   }
 
   void Abort(const std::string& reason) override {
-    const std::lock_guard lock(host_->mutex);
-    if (host_->worker) host_->worker->Abort(reason);
+    const std::lock_guard lock(owner_->mutex);
+    if (owner_->worker) owner_->worker->Abort(reason);
   }
 
  private:
-  const std::shared_ptr<Host> host_;
-  const int rank_;
-  const bool continues_;
+  const std::shared_ptr<WorkerOwner> owner_;
   const GroupId id_;
-  const Members members_;
   std::shared_ptr<ProcessGroup> group_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
-  if (Host::running > 0 && Host::process != getpid()) return ForkGuard::Elsewhere();
-  Host::process = getpid();
-  auto host = std::make_shared<Host>();
+  if (WorkerOwner::running_count > 0 && WorkerOwner::running_pid != getpid())
+    return ForkGuard::ForkedChildError();
+  WorkerOwner::running_pid = getpid();
+  auto owner = std::make_shared<WorkerOwner>();
   absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(std::move(settings));
   if (!worker.ok()) return worker.status();
-  host->worker = *std::move(worker);
-  if (absl::Status joined = host->worker->Join(); !joined.ok()) {
-    if (IsInterrupted(joined)) host->worker->Abort(std::string(joined.message()));
+  owner->worker = *std::move(worker);
+  if (absl::Status joined = owner->worker->Join(); !joined.ok()) {
+    if (IsInterrupted(joined)) owner->worker->Abort(std::string(joined.message()));
     return joined;
   }
-  return std::make_unique<Embedded>(host, host->worker->Find(Worker::kWorld));
+  return std::make_unique<EmbeddedBackend>(owner, owner->worker->Find(Worker::kWorld));
 }
 
 }  // namespace ringmend

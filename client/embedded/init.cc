@@ -17,13 +17,9 @@ namespace {
 
 constexpr std::string_view kScheme = "unix:";
 
-absl::StatusOr<Group> GroupOf(absl::StatusOr<std::unique_ptr<Backend>> backend) {
-  if (!backend.ok()) return backend.status();
-  return Group::Impl::ForJob(*std::move(backend));
-}
-
-// A client has no place in a job of its own, but its settings can be checked without one.
-absl::StatusOr<Settings> ParseWithoutPlace(SettingTexts texts) {
+// Validates the settings of a daemon's client. Rank and peers are the daemon's, so placeholders
+// stand in for them.
+absl::StatusOr<Settings> ParseClientSettings(SettingTexts texts) {
   for (const SettingSpec& spec : SettingSpecs()) {
     if (spec.per_rank) texts.erase(std::string(spec.name));
   }
@@ -40,7 +36,7 @@ absl::StatusOr<Group> Init(const Options& options) {
   if (daemon != nullptr && *daemon != '\0') return Connect(daemon, options);
   absl::StatusOr<Settings> settings = ResolveSettings(options);
   if (!settings.ok()) return settings.status();
-  return GroupOf(StartEmbedded(*std::move(settings)));
+  return Group::Impl::CreateWorld(StartEmbedded(*std::move(settings)));
 }
 
 absl::StatusOr<Group> Connect(std::string_view address, const Options& options) {
@@ -50,9 +46,9 @@ absl::StatusOr<Group> Connect(std::string_view address, const Options& options) 
                      "\" must be unix:PATH or unix:@NAME, as given to its --socket"));
   }
   const SettingTexts texts = WithEnvironment(options);
-  const absl::StatusOr<Settings> own = ParseWithoutPlace(texts);
+  const absl::StatusOr<Settings> own = ParseClientSettings(texts);
   if (!own.ok()) return own.status();
-  return GroupOf(
+  return Group::Impl::CreateWorld(
       ConnectDaemon(std::string(address.substr(kScheme.size())), texts, own->join_timeout));
 }
 

@@ -2,9 +2,9 @@
 
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/layout.h"
 #include "collectives/types.h"
 
 namespace ringmend::python {
@@ -70,22 +70,13 @@ Array Import(nb::handle object, bool& read_only) {
   return readable;
 }
 
-// Empty if it has none.
+// The object's `dtype` attribute as text, or an empty string.
 std::string DTypeText(nb::handle object) {
   return nb::str(nb::getattr(object, "dtype", nb::str(""))).c_str();
 }
 
-bool IsDense(const Array& array) {
-  int64_t expected = 1;
-  for (size_t axis = array.ndim(); axis-- > 0;) {
-    if (array.shape(axis) != 1 && array.stride(axis) != expected) return false;
-    expected *= array.shape_ptr()[axis];
-  }
-  return true;
-}
-
-// The stream on which the owner of a CUDA array works. One that names none has, as DLPack asks,
-// made the array ready on the default stream.
+// The stream on which the owner of a CUDA array works. If the array names no stream, DLPack
+// guarantees that it is ready on the default stream.
 void* StreamOf(nb::handle object) {
   nb::object stream;
   if (nb::hasattr(object, "__cuda_stream__")) {
@@ -101,14 +92,11 @@ void* StreamOf(nb::handle object) {
   return handle == 1 ? nullptr : reinterpret_cast<void*>(handle);
 }
 
-[[noreturn]] void Refuse(const std::string& label, const std::string& why) {
-  throw nb::type_error(absl::StrCat(label, " ", why).c_str());
-}
-
 }  // namespace
 
-std::string Arrays::Label::Text() const {
-  return index < 0 ? name : absl::StrCat(name, "[", index, "]");
+void Arrays::ThrowTypeError(Label label, const std::string& problem) {
+  const std::string index = label.index < 0 ? "" : absl::StrCat("[", label.index, "]");
+  throw nb::type_error(absl::StrCat(label.name, index, " ", problem).c_str());
 }
 
 Tensor Arrays::BorrowOne(nb::handle object, Label label) {
@@ -124,22 +112,23 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
   }
   if (!array.is_valid()) {
     const std::string elements = DTypeText(object);
-    Refuse(label.Text(), elements.empty()
-                             ? absl::StrCat("must be an array, not ", nb::inst_name(object).c_str())
-                             : absl::StrCat("has an unsupported type or layout: ", elements));
+    ThrowTypeError(label,
+                   elements.empty()
+                       ? absl::StrCat("must be an array, not ", nb::inst_name(object).c_str())
+                       : absl::StrCat("has an unsupported type or layout: ", elements));
   }
   if (!dtype) {
-    Refuse(label.Text(),
-           absl::StrCat("has an unsupported type of ", int{array.dtype().bits}, "-bit elements"));
+    ThrowTypeError(label, absl::StrCat("has an unsupported type of ", int{array.dtype().bits},
+                                       "-bit elements"));
   }
   const std::optional<Device> device = DeviceOf(array);
-  if (!device) Refuse(label.Text(), "is neither in host memory nor on a CUDA device");
+  if (!device) ThrowTypeError(label, "is neither in host memory nor on a CUDA device");
   if (array.data() == nullptr && array.size() != 0)
-    Refuse(label.Text(), "has no memory of its own");
+    ThrowTypeError(label, "has no memory of its own");
   // torch conjugates and negates lazily, with flags that DLPack drops.
   if (!PyCapsule_CheckExact(object.ptr()) && nb::hasattr(object, "is_neg") &&
       (nb::cast<bool>(object.attr("is_neg")()) || nb::cast<bool>(object.attr("is_conj")()))) {
-    Refuse(label.Text(), "is a conjugate or negative view: call resolve_conj().resolve_neg()");
+    ThrowTypeError(label, "is a conjugate or negative view: call resolve_conj().resolve_neg()");
   }
 
   tensor.data = const_cast<void*>(array.data());
@@ -147,23 +136,26 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
   tensor.device = *device;
   if (device->type == DeviceType::kCuda) tensor.stream = StreamOf(object);
   tensor.shape.assign(array.shape_ptr(), array.shape_ptr() + array.ndim());
-  if (!IsDense(array)) tensor.strides.assign(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  tensor.strides.assign(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  if (IsDense(tensor)) tensor.strides.clear();
   held_.push_back(std::move(array));
   return tensor;
 }
 
-TensorList Arrays::Borrow(nb::handle argument, const char* name) {
-  if (!nb::isinstance<nb::list>(argument) && !nb::isinstance<nb::tuple>(argument)) {
-    return BorrowOne(argument, {name, -1});
-  }
-  std::vector<Tensor> tensors;
-  for (nb::handle item : argument) {
-    tensors.push_back(BorrowOne(item, {name, static_cast<int>(tensors.size())}));
+TensorList::Storage Arrays::Borrow(nb::handle argument, const char* name) {
+  TensorList::Storage tensors;
+  if (nb::isinstance<nb::list>(argument) || nb::isinstance<nb::tuple>(argument)) {
+    for (nb::handle item : argument) {
+      tensors.push_back(BorrowOne(item, {name, static_cast<int>(tensors.size())}));
+    }
+  } else {
+    tensors.push_back(BorrowOne(argument, {name, -1}));
   }
   return tensors;
 }
 
-nb::ndarray<nb::numpy, uint8_t> BytesAsArray(Buffer buffer, size_t size) {
+nb::ndarray<nb::numpy, uint8_t> BytesAsArray(Buffer buffer) {
+  const size_t size = BytesOf(buffer.tensor());
   void* data = buffer.data();
   const nb::capsule owner(new Buffer(std::move(buffer)),
                           [](void* held) noexcept { delete static_cast<Buffer*>(held); });

@@ -15,7 +15,7 @@ namespace nb = nanobind;
 thread_local bool in_signal_handler = false;
 
 bool RunSignalHandlers() {
-  // Python runs them on the main thread only, so no other needs to queue for the GIL.
+  // Python runs signal handlers on the main thread only, so other threads skip taking the GIL.
   if (gettid() != getpid() || in_signal_handler) return false;
   const nb::gil_scoped_acquire gil;
   if (PyErr_Occurred() != nullptr) return true;

@@ -28,9 +28,9 @@ T ValueOrRaise(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-// The value of a Blocking `call` that returns an absl::StatusOr.
-template <typename Call>
-auto Await(Call call) {
+// Blocking, for a `call` that returns an absl::StatusOr. Returns its value or raises its error.
+template <typename Function>
+auto BlockingValue(Function call) {
   if (InSignalHandler()) {
     Raise(absl::CancelledError("a signal handler cannot wait while it interrupts another call"));
   }

@@ -1,4 +1,4 @@
-// One entry point for every kind of call, and the handle of a pending one.
+// Turns the arguments of a Python call into a Call, and wraps the Work of an asynchronous one.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -6,56 +6,44 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "client/python/arrays.h"
+#include "collectives/call.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend::python {
 
-enum class Verb : uint8_t {
-  kAllReduce,
-  kBroadcast,
-  kReduce,
-  kAllGather,
-  kReduceScatter,
-  kGather,
-  kScatter,
-  kAllToAll,
-  kBarrier,
-  kSync,
-  kSend,
-  kRecv,
-};
-
 // Python's Work. Unlike a ringmend::Work it never waits when dropped, since that would deadlock a
-// send whose handle is ignored: the call and its arrays are set aside until it is done.
-class PendingCall {
+// send whose handle is ignored: a list keeps the call and its arrays until it is done.
+class PythonWork {
  public:
-  PendingCall(Work work, Arrays arrays);
-  PendingCall(PendingCall&&) = default;
-  ~PendingCall();
+  PythonWork(Work work, Arrays arrays);
+  PythonWork(PythonWork&&) = default;
+  ~PythonWork();
 
   Outcome Wait();
-  bool Done(double patience_seconds) const;
-  // Raises the error of a call that is done. Unlike Wait it leaves the group's `members` alone, so
+  bool Done(double timeout_seconds) const;
+  // Raises the error of a call that is done. Unlike Wait it does not update Group::members, so
   // it may run at moments that differ between ranks.
   void Check() const;
 
   // Frees the arrays of dropped calls that are now done.
-  static void Sweep();
+  static void FreeDropped();
 
  private:
-  struct Call {
+  struct State {
     Arrays arrays;
     Work work;
   };
 
-  static std::vector<std::unique_ptr<Call>>& Dropped();
+  // Guarded by the GIL. Never destroyed, because static destructors run after the interpreter ends.
+  static inline auto& dropped_ = *new std::vector<std::unique_ptr<State>>;
 
-  std::unique_ptr<Call> call_;
+  std::unique_ptr<State> state_;
 };
 
-// Makes one call, and returns its Outcome or, with `async_op`, a PendingCall. A verb that works in
+// Makes one call, and returns its Outcome or, with `async_op`, a PythonWork. A verb that works in
 // place takes `x` alone. `peer` is the root, the destination or the source.
 nanobind::object Run(Group& group, Verb verb, nanobind::handle out, nanobind::handle x,
                      std::string_view op, int peer, int tag, std::optional<double> timeout_seconds,

@@ -6,6 +6,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "client/python/arrays.h"
@@ -26,23 +27,22 @@ void Abort(Group& group, std::string_view reason) {
   Blocking([&] { group.Abort(reason); });
 }
 
-// False if the rank has only left the job, and the group is still to be closed.
+// Returns false if it could only abort the rank, so that Close must be called again later.
 bool Close(Group& group) {
-  // Closing waits for pending calls, and the one that the handler interrupted cannot go on.
+  // Closing waits for pending calls, and the call that the handler interrupted cannot finish.
   if (InSignalHandler()) {
     Abort(group, "closed by a signal handler");
     return false;
   }
   Blocking([&] { group.Close(); });
-  PendingCall::Sweep();
+  PythonWork::FreeDropped();
   return true;
 }
 
 auto Empty(Group& group, const std::vector<int64_t>& extents, const std::string& dtype) {
   const DType type = ValueOrRaise(ParseDType(dtype));
-  Buffer buffer = Await([&] { return group.Empty(Shape(extents.begin(), extents.end()), type); });
-  const size_t size = BytesOf(buffer.tensor());
-  return BytesAsArray(std::move(buffer), size);
+  const Shape shape(extents.begin(), extents.end());
+  return BytesAsArray(BlockingValue([&] { return group.Empty(shape, type); }));
 }
 
 void BindResults(nb::module_& module) {
@@ -54,50 +54,41 @@ void BindResults(nb::module_& module) {
         return absl::StrCat("Outcome(members=[", absl::StrJoin(outcome.members, ", "), "])");
       });
 
-  nb::class_<PendingCall>(module, "Work",
-                          "A call in progress. It owns its arrays until it is done.")
-      .def("wait", &PendingCall::Wait, "Waits, and returns the Outcome or raises the call's error.")
+  nb::class_<PythonWork>(module, "Work", "A call in progress. It owns its arrays until it is done.")
+      .def("wait", &PythonWork::Wait, "Waits, and returns the Outcome or raises the call's error.")
       .def(
-          "done", [](const PendingCall& call) { return call.Done(0); },
+          "done", [](const PythonWork& call) { return call.Done(0); },
           "Whether wait() would return or raise at once.")
-      .def("_done_within", &PendingCall::Done)
-      .def("_check", &PendingCall::Check);
+      .def("_done_within", &PythonWork::Done)
+      .def("_check", &PythonWork::Check);
 }
 
 void BindGroup(nb::module_& module) {
-  nb::enum_<Verb>(module, "Verb")
-      .value("ALL_REDUCE", Verb::kAllReduce)
-      .value("BROADCAST", Verb::kBroadcast)
-      .value("REDUCE", Verb::kReduce)
-      .value("ALL_GATHER", Verb::kAllGather)
-      .value("REDUCE_SCATTER", Verb::kReduceScatter)
-      .value("GATHER", Verb::kGather)
-      .value("SCATTER", Verb::kScatter)
-      .value("ALL_TO_ALL", Verb::kAllToAll)
-      .value("BARRIER", Verb::kBarrier)
-      .value("SYNC", Verb::kSync)
-      .value("SEND", Verb::kSend)
-      .value("RECV", Verb::kRecv);
+  nb::enum_<Verb> verbs(module, "Verb");
+  for (int number = 0; number < kVerbCount; ++number) {
+    const auto verb = static_cast<Verb>(number);
+    verbs.value(absl::AsciiStrToUpper(NameOf(verb)).c_str(), verb);
+  }
 
   nb::class_<Group>(module, "Group")
       .def_prop_ro("rank", &Group::rank)
       .def_prop_ro("members", [](const Group& group) { return AsList(group.members()); })
       .def_prop_ro("index", &Group::index)
-      .def_prop_ro("size", &Group::size)
       .def_prop_ro("continues", &Group::continues)
       .def("run", &Run, "verb"_a, "out"_a.none(), "x"_a.none(), "op"_a, "peer"_a, "tag"_a,
            "timeout"_a.none(), "async_op"_a)
       .def("subgroup",
            [](Group& group, const std::vector<int>& ranks) {
-             return Await([&] { return group.Subgroup(ranks); });
+             return BlockingValue([&] { return group.Subgroup(ranks); });
            })
       .def("empty", &Empty)
       .def("close", &Close)
       .def("abort", &Abort);
 
-  module.def("init", [](const Options& options) { return Await([&] { return Init(options); }); });
+  module.def("init",
+             [](const Options& options) { return BlockingValue([&] { return Init(options); }); });
   module.def("connect", [](std::string_view address, const Options& options) {
-    return Await([&] { return Connect(address, options); });
+    return BlockingValue([&] { return Connect(address, options); });
   });
 }
 
@@ -105,7 +96,7 @@ void BindGroup(nb::module_& module) {
 }  // namespace ringmend::python
 
 NB_MODULE(_core, module) {
-  // Daemon threads and forked children rightly hold objects until the process ends.
+  // Daemon threads and forked children legitimately hold objects until the process ends.
   nanobind::set_leak_warnings(false);
   module.attr("VERSION") = RINGMEND_VERSION;
   module.attr("ANY_RANK") = ringmend::kAnyRank;

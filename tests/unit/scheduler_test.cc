@@ -9,9 +9,9 @@
 namespace ringmend {
 namespace {
 
-constexpr Scheduler::Lane kCollectives;
+constexpr Scheduler::QueueKey kCollectives;
 
-class Lanes : public testing::Test {
+class SchedulerTest : public testing::Test {
  protected:
   void Drain() {
     ASSERT_TRUE(scheduler_.Close(absl::Minutes(1)));
@@ -21,13 +21,13 @@ class Lanes : public testing::Test {
   Scheduler scheduler_;
 };
 
-TEST_F(Lanes, KeepTheOrderOfQueuedAndDirectCalls) {
+TEST_F(SchedulerTest, KeepsTheOrderOfQueuedAndDirectCalls) {
   std::vector<int> order;
   for (int i = 0; i < 2000; ++i) {
     const auto call = [&order, i] { order.push_back(i); };
-    if (i % 3 != 0 && scheduler_.TryEnter(kCollectives)) {
+    if (i % 3 != 0 && scheduler_.TryAcquire(kCollectives)) {
       call();
-      scheduler_.Leave(kCollectives);
+      scheduler_.Release(kCollectives);
     } else {
       ASSERT_EQ(scheduler_.Submit(kCollectives, call), absl::OkStatus());
     }
@@ -39,14 +39,14 @@ TEST_F(Lanes, KeepTheOrderOfQueuedAndDirectCalls) {
   EXPECT_EQ(scheduler_.Submit(kCollectives, [] {}).message(), "the group is closed");
 }
 
-TEST_F(Lanes, RunBesideOneAnotherUpToTheLimit) {
+TEST_F(SchedulerTest, RunsQueuesConcurrentlyUpToTheLimit) {
   std::promise<void> gate;
   const std::shared_future<void> open = gate.get_future();
   const auto wait_with = [&](size_t tag) {
     return scheduler_.Submit({Verb::kRecv, 1, static_cast<int>(tag)}, [open] { open.wait(); });
   };
-  for (size_t tag = 0; tag < Scheduler::kMostLanes; ++tag) EXPECT_TRUE(wait_with(tag).ok());
-  EXPECT_EQ(wait_with(Scheduler::kMostLanes).code(), absl::StatusCode::kInvalidArgument);
+  for (size_t tag = 0; tag < Scheduler::kMaxTransferQueues; ++tag) EXPECT_TRUE(wait_with(tag).ok());
+  EXPECT_EQ(wait_with(Scheduler::kMaxTransferQueues).code(), absl::StatusCode::kInvalidArgument);
   EXPECT_TRUE(scheduler_.Submit(kCollectives, [&] { gate.set_value(); }).ok());
   Drain();
 }

@@ -42,7 +42,7 @@ class [[nodiscard]] Work {
 
   // May be called any number of times, from any thread.
   absl::StatusOr<Outcome> Wait() const;
-  // Whether the call is done, after waiting up to `patience` for that. The call is unaffected.
+  // Whether the call is done, after waiting up to `patience` for it. The call is unaffected.
   bool Done(absl::Duration patience = absl::ZeroDuration()) const;
   // Runs `callback` once the call is done: at once if it already is, and otherwise on the
   // thread that ran it, where it may start calls but must not wait for one.
@@ -85,7 +85,7 @@ class Group {
   ~Group();                            // Closes.
 
   int rank() const;  // Never changes.
-  // Under on-failure=continue, those of the latest call that has returned or been waited for.
+  // Under on-failure=continue, the members of the latest call that has returned or been waited for.
   Members members() const;
   int index() const;  // This rank's position in members().
   int size() const;
@@ -156,7 +156,7 @@ class Group {
 };
 
 // Joins the job: through the daemon that RINGMEND_WORKER names, or else with a worker embedded in
-// this process. Returns once every rank has joined and an all-reduce has proved the data path.
+// this process. Returns once every rank has joined and a test all-reduce has succeeded.
 absl::StatusOr<Group> Init(const Options& options = {});
 
 // Joins through the daemon at `address`, which is "unix:PATH" or "unix:@NAME". An option that

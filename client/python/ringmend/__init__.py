@@ -12,6 +12,10 @@ from ringmend._join import connect, init
 
 __version__: str = _VERSION
 
+# Tracebacks and reprs show the public names, not the private modules.
+for _class in (Error, EvictedError, Group, MismatchError, PeerLostError, TimeoutError):
+    _class.__module__ = __name__
+
 __all__ = [
     "Error",
     "EvictedError",

@@ -25,18 +25,18 @@ if TYPE_CHECKING:
     Arrays = Array | Sequence[Array]
     Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
 
-    class _Now(TypedDict, total=False):
+    class _Blocking(TypedDict, total=False):
         timeout: float | None
         async_op: Literal[False]
 
-    class _Later(TypedDict, total=False):
+    class _Async(TypedDict, total=False):
         timeout: float | None
         async_op: Required[Literal[True]]
 
 
 # Groups stay open until they are closed, so that the garbage collector never tells peers that this
 # rank has finished.
-_open: list[Group] = []
+_open_groups: list[Group] = []
 
 
 class Group:
@@ -50,13 +50,11 @@ class Group:
     equal part for each member, or a list of one array for each, whose sizes may differ.
     """
 
-    __module__ = "ringmend"
-
     def __init__(self, native: _core.Group, root: Group | None = None) -> None:
         self._native = native
         self._run = native.run
         self._root = root or self
-        _open.append(self)
+        _open_groups.append(self)
 
     @property
     def rank(self) -> int:
@@ -76,7 +74,7 @@ class Group:
     @property
     def size(self) -> int:
         """The number of members."""
-        return self._native.size
+        return len(self.members)
 
     @property
     def continues(self) -> bool:
@@ -84,9 +82,9 @@ class Group:
         return self._native.continues
 
     @overload
-    def all_reduce(self, x: Arrays, op: Op = "sum", **how: Unpack[_Now]) -> Outcome: ...
+    def all_reduce(self, x: Arrays, op: Op = "sum", **kw: Unpack[_Blocking]) -> Outcome: ...
     @overload
-    def all_reduce(self, x: Arrays, op: Op = "sum", **how: Unpack[_Later]) -> Work: ...
+    def all_reduce(self, x: Arrays, op: Op = "sum", **kw: Unpack[_Async]) -> Work: ...
     def all_reduce(
         self, x: Arrays, op: Op = "sum", *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
@@ -94,9 +92,9 @@ class Group:
         return self._run(Verb.ALL_REDUCE, None, x, op, 0, 0, timeout, async_op)
 
     @overload
-    def broadcast(self, x: Arrays, root: int = 0, **how: Unpack[_Now]) -> Outcome: ...
+    def broadcast(self, x: Arrays, root: int = 0, **kw: Unpack[_Blocking]) -> Outcome: ...
     @overload
-    def broadcast(self, x: Arrays, root: int = 0, **how: Unpack[_Later]) -> Work: ...
+    def broadcast(self, x: Arrays, root: int = 0, **kw: Unpack[_Async]) -> Work: ...
     def broadcast(
         self, x: Arrays, root: int = 0, *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
@@ -104,9 +102,11 @@ class Group:
         return self._run(Verb.BROADCAST, None, x, "sum", root, 0, timeout, async_op)
 
     @overload
-    def reduce(self, x: Arrays, root: int = 0, op: Op = "sum", **how: Unpack[_Now]) -> Outcome: ...
+    def reduce(
+        self, x: Arrays, root: int = 0, op: Op = "sum", **kw: Unpack[_Blocking]
+    ) -> Outcome: ...
     @overload
-    def reduce(self, x: Arrays, root: int = 0, op: Op = "sum", **how: Unpack[_Later]) -> Work: ...
+    def reduce(self, x: Arrays, root: int = 0, op: Op = "sum", **kw: Unpack[_Async]) -> Work: ...
     def reduce(
         self,
         x: Arrays,
@@ -120,9 +120,9 @@ class Group:
         return self._run(Verb.REDUCE, None, x, op, root, 0, timeout, async_op)
 
     @overload
-    def all_gather(self, out: Arrays, x: Array, **how: Unpack[_Now]) -> Outcome: ...
+    def all_gather(self, out: Arrays, x: Array, **kw: Unpack[_Blocking]) -> Outcome: ...
     @overload
-    def all_gather(self, out: Arrays, x: Array, **how: Unpack[_Later]) -> Work: ...
+    def all_gather(self, out: Arrays, x: Array, **kw: Unpack[_Async]) -> Work: ...
     def all_gather(
         self, out: Arrays, x: Array, *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
@@ -131,11 +131,11 @@ class Group:
 
     @overload
     def reduce_scatter(
-        self, out: Array, x: Arrays, op: Op = "sum", **how: Unpack[_Now]
+        self, out: Array, x: Arrays, op: Op = "sum", **kw: Unpack[_Blocking]
     ) -> Outcome: ...
     @overload
     def reduce_scatter(
-        self, out: Array, x: Arrays, op: Op = "sum", **how: Unpack[_Later]
+        self, out: Array, x: Arrays, op: Op = "sum", **kw: Unpack[_Async]
     ) -> Work: ...
     def reduce_scatter(
         self,
@@ -151,12 +151,10 @@ class Group:
 
     @overload
     def gather(
-        self, out: Arrays | None, x: Array, root: int = 0, **how: Unpack[_Now]
+        self, out: Arrays | None, x: Array, root: int = 0, **kw: Unpack[_Blocking]
     ) -> Outcome: ...
     @overload
-    def gather(
-        self, out: Arrays | None, x: Array, root: int = 0, **how: Unpack[_Later]
-    ) -> Work: ...
+    def gather(self, out: Arrays | None, x: Array, root: int = 0, **kw: Unpack[_Async]) -> Work: ...
     def gather(
         self,
         out: Arrays | None,
@@ -171,11 +169,11 @@ class Group:
 
     @overload
     def scatter(
-        self, out: Array, x: Arrays | None, root: int = 0, **how: Unpack[_Now]
+        self, out: Array, x: Arrays | None, root: int = 0, **kw: Unpack[_Blocking]
     ) -> Outcome: ...
     @overload
     def scatter(
-        self, out: Array, x: Arrays | None, root: int = 0, **how: Unpack[_Later]
+        self, out: Array, x: Arrays | None, root: int = 0, **kw: Unpack[_Async]
     ) -> Work: ...
     def scatter(
         self,
@@ -190,9 +188,9 @@ class Group:
         return self._run(Verb.SCATTER, out, x, "sum", root, 0, timeout, async_op)
 
     @overload
-    def all_to_all(self, out: Arrays, x: Arrays, **how: Unpack[_Now]) -> Outcome: ...
+    def all_to_all(self, out: Arrays, x: Arrays, **kw: Unpack[_Blocking]) -> Outcome: ...
     @overload
-    def all_to_all(self, out: Arrays, x: Arrays, **how: Unpack[_Later]) -> Work: ...
+    def all_to_all(self, out: Arrays, x: Arrays, **kw: Unpack[_Async]) -> Work: ...
     def all_to_all(
         self, out: Arrays, x: Arrays, *, timeout: float | None = None, async_op: bool = False
     ) -> Any:
@@ -200,17 +198,17 @@ class Group:
         return self._run(Verb.ALL_TO_ALL, out, x, "sum", 0, 0, timeout, async_op)
 
     @overload
-    def barrier(self, **how: Unpack[_Now]) -> Outcome: ...
+    def barrier(self, **kw: Unpack[_Blocking]) -> Outcome: ...
     @overload
-    def barrier(self, **how: Unpack[_Later]) -> Work: ...
+    def barrier(self, **kw: Unpack[_Async]) -> Work: ...
     def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any:
         """Returns once every member has called it."""
         return self._run(Verb.BARRIER, None, None, "sum", 0, 0, timeout, async_op)
 
     @overload
-    def send(self, x: Arrays, to: int, tag: int = 0, **how: Unpack[_Now]) -> Outcome: ...
+    def send(self, x: Arrays, to: int, tag: int = 0, **kw: Unpack[_Blocking]) -> Outcome: ...
     @overload
-    def send(self, x: Arrays, to: int, tag: int = 0, **how: Unpack[_Later]) -> Work: ...
+    def send(self, x: Arrays, to: int, tag: int = 0, **kw: Unpack[_Async]) -> Work: ...
     def send(
         self,
         x: Arrays,
@@ -225,11 +223,11 @@ class Group:
 
     @overload
     def recv(
-        self, x: Arrays, source: int | None = None, tag: int = 0, **how: Unpack[_Now]
+        self, x: Arrays, source: int | None = None, tag: int = 0, **kw: Unpack[_Blocking]
     ) -> Outcome: ...
     @overload
     def recv(
-        self, x: Arrays, source: int | None = None, tag: int = 0, **how: Unpack[_Later]
+        self, x: Arrays, source: int | None = None, tag: int = 0, **kw: Unpack[_Async]
     ) -> Work: ...
     def recv(
         self,
@@ -261,7 +259,7 @@ class Group:
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
         """A zeroed NumPy array in shared memory, which saves copies. It may outlive the group."""
-        import numpy as np  # Not above: it starts threads, and a torch script never needs it.
+        import numpy as np  # Imported late: it starts threads, and a torch script never needs it.
 
         element = np.dtype(dtype)
         extents = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
@@ -273,14 +271,14 @@ class Group:
         Closing the group that `init` or `connect` returned also closes its subgroups.
         """
         if self._native.close():
-            _open[:] = [group for group in _open if self not in (group, group._root)]
+            _open_groups[:] = [group for group in _open_groups if self not in (group, group._root)]
 
     def __enter__(self) -> Group:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A rank that failed has not "finished", and its pending calls may never be matched.
-        if self is self._root and _is_news_of_failure(error):
+        if self is self._root and _should_abort(error):
             reason = f"it raised {type(error).__name__}: {error}".removesuffix(": ")[:200]
             self._native.abort(reason.encode(errors="replace").decode())
         self.close()
@@ -289,8 +287,8 @@ class Group:
         return f"<ringmend.Group rank={self.rank} members={self.members}>"
 
 
-def _is_news_of_failure(error: BaseException | None) -> bool:
-    """Peers already know the library's own errors, and who is to blame for them."""
+def _should_abort(error: BaseException | None) -> bool:
+    """Whether peers must be told of `error`. They already know of the library's own errors."""
     match error:
         case SystemExit():
             return bool(error.code)
@@ -301,10 +299,11 @@ def _is_news_of_failure(error: BaseException | None) -> bool:
 
 
 @atexit.register
-def leave_all() -> None:
+def close_all() -> None:
+    """Closes every open job at exit, or aborts it after an uncaught exception."""
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for group in [group for group in _open if group is group._root]:
+    for group in [group for group in _open_groups if group is group._root]:
         group.__exit__(None, uncaught, None)
 
 
-os.register_at_fork(after_in_child=_open.clear)
+os.register_at_fork(after_in_child=_open_groups.clear)

@@ -29,7 +29,7 @@ def connect(address: str, **settings: object) -> Group:
 
 def _joined(native: _core.Group) -> Group:
     group = Group(native)
-    # `ringmend run` sets torchrun's other variables too.
+    # This variable identifies torchrun: `ringmend run` imitates its other ones.
     if group.continues and "TORCHELASTIC_ERROR_FILE" in os.environ:
         warnings.warn(
             "on-failure is continue, but torchrun ends the survivors when a rank dies: "

@@ -14,7 +14,7 @@ _SCALAR_SIZE = 9  # The code of its struct format, and eight bytes.
 
 
 class State:
-    """`arrays` holds the caller's in the order of their names, and last one with all scalars."""
+    """`arrays` holds the caller's arrays sorted by name, then one array that packs all numbers."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
@@ -39,7 +39,7 @@ class State:
         self.arrays.append(self._block)
 
     def result(self) -> dict[str, Any]:
-        """The state as the call has left it."""
+        """The state after the call: on a replacement, with the numbers that it received."""
         result = dict(self._state)
         if self._block == self._before:
             return result

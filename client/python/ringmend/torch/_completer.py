@@ -6,9 +6,9 @@ import queue
 import threading
 from collections.abc import Callable
 
-from ringmend._group import leave_all
+from ringmend._group import close_all
 
-_CALLBACK_PATIENCE_SECONDS = 10
+_STOP_TIMEOUT_SECONDS = 10
 
 _running: set["Completer"] = set()
 
@@ -16,19 +16,19 @@ _running: set["Completer"] = set()
 class Completer:
     """Runs tasks in order on a thread of its own.
 
-    The library's threads never take the GIL, so a busy interpreter holds up no transfer.
+    Callbacks need the GIL. Running them here keeps the library's own threads from ever taking it.
     """
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="ringmend-futures", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="ringmend-futures", daemon=True)
         self._lock = threading.Lock()
         self._stopped = False
         self._callbacks_done: threading.Event | None = None
 
     def submit(self, task: Callable[[], None]) -> None:
         with self._lock:
-            # A callback that waits for a further future, as PowerSGD's do, would wait for itself.
+            # A task from a callback runs inline. The callback may wait for it, as PowerSGD's do.
             if not self._stopped and not self._on_own_thread():
                 self._tasks.put(task)
                 if self._thread.ident is None:
@@ -37,8 +37,8 @@ class Completer:
                 return
         task()
 
-    def hold_later_calls(self) -> None:
-        """Makes let_callbacks_finish wait for the tasks submitted so far.
+    def block_later_calls(self) -> None:
+        """Makes wait_for_callbacks wait for the tasks submitted so far.
 
         A DDP hook's callbacks may start collectives while backward starts the next bucket's. Left
         to race, they would start in different orders on different ranks.
@@ -47,7 +47,7 @@ class Completer:
             self._callbacks_done = threading.Event()
             self.submit(self._callbacks_done.set)
 
-    def let_callbacks_finish(self) -> None:
+    def wait_for_callbacks(self) -> None:
         if self._callbacks_done is not None and not self._on_own_thread():
             self._callbacks_done.wait()
             self._callbacks_done = None
@@ -58,12 +58,12 @@ class Completer:
             self._stopped = True
             self._tasks.put(None)
         if wait and self._thread.is_alive() and not self._on_own_thread():
-            self._thread.join(_CALLBACK_PATIENCE_SECONDS)
+            self._thread.join(_STOP_TIMEOUT_SECONDS)
 
     def _on_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def _serve(self) -> None:
+    def _run(self) -> None:
         while task := self._tasks.get():
             task()
             del task  # It holds the call's tensors.
@@ -72,8 +72,8 @@ class Completer:
 
 @atexit.register
 def _stop_all() -> None:
-    """A thread that is inside torch when the interpreter shuts down aborts the process."""
-    leave_all()  # Ends the calls that the tasks wait for.
+    """Joins the threads: one that is inside torch at interpreter shutdown aborts the process."""
+    close_all()  # Ends the calls that the tasks wait for.
     for completer in list(_running):
         completer.stop()
 

@@ -31,7 +31,7 @@ def create_process_group(options: Any, _backend_options: object) -> ProcessGroup
 
 
 def _join_launched_job(rank: int, size: int) -> ringmend.Group | None:
-    """Joins the job that the environment describes. There is none after the first time."""
+    """Joins the job that the environment describes. Returns None after the first time."""
     global _launched_job_used
     if _launched_job_used or not any(os.environ.get(name) for name in _JOB_VARIABLES):
         return None

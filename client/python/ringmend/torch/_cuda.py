@@ -1,6 +1,5 @@
 """Calls on CUDA tensors, ordered on streams as those of torch's own NCCL backend are."""
 
-import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,14 +9,17 @@ from torch import Tensor
 from torch._C import _to_dlpack
 
 import ringmend
+from ringmend._core import Verb
 
 Tensors = Sequence[Tensor]
-# Makes a call on `out` and `x`, which are lists of arrays. It returns a Work or an Outcome.
-Start = Callable[[Any, Any], Any]
+# Pairs of a tensor that a call must write and the dense copy that it writes instead.
+Copies = list[tuple[Tensor, Tensor]]
+
+_WRITES_X = (Verb.ALL_REDUCE, Verb.BROADCAST, Verb.REDUCE, Verb.RECV)
 
 
 class _OnStream:
-    """A tensor that is ready on `stream`. torch's own export would hold up the default stream."""
+    """A tensor that is ready on `stream`. Tensor.__dlpack__ would block the default stream."""
 
     def __init__(self, tensor: Tensor, stream: torch.cuda.Stream) -> None:
         self._tensor = tensor
@@ -30,58 +32,57 @@ class _OnStream:
         return 0, self._stream.cuda_stream
 
 
-def _plain(tensor: Tensor) -> Tensor:
+def _unwrap(tensor: Tensor) -> Tensor:
+    """Waits if `tensor` is the result of a functional collective."""
     waited: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
     return waited.detach()
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.resolve_conj().resolve_neg().contiguous()
+def _copy_back(copies: Copies) -> None:
+    for given, dense in copies:
+        given.copy_(dense)
 
 
-class _Dense:
-    """A call's tensors as NCCL needs them. It writes `out`, or else `x` if `in_place`."""
+def run_on_gpu(run: Callable[..., Any], verb: Verb, out: Tensors, x: Tensors, *options: Any) -> Any:
+    """Calls `run`, the native Group.run, on dense tensors. Returns a CudaCall in place of a Work.
 
-    def __init__(self, out: Tensors, x: Tensors, in_place: bool) -> None:
-        out, x = [_plain(t) for t in out], [_plain(t) for t in x]
-        self.out, self.x = [_dense(t) for t in out], [_dense(t) for t in x]
-        pairs = zip(x, self.x, strict=True) if in_place else zip(out, self.out, strict=True)
-        self.copies = [(given, dense) for given, dense in pairs if dense is not given]
-
-    def start(self, start: Start, stream: torch.cuda.Stream) -> Any:
-        out, x = ([_OnStream(t, stream) for t in tensors] for tensors in (self.out, self.x))
-        return start(out or None, x)
-
-    def copy_back(self) -> None:
-        for given, dense in self.copies:
-            given.copy_(dense)
-
-
-def run_now(start: Start, out: Tensors, x: Tensors, in_place: bool) -> None:
-    """Orders a blocking call on the current stream."""
-    dense = _Dense(out, x, in_place)
-    dense.start(start, torch.cuda.current_stream((out or x)[0].device))
-    dense.copy_back()
+    A blocking call is ordered on the current stream. An asynchronous one takes another stream from
+    torch's pool each time, so that it overlaps with compute. It is launched after this has
+    returned, and on a shared stream it would by then be behind the inputs of later calls.
+    """
+    async_op = options[-1]
+    given = [_unwrap(tensor) for tensor in (*out, *x)]
+    dense = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in given]
+    written = given if verb in _WRITES_X else given[: len(out)]
+    copies = [(a, b) for a, b in zip(written, dense, strict=False) if a is not b]
+    device = given[0].device
+    stream = current = torch.cuda.current_stream(device)
+    if async_op:
+        stream = torch.cuda.Stream(device, priority=-1)
+        stream.wait_stream(current)
+        for tensor in (*dense, *(original for original, _ in copies)):
+            tensor.record_stream(stream)
+    arrays = [_OnStream(tensor, stream) for tensor in dense]
+    result = run(verb, arrays[: len(out)] or None, arrays[len(out) :], *options)
+    if async_op:
+        return CudaCall(result, device, stream, copies)
+    _copy_back(copies)
+    return result
 
 
 class CudaCall:
-    """A ringmend.Work on a stream beside the current one, so that it overlaps with compute.
+    """A ringmend.Work that runs on `stream`, with the same methods."""
 
-    Each call takes another stream from torch's pool. A call is launched after this has returned,
-    and on a shared stream it would by then be behind the inputs of later calls.
-    """
-
-    def __init__(self, start: Start, out: Tensors, x: Tensors, in_place: bool) -> None:
-        self.device = (out or x)[0].device
-        self.stream = torch.cuda.Stream(self.device, priority=-1)
-        self._dense = dense = _Dense(out, x, in_place)
+    def __init__(
+        self, call: ringmend.Work, device: torch.device, stream: torch.cuda.Stream, copies: Copies
+    ) -> None:
+        self.device = device
+        self.stream = stream
+        self._call = call
+        self._copies = copies
+        self._done_within = call._done_within
         self._end: torch.cuda.Event | None = None
-        self._ending = threading.Lock()
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        for tensor in (*dense.out, *dense.x, *(given for given, _ in dense.copies)):
-            tensor.record_stream(self.stream)
-        self._call: ringmend.Work = dense.start(start, self.stream)
-        self._done_within = self._call._done_within
+        self._end_lock = threading.Lock()
 
     def wait(self) -> ringmend.Outcome:
         """Waits for the launch, and makes the current stream wait for the rest."""
@@ -90,9 +91,9 @@ class CudaCall:
         return outcome
 
     def _check(self) -> None:
-        """For a call that has been launched, or has failed."""
+        """Like wait, for a call that has already been launched or has failed."""
         self._call._check()
-        torch.cuda.current_stream(self.device).wait_event(self._ended())
+        torch.cuda.current_stream(self.device).wait_event(self._end_event())
 
     def done(self) -> bool:
         if not self._call.done():
@@ -101,24 +102,14 @@ class CudaCall:
             self._call._check()
         except ringmend.Error:
             return True
-        return bool(self._ended().query())
+        return bool(self._end_event().query())
 
-    def _ended(self) -> Any:
-        with self._ending:
+    def _end_event(self) -> Any:
+        """An event that follows the call and the copies back to the caller's tensors."""
+        with self._end_lock:
             if self._end is None:
                 with torch.cuda.stream(self.stream):
-                    self._dense.copy_back()
+                    _copy_back(self._copies)
                 self._end = self.stream.record_event()
-                del self._dense
+                self._copies = []
             return self._end
-
-
-def devices_of(calls: Sequence[object]) -> list[Any]:
-    """A future that knows these makes the streams of its users wait for it."""
-    return list({call.device for call in calls if isinstance(call, CudaCall)})
-
-
-def aside(calls: Sequence[object]) -> contextlib.AbstractContextManager[object]:
-    """While a future is completed, the current stream must not be the one that computes."""
-    streams = [call.stream for call in calls if isinstance(call, CudaCall)]
-    return torch.cuda.stream(streams[-1]) if streams else contextlib.nullcontext()

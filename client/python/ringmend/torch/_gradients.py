@@ -13,7 +13,7 @@ _BUCKET_BYTES = 4 << 20
 
 
 class Averager:
-    """Its buckets depend on the parameters alone, so a replacement has the same as everyone."""
+    """The buckets depend only on the parameters, so a replacement makes the same ones."""
 
     def __init__(self, group: ringmend.Group, parameters: Sequence[Tensor]) -> None:
         self._group = group
@@ -27,17 +27,17 @@ class Averager:
             self._buckets[-1].append(parameter)
             hook = functools.partial(self._on_gradient, len(self._buckets) - 1)
             parameter.register_post_accumulate_grad_hook(hook)
-        self._awaited: list[set[int]] = []  # By bucket, during a backward pass.
+        self._not_ready: list[set[int]] = []  # Ids of parameters by bucket, during backward.
         self._calls: list[ringmend.Work] = []
 
     def reset(self) -> None:
         """Forgets a backward pass that raised before its end."""
-        self._awaited = []
+        self._not_ready = []
         self._calls = []
 
     def _on_gradient(self, bucket: int, parameter: Tensor) -> None:
-        if not self._awaited:
-            self._awaited = [set(map(id, parameters)) for parameters in self._buckets]
+        if not self._not_ready:
+            self._not_ready = [set(map(id, parameters)) for parameters in self._buckets]
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(self._finish)
         if bucket < len(self._calls):
@@ -45,8 +45,8 @@ class Averager:
                 "a gradient changed while it was being averaged; if activation checkpoints share "
                 "a parameter, make them with use_reentrant=False"
             )
-        self._awaited[bucket].discard(id(parameter))
-        while len(self._calls) < len(self._buckets) and not self._awaited[len(self._calls)]:
+        self._not_ready[bucket].discard(id(parameter))
+        while len(self._calls) < len(self._buckets) and not self._not_ready[len(self._calls)]:
             self._start_next()
 
     def _start_next(self) -> None:

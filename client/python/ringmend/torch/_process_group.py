@@ -17,9 +17,9 @@ from torch._C import _to_dlpack
 import ringmend
 from ringmend._core import ANY_RANK, Verb
 from ringmend.torch._completer import Completer
-from ringmend.torch._cuda import CudaCall, run_now
+from ringmend.torch._cuda import Tensors, run_on_gpu
 from ringmend.torch._sparse import all_reduce_sparse
-from ringmend.torch._work import Transfer, Work, untraced
+from ringmend.torch._work import Transfer, Work, in_backward, untraced
 
 _OPS = {
     dist.ReduceOp.SUM: "sum",
@@ -30,13 +30,12 @@ _OPS = {
     dist.ReduceOp.BAND: "band",
     dist.ReduceOp.BOR: "bor",
     dist.ReduceOp.BXOR: "bxor",
-    dist.ReduceOp.PREMUL_SUM: "sum",
+    dist.ReduceOp.PREMUL_SUM: "premul_sum",
 }
 
 # What a blocking call returns. Its caller only ever waits for it.
 _DONE = Work()
 
-Tensors = Sequence[Tensor]
 Method = Callable[..., Work]
 
 
@@ -68,27 +67,27 @@ def _export(tensor: Tensor) -> object:
     if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()  # The result of a functional collective.
     if tensor.is_neg() or tensor.is_conj():
-        return tensor  # To be refused: a capsule would hide the flag.
+        return tensor  # The native module refuses it. A DLPack capsule would hide the flag.
     # Several times faster than __dlpack__, which also refuses parameters.
     return _to_dlpack(tensor)
 
 
 def _reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]:
-    """The name of the options' reduction, and the inputs as it needs them."""
+    """Ringmend's name for `opts.reduceOp`, and the inputs, scaled if that is PREMUL_SUM."""
     op = opts.reduceOp
-    kind = op.op
-    if kind == dist.ReduceOp.PREMUL_SUM:
-        factor = op.__getstate__()[1]
-        inputs = [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
-    return _OPS[kind], inputs
+    name = _OPS[op.op]
+    if name != "premul_sum":
+        return name, inputs
+    factor = op.__getstate__()[1]
+    return "sum", [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
 
 
 def broadcast_from_any(
     group: ringmend.Group, tensors: Tensors, root: int = 0, timeout: float | None = None
 ) -> None:
     """Broadcasts from `root` or, once that is lost, from the lowest member."""
-    while True:  # Each turn has fewer members.
-        # A capsule serves once, and names no stream.
+    while True:  # Ends, because each retry has fewer members.
+        # A DLPack capsule can be used only once, and cannot name a CUDA stream.
         exported = [x.detach() if x.is_cuda else _export(x) for x in tensors]
         members = group.members
         root = root if root in members else members[0]
@@ -101,10 +100,9 @@ def broadcast_from_any(
 
 
 def _refuse_summed_gradients(op: str, tensors: Tensors) -> None:
-    in_backward = torch._C._current_graph_task_id() != -1
     if (
-        in_backward
-        and op == "sum"
+        op == "sum"
+        and in_backward()
         and any(x.is_floating_point() or x.is_complex() for x in tensors)
     ):
         raise ringmend.Error(
@@ -117,7 +115,7 @@ def _refuse_summed_gradients(op: str, tensors: Tensors) -> None:
 class ProcessGroup(dist.ProcessGroup):
     """`ranks` holds the Ringmend rank of each of torch's group ranks."""
 
-    # torch asks these of whatever _get_backend returns.
+    # torch reads these from the object that _get_backend returns, which is this one.
     supports_coalescing = False
     supports_splitting = False
 
@@ -126,7 +124,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> None:
         super().__init__(ranks.index(group.rank), len(ranks))
         self.group = group
-        self.reroots = False  # Whether a broadcast outlives its root.
+        self.replaces_lost_root = False  # If set, broadcast() falls back on the lowest member.
         self._continues = group.continues
         self._run = group._run
         self._ranks = ranks
@@ -140,59 +138,44 @@ class ProcessGroup(dist.ProcessGroup):
     # Starting calls
 
     def _call(
-        self, verb: Verb, out: Tensors, x: Tensors, opts: Any, op: str = "sum", root: int = 0
-    ) -> Work:
-        """Makes one collective call. `out` is empty for one that works in place."""
-        if self._continues and verb is Verb.ALL_REDUCE:
-            _refuse_summed_gradients(op, x)
-        self._completer.let_callbacks_finish()
-        limit = opts.timeout.total_seconds()  # Negative unless it was set.
-        async_op = getattr(opts, "asyncOp", True)
-        timeout = limit if limit > 0 else self._timeout
-        if x[0].is_cuda if x else out and out[0].is_cuda:
-            return self._call_on_gpu(verb, out, x, op, root, timeout, async_op)
-        call = self._run(
-            verb,
-            [_export(tensor) for tensor in out] if out else None,
-            _export(x[0]) if len(x) == 1 else [_export(tensor) for tensor in x],
-            op,
-            root,
-            0,
-            timeout,
-            async_op,
-        )
-        return self._note(Work([call], out or x, self._completer)) if async_op else _DONE
-
-    def _call_on_gpu(
         self,
         verb: Verb,
         out: Tensors,
         x: Tensors,
-        op: str,
-        root: int,
-        timeout: float | None,
-        async_op: bool,
+        opts: Any,
+        op: str = "sum",
+        root: int = 0,
+        result: Tensors = (),
     ) -> Work:
-        def start(outputs: Any, inputs: Any) -> Any:
-            return self._run(verb, outputs, inputs, op, root, 0, timeout, async_op)
+        """Makes one collective call. `out` is empty for one that works in place.
 
-        in_place = verb in (Verb.ALL_REDUCE, Verb.BROADCAST, Verb.REDUCE)
+        `result` is what Work.result returns, where the caller's tensors differ from `out`.
+        """
+        if self._continues and verb is Verb.ALL_REDUCE:
+            _refuse_summed_gradients(op, x)
+        self._completer.wait_for_callbacks()
+        limit = opts.timeout.total_seconds()  # Negative unless it was set.
+        async_op = getattr(opts, "asyncOp", True)
+        call = self._start(
+            verb, out, x, op, root, 0, limit if limit > 0 else self._timeout, async_op
+        )
         if not async_op:
-            run_now(start, out, x, in_place)
             return _DONE
-        return self._note(Work([CudaCall(start, out, x, in_place)], out or x, self._completer))
+        return self._add_to_batch(Work([call], result or out or x, self._completer))
 
     def _transfer(self, verb: Verb, tensors: Tensors, peer: int, tag: int) -> Work:
-        def start(_outputs: None, inputs: Any) -> Any:
-            return self._run(verb, None, inputs, "sum", peer, tag, self._timeout, True)
+        call = self._start(verb, (), tensors, "sum", peer, tag, self._timeout, True)
+        return self._add_to_batch(Transfer(call, tensors, self._ranks))
 
-        if tensors and tensors[0].is_cuda:
-            call = CudaCall(start, (), tensors, in_place=verb == Verb.RECV)
-        else:
-            call = start(None, [_export(tensor) for tensor in tensors])
-        return self._note(Transfer(call, tensors, self._ranks))
+    def _start(self, verb: Verb, out: Tensors, x: Tensors, *options: Any) -> Any:
+        """The native Group.run, on torch's tensors. `options` are its arguments after `x`."""
+        if x[0].is_cuda if x else out and out[0].is_cuda:
+            return run_on_gpu(self._run, verb, out, x, *options)
+        outputs = [_export(tensor) for tensor in out] if out else None
+        inputs = _export(x[0]) if len(x) == 1 else [_export(tensor) for tensor in x]
+        return self._run(verb, outputs, inputs, *options)
 
-    def _note(self, work: Work) -> Work:
+    def _add_to_batch(self, work: Work) -> Work:
         if self._batch is not None:
             self._batch.append(work)
         return work
@@ -248,7 +231,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_takes(c10d.BroadcastOptions)
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        if self.reroots:
+        if self.replaces_lost_root:
             broadcast_from_any(self.group, tensors, self._rank_of(opts.rootRank), self._timeout)
             return Work(outputs=tensors)
         return self._call(Verb.BROADCAST, (), tensors, opts, root=self._rank_of(opts.rootRank))
@@ -263,7 +246,7 @@ class ProcessGroup(dist.ProcessGroup):
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work:
         return self._merge(
             [
-                _showing(parts, self._call(Verb.ALL_GATHER, self._parts(parts), [x], opts))
+                self._call(Verb.ALL_GATHER, self._parts(parts), [x], opts, result=parts)
                 for parts, x in zip(outputs, inputs, strict=True)
             ]
         )
@@ -275,8 +258,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_takes(c10d.AllgatherOptions)
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        work = self._call(Verb.ALL_GATHER, self._equal_parts(output), [input], opts)
-        return _showing([output], work)
+        return self._call(
+            Verb.ALL_GATHER, self._equal_parts(output), [input], opts, result=[output]
+        )
 
     @_takes(c10d.AllgatherOptions)
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
@@ -288,14 +272,15 @@ class ProcessGroup(dist.ProcessGroup):
         root = self._rank_of(opts.rootRank)
         if root != self.group.rank:
             return self._call(Verb.GATHER, (), inputs, opts, root=root)
-        work = self._call(Verb.GATHER, self._parts(outputs[0]), inputs, opts, root=root)
-        return _showing(outputs[0], work)
+        return self._call(
+            Verb.GATHER, self._parts(outputs[0]), inputs, opts, root=root, result=outputs[0]
+        )
 
     @_takes(c10d.GatherOptions)
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
         root = self._rank_of(opts.rootRank)
         parts = self._equal_parts(output) if root == self.group.rank else ()
-        return _showing([output], self._call(Verb.GATHER, parts, [input], opts, root=root))
+        return self._call(Verb.GATHER, parts, [input], opts, root=root, result=[output])
 
     @_takes(c10d.ScatterOptions)
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Work:
@@ -328,15 +313,15 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_takes(c10d.AllToAllOptions)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        work = self._call(Verb.ALL_TO_ALL, self._parts(outputs), self._parts(inputs), opts)
-        return _showing(outputs, work)
+        out, x = self._parts(outputs), self._parts(inputs)
+        return self._call(Verb.ALL_TO_ALL, out, x, opts, result=outputs)
 
     @_takes(c10d.AllToAllOptions)
     def all_to_all_single(
         self, output: Tensor, input: Tensor, out_rows: list[int], in_rows: list[int], opts: Any
     ) -> Work:
         out, x = self._rows(output, out_rows), self._rows(input, in_rows)
-        return _showing([output], self._call(Verb.ALL_TO_ALL, out, x, opts))
+        return self._call(Verb.ALL_TO_ALL, out, x, opts, result=[output])
 
     @_takes(c10d.BarrierOptions)
     def barrier(self, opts: Any) -> Work:
@@ -346,7 +331,7 @@ class ProcessGroup(dist.ProcessGroup):
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Every barrier names all the ranks that are late for it."""
+        """An ordinary barrier, since its TimeoutError already names all late ranks."""
         self.group.barrier(timeout=timeout.total_seconds() if timeout else self._timeout)
 
     @untraced
@@ -401,7 +386,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        # While it sets a group up, torch takes any device as a sign of a C++ backend to hook into.
+        # Empty while torch sets the group up, or it would look for a C++ backend on each device.
         return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> Any:
@@ -417,10 +402,3 @@ class ProcessGroup(dist.ProcessGroup):
     def abort(self) -> None:
         self.group._native.abort("its process group was aborted")
         self.shutdown()
-
-
-def _showing(outputs: Tensors, work: Work) -> Work:
-    """`work`, whose result is `outputs` as the caller gave them."""
-    if work is not _DONE:
-        work.outputs = outputs
-    return work

@@ -47,8 +47,8 @@ class Exchange:
     """An all-gather over a store that may still hold the keys of earlier attempts.
 
     torchrun keeps its store across restarts, and its count of them can differ between machines.
-    So rank 0 names each round at random, and the others believe only a result that holds their own
-    random mark.
+    So rank 0 gives each round a random name, and the others accept only a result that contains
+    their own random nonce.
     """
 
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
@@ -90,7 +90,7 @@ class Exchange:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
     def _attempts(self) -> Iterator[None]:
-        """Paces a poll. The store's own wait could not see a new round, nor Ctrl-C."""
+        """Yields with backoff until the timeout. Store.wait would miss a new round, and Ctrl-C."""
         deadline = time.monotonic() + self._timeout
         pause = 0.001
         while time.monotonic() < deadline:
@@ -123,7 +123,7 @@ def _listen_address() -> tuple[str | None, int]:
 
 
 def _host_of(store: Store) -> str:
-    """The machine that serves `store`. For a file there is none, so it is this one."""
+    """The machine that serves `store`. For a FileStore, this machine."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
     return store.host if isinstance(store, TCPStore) else socket.gethostname()

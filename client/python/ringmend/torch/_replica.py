@@ -62,7 +62,7 @@ class Replica:
 
     def _sync(self, step: int) -> int:
         model = [tensor.detach() for tensor in (*self._model.parameters(), *self._model.buffers())]
-        mark = secrets.randbits(63)  # It comes back changed only on a replacement.
+        mark = secrets.randbits(63)  # sync overwrites it only on a replacement.
         tree: dict[str, Any] = {
             "progress": {"step": step, "begun": self._begun, "mark": mark},
             "model": model,
@@ -80,7 +80,7 @@ class Replica:
         return int(tree["progress"]["step"])
 
     def _optimizer_state(self) -> dict[str, Any]:
-        """What the optimizer has not made yet gets a stand-in, so all ranks have one layout."""
+        """State that does not exist yet gets a placeholder, so that all ranks have one layout."""
         values, made = [], []
         for parameter, name, like in self._slots:
             value = self._optimizer.state.get(parameter, {}).get(name)
@@ -113,16 +113,16 @@ def _state_after_a_step(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, 
     pairs: list[tuple[Tensor, Tensor]] = []
     for group in optimizer.param_groups:
         trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-        doubles = [torch.zeros_like(parameter) for parameter in trained]
-        for double in doubles:
-            double.grad = torch.zeros_like(double)
-        trial.param_groups.append({**copy.deepcopy(_options_of(group)), "params": doubles})
-        pairs += zip(trained, doubles, strict=True)
+        copies = [torch.zeros_like(parameter) for parameter in trained]
+        for clone in copies:
+            clone.grad = torch.zeros_like(clone)
+        trial.param_groups.append({**copy.deepcopy(_options_of(group)), "params": copies})
+        pairs += zip(trained, copies, strict=True)
     trial.step()
     return [
         (parameter, name, value.to("meta") if isinstance(value, Tensor) else value)
-        for parameter, double in pairs
-        for name, value in trial.state[double].items()
+        for parameter, clone in pairs
+        for name, value in trial.state[clone].items()
     ]
 
 

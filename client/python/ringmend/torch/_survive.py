@@ -35,8 +35,8 @@ def _average(group: ProcessGroup, bucket: GradBucket) -> torch.futures.Future[to
 
 
 def _begin_forward(ddp: Any, _inputs: object) -> None:
-    ddp.process_group.reroots = True
+    ddp.process_group.replaces_lost_root = True
 
 
 def _end_forward(ddp: Any, _inputs: object, _output: object) -> None:
-    ddp.process_group.reroots = False
+    ddp.process_group.replaces_lost_root = False

@@ -1,5 +1,6 @@
 """torch's Work and Future over Ringmend's calls."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 import ringmend
 from ringmend.torch._completer import Completer
-from ringmend.torch._cuda import CudaCall, aside, devices_of
+from ringmend.torch._cuda import CudaCall
 
 _SIGNAL_CHECK_SECONDS = 0.1
 
@@ -21,12 +22,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def untraced(function: F) -> F:
-    """Marks a way in from torch. Under torch.compile, Dynamo would trace it and fail."""
+    """For a function that torch calls. Under torch.compile, Dynamo would trace it and fail."""
     return cast(F, torch.compiler.disable(function))
 
 
 class Work(dist.Work):
-    """Some calls that are in progress, or none, and the tensors that they write."""
+    """Any number of pending calls, and the tensors that they write."""
 
     def __init__(
         self,
@@ -76,15 +77,18 @@ class Work(dist.Work):
 
     def _complete_later(self, future: "_Future") -> None:
         calls, outputs = self.calls, self.result()
-        in_backward = bool(calls) and _in_backward()
-        if in_backward:
+        raised_by_backward = bool(calls) and in_backward()
+        if raised_by_backward:
             _raise_from_backward(calls)
 
+        streams = [call.stream for call in calls if isinstance(call, CudaCall)]
+
         def complete() -> None:
-            with aside(calls):
+            # Completing a future makes the current stream wait, so that must not be the main one.
+            with torch.cuda.stream(streams[-1]) if streams else contextlib.nullcontext():
                 error = _error_of(calls)
                 # DDP reads an exception in a future as if it were tensors, and crashes.
-                if error is None or in_backward:
+                if error is None or raised_by_backward:
                     future.set_result(outputs)
                 else:
                     future.set_exception(error)
@@ -129,8 +133,8 @@ class _Future(torch.futures.Future[Any]):
         super().add_done_callback(callback)
 
     def _expect_callback(self) -> None:
-        if self._completer is not None and _in_backward():
-            self._completer.hold_later_calls()
+        if self._completer is not None and in_backward():
+            self._completer.block_later_calls()
 
     @untraced
     def wait(self) -> Any:
@@ -139,7 +143,12 @@ class _Future(torch.futures.Future[Any]):
         return super().wait()
 
 
-def _in_backward() -> bool:
+def devices_of(calls: Sequence[Call]) -> list[Any]:
+    """A future that is given these devices makes the streams of its users wait for it."""
+    return list({call.device for call in calls if isinstance(call, CudaCall)})
+
+
+def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
@@ -158,9 +167,9 @@ def _error_of(calls: Sequence[Call]) -> Exception | None:
 def _raise_from_backward(calls: Sequence[Call]) -> None:
     """Makes the running backward pass wait for `calls` at its end, and raise their error.
 
-    DDP queues its own last step with the engine after the last bucket has started. The wait comes
-    before that step, where Ctrl-C can still end it. The error is queued anew and so comes after
-    it, which leaves DDP ready for another iteration.
+    DDP queues its own final callback with the engine after the last bucket has started. Our wait is
+    queued before it, so Ctrl-C can still end the wait. The error is raised by a second callback,
+    after DDP's, so that DDP is left ready for another iteration.
     """
     engine: Any = torch.autograd.Variable._execution_engine
 
