@@ -1,6 +1,5 @@
 #include "cli/bench.h"
 
-#include <cstdlib>
 #include <iostream>
 #include <utility>
 
@@ -13,16 +12,16 @@
 namespace ringmend {
 namespace {
 
-class GroupSubject : public BenchSubject {
+class RingmendBackend : public BenchBackend {
  public:
-  GroupSubject(Group group, bool shared, Device device = {})
+  RingmendBackend(Group group, bool shared, Device device = {})
       : group_(std::move(group)), members_(group_.members()), shared_(shared), device_(device) {}
 
   int index() const override { return group_.index(); }
   int size() const override { return static_cast<int>(members_.size()); }
 
   absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes) override {
-    if (!shared_) return BenchSubject::Allocate(bytes);
+    if (!shared_) return BenchBackend::Allocate(bytes);
     absl::StatusOr<Buffer> buffer = group_.Empty({static_cast<int64_t>(bytes)}, DType::kUInt8);
     RINGMEND_TRY(buffer.status());
     const auto owner = std::make_shared<Buffer>(*std::move(buffer));
@@ -49,20 +48,19 @@ class GroupSubject : public BenchSubject {
  private:
   absl::StatusOr<Outcome> Call(const BenchCall& call, const Tensor& input, const Tensor& output) {
     switch (call.collective) {
-      case BenchCollective::kAllReduce:
+      case Verb::kAllReduce:
         return group_.AllReduce(input, call.op);
-      case BenchCollective::kBroadcast:
+      case Verb::kBroadcast:
         return group_.Broadcast(input, members_[0]);
-      case BenchCollective::kReduce:
+      case Verb::kReduce:
         return group_.Reduce(input, members_[0], call.op);
-      case BenchCollective::kAllGather:
+      case Verb::kAllGather:
         return group_.AllGather(output, input);
-      case BenchCollective::kReduceScatter:
+      case Verb::kReduceScatter:
         return group_.ReduceScatter(output, input, call.op);
-      case BenchCollective::kAllToAll:
-        break;
+      default:
+        return group_.AllToAll(output, input);
     }
-    return group_.AllToAll(output, input);
   }
 
   Group group_;
@@ -71,27 +69,20 @@ class GroupSubject : public BenchSubject {
   const Device device_;
 };
 
-absl::Status JoinAndSweep(const BenchOptions& options) {
+}  // namespace
+
+absl::Status RunBench(const BenchOptions& options) {
   absl::StatusOr<Group> group = Init();
   RINGMEND_TRY(group.status());
   if (options.device == "cuda") {
     Gpu* gpu = nullptr;
     RINGMEND_TRY(Take(ChooseBenchGpu(group->index()), gpu));
-    GroupSubject inner(*std::move(group), /*shared=*/false, {DeviceType::kCuda, gpu->index()});
-    GpuSubject subject(inner, *gpu);
-    return Sweep(options, subject, std::cout);
+    RingmendBackend inner(*std::move(group), /*shared=*/false, {DeviceType::kCuda, gpu->index()});
+    GpuBackend backend(inner, *gpu);
+    return Sweep(options, backend, std::cout);
   }
-  GroupSubject subject(*std::move(group), options.shared);
-  return Sweep(options, subject, std::cout);
-}
-
-}  // namespace
-
-int RunBench(const BenchOptions& options) {
-  const absl::Status status = JoinAndSweep(options);
-  if (status.ok()) return EXIT_SUCCESS;
-  std::cerr << "ringmend bench: " + std::string(status.message()) + "\n";
-  return absl::IsInvalidArgument(status) ? 2 : EXIT_FAILURE;
+  RingmendBackend backend(*std::move(group), options.shared);
+  return Sweep(options, backend, std::cout);
 }
 
 }  // namespace ringmend

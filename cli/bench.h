@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+
 namespace ringmend {
 
 struct BenchOptions {
@@ -25,11 +27,11 @@ struct BenchOptions {
   bool json = false;     // One JSON object a row, in place of the table.
 };
 
-// Why `options` make no sense, or nothing if they do. A launcher asks before it starts any rank.
+// The error message for invalid `options`, or an empty string. Called before any rank is started.
 std::string CheckBenchOptions(const BenchOptions& options);
 
 // Runs one rank of the benchmark in the job that the environment describes. The first rank prints.
-// Returns the exit code: 0, 1 for a failed call or a wrong result, 2 for bad options.
-int RunBench(const BenchOptions& options);
+// Fails on bad options, a failed call or a wrong result.
+absl::Status RunBench(const BenchOptions& options);
 
 }  // namespace ringmend

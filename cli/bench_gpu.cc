@@ -10,7 +10,7 @@
 namespace ringmend {
 namespace {
 
-int NumberIn(const char* variable, int fallback) {
+int IntFromEnvironment(const char* variable, int fallback) {
   int number = 0;
   const bool found = absl::SimpleAtoi(absl::NullSafeStringView(std::getenv(variable)), &number);
   return found ? number : fallback;
@@ -21,38 +21,38 @@ int NumberIn(const char* variable, int fallback) {
 absl::StatusOr<Gpu*> ChooseBenchGpu(int index) {
   int count = 0;
   RINGMEND_TRY(Take(Gpu::Count(), count));
-  if (NumberIn("LOCAL_WORLD_SIZE", 1) > count) {
+  if (IntFromEnvironment("LOCAL_WORLD_SIZE", 1) > count) {
     if (index == 0) Log(index, "ranks share a GPU, so the times say nothing about NCCL's speed");
     setenv("NCCL_HOSTID", absl::StrCat("rank", index).c_str(), /*replace=*/0);
     setenv("NCCL_NET", "Socket", /*replace=*/0);
     setenv("NCCL_SOCKET_IFNAME", "=lo", /*replace=*/0);
   }
-  return Gpu::Open(NumberIn("LOCAL_RANK", index) % count);
+  return Gpu::Open(IntFromEnvironment("LOCAL_RANK", index) % count);
 }
 
-absl::StatusOr<std::shared_ptr<void>> GpuSubject::Allocate(size_t bytes) {
-  absl::StatusOr<std::shared_ptr<void>> host = BenchSubject::Allocate(bytes);
-  if (host.ok()) RINGMEND_TRY(Take(gpu_.Allocate(bytes), twins_[host->get()]));
+absl::StatusOr<std::shared_ptr<void>> GpuBackend::Allocate(size_t bytes) {
+  absl::StatusOr<std::shared_ptr<void>> host = BenchBackend::Allocate(bytes);
+  if (host.ok()) RINGMEND_TRY(Take(gpu_.Allocate(bytes), device_buffers_[host->get()]));
   return host;
 }
 
-absl::Status GpuSubject::RunOnce(const BenchCall& call) {
+absl::Status GpuBackend::RunOnce(const BenchCall& call) {
   const std::pair<std::byte*, size_t> buffers[] = {
       {call.input, call.input_count * SizeOf(call.dtype)},
       {call.output, call.output_count * SizeOf(call.dtype)}};
   for (const auto& [host, size] : buffers)
-    RINGMEND_TRY(gpu_.Copy(TwinOf(host), host, size, nullptr));
+    RINGMEND_TRY(gpu_.Copy(DeviceBufferFor(host), host, size, nullptr));
   RINGMEND_TRY(Repeat(call, 1));
   for (const auto& [host, size] : buffers)
-    RINGMEND_TRY(gpu_.Copy(host, TwinOf(host), size, nullptr));
+    RINGMEND_TRY(gpu_.Copy(host, DeviceBufferFor(host), size, nullptr));
   return gpu_.Synchronize(nullptr);
 }
 
-absl::Status GpuSubject::Repeat(const BenchCall& call, int64_t times) {
-  BenchCall moved = call;
-  moved.input = TwinOf(call.input);
-  moved.output = TwinOf(call.output);
-  RINGMEND_TRY(inner_.Repeat(moved, times));
+absl::Status GpuBackend::Repeat(const BenchCall& call, int64_t times) {
+  BenchCall on_device = call;
+  on_device.input = DeviceBufferFor(call.input);
+  on_device.output = DeviceBufferFor(call.output);
+  RINGMEND_TRY(inner_.Repeat(on_device, times));
   return gpu_.Synchronize(nullptr);
 }
 

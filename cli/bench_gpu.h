@@ -1,4 +1,4 @@
-// Moves a benchmark's buffers to a GPU, for Ringmend and its peer alike.
+// Moves a benchmark's buffers to a GPU, for both Ringmend and plain NCCL.
 #pragma once
 
 #include <map>
@@ -15,26 +15,26 @@ namespace ringmend {
 absl::StatusOr<Gpu*> ChooseBenchGpu(int index);
 
 // `inner` gets calls on device memory, and must order them on the default stream.
-class GpuSubject final : public BenchSubject {
+class GpuBackend final : public BenchBackend {
  public:
-  GpuSubject(BenchSubject& inner, Gpu& gpu) : inner_(inner), gpu_(gpu) {}
+  GpuBackend(BenchBackend& inner, Gpu& gpu) : inner_(inner), gpu_(gpu) {}
 
   int index() const override { return inner_.index(); }
   int size() const override { return inner_.size(); }
-  // Host memory, which stands for as much on the GPU.
+  // Returns host memory, and allocates a device buffer of the same size to go with it.
   absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes) override;
   absl::Status RunOnce(const BenchCall& call) override;
   absl::Status Repeat(const BenchCall& call, int64_t times) override;
   absl::StatusOr<double> Max(double value) override { return inner_.Max(value); }
 
  private:
-  std::byte* TwinOf(const void* host) const {
-    return static_cast<std::byte*>(twins_.at(host).get());
+  std::byte* DeviceBufferFor(const void* host) const {
+    return static_cast<std::byte*>(device_buffers_.at(host).get());
   }
 
-  BenchSubject& inner_;
+  BenchBackend& inner_;
   Gpu& gpu_;
-  std::map<const void*, Gpu::Handle> twins_;
+  std::map<const void*, Gpu::Handle> device_buffers_;
 };
 
 }  // namespace ringmend

@@ -17,7 +17,7 @@ int64_t ValueAt(size_t position, int rank, int ranks, DType dtype, ReduceOp op) 
   uint64_t mixed = (position % kPeriod + 1 + kPeriod * rank) * 0x9e3779b97f4a7c15;
   mixed = (mixed ^ (mixed >> 29)) * 0xbf58476d1ce4e5b9;
   const auto value = static_cast<int64_t>(mixed >> (dtype == DType::kBool ? 63 : 60));
-  // One factor alone differs from 1, or the product of many ranks would overflow.
+  // Only one rank's factor differs from 1, so that a product over many ranks cannot overflow.
   const bool neutral =
       op == ReduceOp::kProd && static_cast<int>(position % kPeriod) % ranks != rank;
   return neutral ? 1 : value;
@@ -42,7 +42,7 @@ int64_t Apply(ReduceOp op, int64_t a, int64_t b) {
   }
 }
 
-// Writes value / divisor over a zeroed element, whose imaginary part so stays zero.
+// Writes value / divisor into a zeroed element. A complex element keeps its zero imaginary part.
 void Encode(int64_t value, int divisor, DType dtype, std::byte* element) {
   const double wide = static_cast<double>(value) / divisor;
   const auto single = static_cast<float>(wide);
@@ -69,27 +69,23 @@ void Encode(int64_t value, int divisor, DType dtype, std::byte* element) {
 
 }  // namespace
 
-Pattern::Pattern(DType dtype)
-    : element_size_(SizeOf(dtype)), periods_(2 * kPeriod * element_size_) {}
+Pattern::Pattern(int first, int count, int ranks, DType dtype, ReduceOp op)
+    : element_size_(SizeOf(dtype)), periods_(2 * kPeriod * element_size_) {
+  for (size_t i = 0; i < 2 * kPeriod; ++i) {
+    int64_t value = ValueAt(i, first, ranks, dtype, op);
+    for (int rank = first + 1; rank < first + count; ++rank) {
+      value = Apply(op, value, ValueAt(i, rank, ranks, dtype, op));
+    }
+    Encode(value, op == ReduceOp::kAvg ? count : 1, dtype, &periods_[i * element_size_]);
+  }
+}
 
 Pattern Pattern::InputOf(int rank, int ranks, DType dtype, ReduceOp op) {
-  Pattern pattern(dtype);
-  for (size_t i = 0; i < 2 * kPeriod; ++i) {
-    Encode(ValueAt(i, rank, ranks, dtype, op), 1, dtype, &pattern.periods_[i * SizeOf(dtype)]);
-  }
-  return pattern;
+  return {rank, 1, ranks, dtype, op};
 }
 
 Pattern Pattern::Reduced(int ranks, DType dtype, ReduceOp op) {
-  Pattern pattern(dtype);
-  for (size_t i = 0; i < 2 * kPeriod; ++i) {
-    int64_t value = ValueAt(i, 0, ranks, dtype, op);
-    for (int rank = 1; rank < ranks; ++rank) {
-      value = Apply(op, value, ValueAt(i, rank, ranks, dtype, op));
-    }
-    Encode(value, op == ReduceOp::kAvg ? ranks : 1, dtype, &pattern.periods_[i * SizeOf(dtype)]);
-  }
-  return pattern;
+  return {0, ranks, ranks, dtype, op};
 }
 
 void Pattern::Write(std::byte* data, size_t count) const {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,44 +23,32 @@ namespace {
 
 constexpr size_t kPageSize = 4096;
 constexpr double kMaxSecondsPerRow = 3600;
-constexpr double kSettleSeconds = 0.1;
+constexpr double kWarmUpSeconds = 0.1;
 
 double SecondsSince(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-struct Kind {
-  const char* name;
-  BenchCollective collective;
-  bool reduces = false;
-  bool rooted = false;
-  bool input_has_parts = false;
-  bool output_has_parts = false;
-};
+constexpr Verb kCollectives[] = {Verb::kAllReduce, Verb::kAllGather, Verb::kReduceScatter,
+                                 Verb::kBroadcast, Verb::kReduce,    Verb::kAllToAll};
 
-constexpr Kind kKinds[] = {
-    {"all-reduce", BenchCollective::kAllReduce, true},
-    {"all-gather", BenchCollective::kAllGather, false, false, false, true},
-    {"reduce-scatter", BenchCollective::kReduceScatter, true, false, true},
-    {"broadcast", BenchCollective::kBroadcast, false, true},
-    {"reduce", BenchCollective::kReduce, true, true},
-    {"all-to-all", BenchCollective::kAllToAll, false, false, true, true},
-};
+// The collective's name as flags and output spell it, such as "all-reduce".
+std::string DashedName(Verb verb) { return absl::StrReplaceAll(NameOf(verb), {{"_", "-"}}); }
 
 struct Row {
-  const Kind* kind;
+  Verb verb;
   DType dtype;
   ReduceOp op;
   uint64_t bytes;
 };
 
-absl::StatusOr<const Kind*> ParseKind(const std::string& name) {
-  for (const Kind& kind : kKinds) {
-    if (absl::StrReplaceAll(name, {{"_", "-"}}) == kind.name) return &kind;
+absl::StatusOr<Verb> ParseCollective(const std::string& name) {
+  for (const Verb verb : kCollectives) {
+    if (absl::StrReplaceAll(name, {{"-", "_"}}) == NameOf(verb)) return verb;
   }
-  const auto name_of = [](std::string* out, const Kind& kind) { *out += kind.name; };
+  const auto name_of = [](std::string* out, Verb verb) { *out += DashedName(verb); };
   return absl::InvalidArgumentError(absl::StrCat("unknown collective \"", name, "\"; use one of ",
-                                                 absl::StrJoin(kKinds, ", ", name_of)));
+                                                 absl::StrJoin(kCollectives, ", ", name_of)));
 }
 
 absl::StatusOr<std::vector<uint64_t>> SizesOf(const BenchOptions& options) {
@@ -103,14 +92,14 @@ absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
 
   std::vector<Row> rows;
   for (const std::string& collective : options.collectives) {
-    const absl::StatusOr<const Kind*> kind = ParseKind(collective);
-    RINGMEND_TRY(kind.status());
+    const absl::StatusOr<Verb> verb = ParseCollective(collective);
+    RINGMEND_TRY(verb.status());
     for (const std::string& type : options.dtypes) {
       const absl::StatusOr<DType> dtype = ParseDType(type);
       RINGMEND_TRY(dtype.status());
-      if ((*kind)->reduces) RINGMEND_TRY(CheckDefined(*op, *dtype));
+      if (Reduces(*verb)) RINGMEND_TRY(CheckDefined(*op, *dtype));
       for (const uint64_t bytes : *sizes) {
-        rows.push_back({*kind, *dtype, (*kind)->reduces ? *op : ReduceOp::kSum, bytes});
+        rows.push_back({*verb, *dtype, Reduces(*verb) ? *op : ReduceOp::kSum, bytes});
       }
     }
   }
@@ -119,15 +108,14 @@ absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
 
 // A size is rounded down to whole parts, of at least one element.
 BenchCall CallFor(const Row& row, size_t ranks) {
-  const Kind& kind = *row.kind;
-  const bool in_place = !kind.input_has_parts && !kind.output_has_parts;
+  const bool in_place = IsInPlace(row.verb);
   const size_t count = std::max<size_t>(row.bytes / SizeOf(row.dtype) / (in_place ? 1 : ranks), 1);
-  const size_t output_count = kind.output_has_parts ? count * ranks : count;
-  return {.collective = kind.collective,
+  const size_t output_count = row.verb == Verb::kReduceScatter ? count : count * ranks;
+  return {.collective = row.verb,
           .dtype = row.dtype,
           .op = row.op,
           .count = count,
-          .input_count = kind.input_has_parts ? count * ranks : count,
+          .input_count = in_place || row.verb == Verb::kAllGather ? count : count * ranks,
           .output_count = in_place ? 0 : output_count};
 }
 
@@ -137,19 +125,18 @@ size_t CountWrong(const BenchCall& call, int index, int ranks) {
   };
   const Pattern reduced = Pattern::Reduced(ranks, call.dtype, call.op);
   switch (call.collective) {
-    case BenchCollective::kAllReduce:
+    case Verb::kAllReduce:
       return reduced.CountWrong(call.input, call.count);
-    case BenchCollective::kBroadcast:
+    case Verb::kBroadcast:
       return input_of(0).CountWrong(call.input, call.count);
-    case BenchCollective::kReduce:
+    case Verb::kReduce:
       return (index == 0 ? reduced : input_of(index)).CountWrong(call.input, call.count);
-    case BenchCollective::kReduceScatter:
+    case Verb::kReduceScatter:
       return reduced.CountWrong(call.output, call.count, index * call.count);
-    case BenchCollective::kAllGather:
-    case BenchCollective::kAllToAll:
+    default:  // All-gather and all-to-all, whose output has a part from each rank.
       break;
   }
-  const size_t first = call.collective == BenchCollective::kAllToAll ? index * call.count : 0;
+  const size_t first = call.collective == Verb::kAllToAll ? index * call.count : 0;
   size_t wrong = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const std::byte* part = call.output + rank * call.count * SizeOf(call.dtype);
@@ -159,43 +146,42 @@ size_t CountWrong(const BenchCall& call, int index, int ranks) {
 }
 
 // Makes the call once, which also warms it up. Returns the most wrong elements on any rank.
-absl::StatusOr<double> Check(const BenchCall& call, BenchSubject& subject) {
-  Pattern::InputOf(subject.index(), subject.size(), call.dtype, call.op)
+absl::StatusOr<double> RunAndCountWrong(const BenchCall& call, BenchBackend& backend) {
+  Pattern::InputOf(backend.index(), backend.size(), call.dtype, call.op)
       .Write(call.input, call.input_count);
   std::memset(call.output, 0xff, call.output_count * SizeOf(call.dtype));
-  RINGMEND_TRY(subject.RunOnce(call));
-  return subject.Max(static_cast<double>(CountWrong(call, subject.index(), subject.size())));
+  RINGMEND_TRY(backend.RunOnce(call));
+  return backend.Max(static_cast<double>(CountWrong(call, backend.index(), backend.size())));
 }
 
-// Ranks often start on one core, and the scheduler takes a while to part them.
-absl::Status Settle(BenchSubject& subject) {
+// Ranks often start on the same core. This gives the scheduler time to move them apart.
+absl::Status WarmUp(BenchBackend& backend) {
   const auto start = std::chrono::steady_clock::now();
   absl::StatusOr<double> spent = 0;
-  while (spent.ok() && *spent < kSettleSeconds) spent = subject.Max(SecondsSince(start));
+  while (spent.ok() && *spent < kWarmUpSeconds) spent = backend.Max(SecondsSince(start));
   return spent.status();
 }
 
-// As nccl-tests defines it: what the busiest link must carry, over the size.
-double BusFactor(const Kind& kind, int ranks) {
-  if (kind.rooted) return 1;
-  return (kind.collective == BenchCollective::kAllReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
+// As nccl-tests defines it: the bytes that the busiest link must carry, divided by the size.
+double BusFactor(Verb verb, int ranks) {
+  if (HasRoot(verb)) return 1;
+  return (verb == Verb::kAllReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }
 
-std::string Heading(const Kind& kind, int ranks) {
+std::string FormatHeading(Verb verb, int ranks) {
   static constexpr char kColumns[] = "#%11s %12s %10s %6s %5s %11s %8s %8s %7s\n";
-  return absl::StrFormat("#\n# %s, ranks: %d\n", kind.name, ranks) +
+  return absl::StrFormat("#\n# %s, ranks: %d\n", DashedName(verb), ranks) +
          absl::StrFormat(kColumns, "size", "count", "type", "redop", "root", "time", "algbw",
                          "busbw", "#wrong") +
          absl::StrFormat(kColumns, "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)", "");
 }
 
-std::string Line(const Kind& kind, const BenchCall& call, int ranks, double seconds, size_t wrong,
-                 bool json) {
+std::string FormatRow(const BenchCall& call, int ranks, double seconds, size_t wrong, bool json) {
   const size_t bytes = std::max(call.input_count, call.output_count) * SizeOf(call.dtype);
-  const absl::string_view op = kind.reduces ? NameOf(call.op) : "none";
-  const int root = kind.rooted ? 0 : -1;
+  const absl::string_view op = Reduces(call.collective) ? NameOf(call.op) : "none";
+  const int root = HasRoot(call.collective) ? 0 : -1;
   const double algbw = static_cast<double>(bytes) / seconds / 1e9;
-  const double busbw = algbw * BusFactor(kind, ranks);
+  const double busbw = algbw * BusFactor(call.collective, ranks);
   if (!json) {
     return absl::StrFormat("%12d %12d %10s %6s %5d %11.2f %8.2f %8.2f %7d\n", bytes, call.count,
                            NameOf(call.dtype), op, root, seconds * 1e6, algbw, busbw, wrong);
@@ -204,12 +190,12 @@ std::string Line(const Kind& kind, const BenchCall& call, int ranks, double seco
       R"({"collective":"%s","ranks":%d,"size":%d,"count":%d,"type":"%s","redop":"%s","root":%d,)"
       R"("time_us":%g,"algbw":%g,"busbw":%g,"wrong":%d})"
       "\n",
-      kind.name, ranks, bytes, call.count, NameOf(call.dtype), op, root, seconds * 1e6, algbw,
-      busbw, wrong);
+      DashedName(call.collective), ranks, bytes, call.count, NameOf(call.dtype), op, root,
+      seconds * 1e6, algbw, busbw, wrong);
 }
 
 // The largest input or output of any row, in bytes.
-size_t Largest(const std::vector<Row>& rows, int ranks, size_t BenchCall::*count) {
+size_t LargestBufferSize(const std::vector<Row>& rows, int ranks, size_t BenchCall::*count) {
   size_t bytes = 1;
   for (const Row& row : rows) {
     bytes = std::max(bytes, CallFor(row, ranks).*count * SizeOf(row.dtype));
@@ -219,7 +205,7 @@ size_t Largest(const std::vector<Row>& rows, int ranks, size_t BenchCall::*count
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<void>> BenchSubject::Allocate(size_t bytes) {
+absl::StatusOr<std::shared_ptr<void>> BenchBackend::Allocate(size_t bytes) {
   void* memory = nullptr;
   if (posix_memalign(&memory, kPageSize, bytes) != 0) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
@@ -229,17 +215,17 @@ absl::StatusOr<std::shared_ptr<void>> BenchSubject::Allocate(size_t bytes) {
 
 absl::StatusOr<double> TimeCalls(double seconds, absl::FunctionRef<absl::Status(int64_t)> repeat,
                                  absl::FunctionRef<absl::StatusOr<double>(double)> max) {
-  constexpr int kMostBatches = 16;
+  constexpr int kMaxBatches = 16;
   std::vector<double> times;
   int64_t calls = 1;
-  // Every rank sees the same times, and so takes the same turns.
+  // Every rank sees the same times, and so runs the same batches.
   for (double spent = 0; times.empty() || spent < seconds;) {
     const auto start = std::chrono::steady_clock::now();
     RINGMEND_TRY(repeat(calls));
     const absl::StatusOr<double> took = max(SecondsSince(start));
     RINGMEND_TRY(took.status());
     spent += *took;
-    if (*took < seconds / kMostBatches) {
+    if (*took < seconds / kMaxBatches) {
       calls *= 2;
     } else {
       times.push_back(*took / static_cast<double>(calls));
@@ -253,34 +239,34 @@ std::string CheckBenchOptions(const BenchOptions& options) {
   return std::string(RowsOf(options).status().message());
 }
 
-absl::Status Sweep(const BenchOptions& options, BenchSubject& subject, std::ostream& out) {
+absl::Status Sweep(const BenchOptions& options, BenchBackend& backend, std::ostream& out) {
   const absl::StatusOr<std::vector<Row>> rows = RowsOf(options);
   RINGMEND_TRY(rows.status());
-  const int ranks = subject.size();
-  const auto input = subject.Allocate(Largest(*rows, ranks, &BenchCall::input_count));
+  const int ranks = backend.size();
+  const auto input = backend.Allocate(LargestBufferSize(*rows, ranks, &BenchCall::input_count));
   RINGMEND_TRY(input.status());
-  const auto output = subject.Allocate(Largest(*rows, ranks, &BenchCall::output_count));
+  const auto output = backend.Allocate(LargestBufferSize(*rows, ranks, &BenchCall::output_count));
   RINGMEND_TRY(output.status());
 
-  RINGMEND_TRY(Settle(subject));
+  RINGMEND_TRY(WarmUp(backend));
   int wrong_rows = 0;
-  const Kind* headed = nullptr;
+  std::optional<Verb> last_heading;
   for (const Row& row : *rows) {
     BenchCall call = CallFor(row, ranks);
     call.input = static_cast<std::byte*>(input->get());
     call.output = static_cast<std::byte*>(output->get());
-    const absl::StatusOr<double> wrong = Check(call, subject);
+    const absl::StatusOr<double> wrong = RunAndCountWrong(call, backend);
     RINGMEND_TRY(wrong.status());
     wrong_rows += *wrong > 0 ? 1 : 0;
     const absl::StatusOr<double> seconds = TimeCalls(
-        options.seconds, [&](int64_t times) { return subject.Repeat(call, times); },
-        [&](double value) { return subject.Max(value); });
+        options.seconds, [&](int64_t times) { return backend.Repeat(call, times); },
+        [&](double value) { return backend.Max(value); });
     RINGMEND_TRY(seconds.status());
 
-    if (subject.index() != 0) continue;
-    if (!options.json && headed != row.kind) out << Heading(*row.kind, ranks);
-    headed = row.kind;
-    out << Line(*row.kind, call, ranks, *seconds, static_cast<size_t>(*wrong), options.json)
+    if (backend.index() != 0) continue;
+    if (!options.json && last_heading != row.verb) out << FormatHeading(row.verb, ranks);
+    last_heading = row.verb;
+    out << FormatRow(call, ranks, *seconds, static_cast<size_t>(*wrong), options.json)
         << std::flush;
   }
   if (wrong_rows == 0) return absl::OkStatus();

@@ -1,4 +1,5 @@
-// The benchmark's method, apart from the library that it times, so that peers are timed alike.
+// The benchmark's checking and timing loop. It runs over any BenchBackend, so that Ringmend, MPI
+// and NCCL are all timed by the same code.
 #pragma once
 
 #include <cstddef>
@@ -9,22 +10,14 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "cli/bench.h"
+#include "collectives/call.h"
 #include "ringmend/tensor.h"
 
 namespace ringmend {
 
-enum class BenchCollective : uint8_t {
-  kAllReduce,
-  kBroadcast,
-  kReduce,
-  kAllGather,
-  kReduceScatter,
-  kAllToAll,
-};
-
 // The root, where there is one, is the first rank.
 struct BenchCall {
-  BenchCollective collective;
+  Verb collective;  // One of those that BenchOptions lists.
   DType dtype;
   ReduceOp op;
   size_t count;  // Of one rank's part, where a buffer has parts.
@@ -35,16 +28,16 @@ struct BenchCall {
 };
 
 // One rank of the library that is timed.
-class BenchSubject {
+class BenchBackend {
  public:
-  virtual ~BenchSubject() = default;
+  virtual ~BenchBackend() = default;
 
   virtual int index() const = 0;
   virtual int size() const = 0;
-  // Ordinary memory, unless it is overridden.
+  // By default, page-aligned heap memory.
   virtual absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes);
   virtual absl::Status Repeat(const BenchCall& call, int64_t times) = 0;
-  // The call whose result is checked, in the memory from Allocate.
+  // Makes the call whose result is checked. The result must end up in the memory from Allocate.
   virtual absl::Status RunOnce(const BenchCall& call) { return Repeat(call, 1); }
   // The largest `value` of any rank.
   virtual absl::StatusOr<double> Max(double value) = 0;
@@ -57,6 +50,6 @@ absl::StatusOr<double> TimeCalls(double seconds, absl::FunctionRef<absl::Status(
 
 // Checks and times every row that `options` ask for. The first rank prints them to `out`.
 // A wrong result is DATA_LOSS, after the last row.
-absl::Status Sweep(const BenchOptions& options, BenchSubject& subject, std::ostream& out);
+absl::Status Sweep(const BenchOptions& options, BenchBackend& backend, std::ostream& out);
 
 }  // namespace ringmend

@@ -1,4 +1,4 @@
-// The `ringmend` executable: its flags, and nothing else.
+// The `ringmend` executable: parses the command line and calls the subcommand.
 #include <CLI/CLI.hpp>
 #include <array>
 #include <csignal>
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "cli/bench.h"
 #include "cli/doctor.h"
 #include "cli/launch/launch.h"
@@ -64,15 +65,23 @@ class HelpFormatter final : public CLI::Formatter {
   }
 };
 
-// Who starts the ranks, and so who says which rank is which.
-enum class Placement : uint8_t { kByUser, kByLauncher };
+bool IsAnySetting(const SettingSpec& /*spec*/) { return true; }
 
-void AddSettings(CLI::App& command, Placement placement, SettingTexts& texts) {
+// The launcher itself chooses the peers and whatever differs between ranks.
+bool IsLaunchSetting(const SettingSpec& spec) { return !spec.per_rank && spec.name != "peers"; }
+
+// `ringmend status` only has to find a worker and authenticate to it.
+bool IsStatusSetting(const SettingSpec& spec) {
+  return spec.name == "peers" || spec.name == "cluster" || spec.name == "token-file" ||
+         absl::StartsWith(spec.name, "tls-");
+}
+
+// Adds a flag for each setting that `applies` to the command.
+void AddSettings(CLI::App& command, bool (*applies)(const SettingSpec&), SettingTexts& texts) {
   for (const SettingSpec& spec : SettingSpecs()) {
     const std::string name(spec.name);
-    // Every user of a host can read a command line.
-    if (name == "token") continue;
-    if (placement == Placement::kByLauncher && (spec.per_rank || name == "peers")) continue;
+    // The token has no flag, because every user of a host can read a command line.
+    if (name == "token" || !applies(spec)) continue;
     std::string help(spec.help);
     CLI::Option* option = nullptr;
     if (spec.value_name.empty()) {
@@ -106,7 +115,7 @@ CLI::Option* AddLaunchOptions(CLI::App& command, LaunchOptions& options) {
   together[2]->needs(together[0]);
   command.add_flag("--embedded", options.embedded,
                    "Host each worker in its trainer's process, and start no daemons");
-  AddSettings(command, Placement::kByLauncher, options.settings);
+  AddSettings(command, IsLaunchSetting, options.settings);
   return ranks;
 }
 
@@ -147,33 +156,11 @@ void AddStatusOptions(CLI::App& command, StatusOptions& options) {
       ->type_name("FILE")
       ->excludes(json)
       ->excludes(watch);
-  for (const SettingSpec& spec : SettingSpecs()) {
-    const std::string name(spec.name);
-    if (name != "peers" && name != "cluster" && name != "token-file" && !name.starts_with("tls-"))
-      continue;
-    command
-        .add_option_function<std::string>(
-            "--" + name,
-            [&options, name](const std::string& text) { options.settings[name] = text; },
-            std::string(spec.help))
-        ->type_name(std::string(spec.value_name))
-        ->group("Settings");
-  }
-}
-
-int Complain(const char* command, absl::string_view message, int exit_code) {
-  std::cerr << "ringmend " + std::string(command) + ": " + std::string(message) + "\n";
-  return exit_code;
-}
-
-int ExitCodeOf(const char* command, const absl::Status& status) {
-  if (status.ok()) return EXIT_SUCCESS;
-  return Complain(command, status.message(),
-                  absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE);
+  AddSettings(command, IsStatusSetting, options.settings);
 }
 
 int Worker(const SettingTexts& texts, const std::string& socket) {
-  // Before ResolveSettings starts threads, which inherit this.
+  // Block the stop signals before ResolveSettings starts threads, which inherit the signal mask.
   sigset_t stops;
   sigemptyset(&stops);
   for (const int signal : {SIGINT, SIGTERM}) sigaddset(&stops, signal);
@@ -182,14 +169,15 @@ int Worker(const SettingTexts& texts, const std::string& socket) {
   const absl::StatusOr<Settings> settings = ResolveSettings(texts);
   SetInterruptPoll(nullptr);
 
-  return ExitCodeOf("worker", settings.ok() ? RunDaemon(*settings, socket) : settings.status());
+  return ReportStatus("worker", settings.ok() ? RunDaemon(*settings, socket) : settings.status());
 }
 
-// Outside a job it starts one, whose ranks run the same command line.
+// Inside a job, runs one rank of the benchmark. Otherwise launches a job whose ranks each run this
+// same command line.
 int Bench(const BenchOptions& options, LaunchOptions launch, bool ranks_given,
           std::vector<std::string> arguments) {
   if (const std::string problem = CheckBenchOptions(options); !problem.empty()) {
-    return Complain("bench", problem, kUsageExitCode);
+    return ReportStatus("bench", absl::InvalidArgumentError(problem));
   }
   const absl::StatusOr<Place> place = FindPlace(WithEnvironment({}));
   if (std::getenv("RINGMEND_RANK") != nullptr || std::getenv("RINGMEND_WORKER") != nullptr ||
@@ -197,7 +185,7 @@ int Bench(const BenchOptions& options, LaunchOptions launch, bool ranks_given,
     for (const auto& [name, text] : launch.settings) {
       setenv(VariableOf(name).c_str(), text.c_str(), /*overwrite=*/1);
     }
-    return RunBench(options);
+    return ReportStatus("bench", RunBench(options));
   }
   launch.command = std::move(arguments);
   launch.command[0] = OwnExecutable();
@@ -227,15 +215,15 @@ int Main(int argc, char** argv) {
   CLI::App* worker = app.add_subcommand("worker", "Serve one rank of a job as a daemon");
   worker->add_option("--socket", socket, "Unix socket for the trainer; @NAME leaves no file")
       ->type_name("PATH");
-  AddSettings(*worker->footer(Footer(kWorkerExamples)), Placement::kByUser, settings);
+  AddSettings(*worker->footer(Footer(kWorkerExamples)), IsAnySetting, settings);
 
   CLI::App* doctor = app.add_subcommand("doctor", "Check this host and its peers before a job");
-  AddSettings(*doctor->footer(Footer(kDoctorExamples)), Placement::kByUser, settings);
+  AddSettings(*doctor->footer(Footer(kDoctorExamples)), IsAnySetting, settings);
 
-  StatusOptions question;
+  StatusOptions status_options;
   CLI::App* status =
       app.add_subcommand("status", "Show a job's members, and who is waiting for whom");
-  AddStatusOptions(*status->footer(Footer(kStatusExamples)), question);
+  AddStatusOptions(*status->footer(Footer(kStatusExamples)), status_options);
 
   BenchOptions benchmark;
   LaunchOptions bench_job{.ranks = 2};
@@ -255,14 +243,16 @@ int Main(int argc, char** argv) {
 
   if (*run) {
     if (!job.command.empty() || arguments.end() - dashes < 2) {
-      return Complain("run", "give the command after --, as in: ringmend run -n 2 -- ./trainer",
-                      kUsageExitCode);
+      return ReportStatus("run",
+                          absl::InvalidArgumentError(
+                              "give the command after --, as in: ringmend run -n 2 -- ./trainer"));
     }
     job.command.assign(dashes + 1, arguments.end());
     return Launch(job);
   }
   if (*worker && dashes == arguments.end()) return Worker(settings, socket);
-  if (*status && dashes == arguments.end()) return ExitCodeOf("status", ShowStatus(question));
+  if (*status && dashes == arguments.end())
+    return ReportStatus("status", ShowStatus(status_options));
   if (*doctor && dashes == arguments.end()) return RunDoctor(settings);
   if (*bench && dashes == arguments.end())
     return Bench(benchmark, bench_job, bench->count("-n") > 0, arguments);

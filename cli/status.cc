@@ -28,10 +28,10 @@ using Stub = v1::Inspection::Stub;
 using Member = v1::StatusResponse::Member;
 using Group = v1::StatusResponse::Group;
 
-// The worker itself waits a second for its peers.
-constexpr absl::Duration kAnswerLimit = absl::Seconds(5);
+// Longer than the second for which the worker waits for its peers before it answers.
+constexpr absl::Duration kRpcTimeout = absl::Seconds(5);
 constexpr absl::Duration kWatchInterval = absl::Seconds(1);
-constexpr size_t kMostPeersTried = 4;
+constexpr size_t kMaxPeersTried = 4;
 
 std::vector<int> Ranks(const google::protobuf::RepeatedField<int32_t>& field) {
   return {field.begin(), field.end()};
@@ -66,21 +66,23 @@ std::string AsJson(const v1::StatusResponse& status) {
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
-// Draws a status for people. Text that comes from the worker cannot steer their terminal.
-class Page {
+// Formats a status as a table. Control characters in the worker's text are replaced, so that it
+// cannot send escape sequences to the terminal.
+class StatusFormatter {
  public:
-  explicit Page(bool colour) : colour_(colour) {}
+  explicit StatusFormatter(bool colour) : colour_(colour) {}
 
-  std::string Draw(const v1::StatusResponse& status) const {
+  std::string Format(const v1::StatusResponse& status) const {
     std::string text =
         absl::StrFormat("rank %d is %s, in epoch %d (Ringmend %s)\n", status.rank(),
-                        Plain(status.state()), status.epoch(), Plain(status.release()));
-    if (!status.failure().empty()) text += Paint(kRed, Plain(status.failure())) + "\n";
+                        Printable(status.state()), status.epoch(), Printable(status.release()));
+    if (!status.failure().empty()) text += Colourize(kRed, Printable(status.failure())) + "\n";
     size_t width = absl::string_view("ADDRESS").size();
-    for (const Member& member : status.members()) width = std::max(width, Place(member).size());
+    for (const Member& member : status.members())
+      width = std::max(width, AddressAndTask(member).size());
     absl::StrAppendFormat(&text, "\nRANK  %-*s  HEALTH    ROUND TRIP  LINK\n", width, "ADDRESS");
-    for (const Member& member : status.members()) text += Row(member, width);
-    for (const Group& group : status.groups()) text += Describe(group);
+    for (const Member& member : status.members()) text += FormatMember(member, width);
+    for (const Group& group : status.groups()) text += FormatGroup(group);
     return text;
   }
 
@@ -89,45 +91,46 @@ class Page {
   static constexpr int kGreen = 32;
   static constexpr int kYellow = 33;
 
-  static std::string Plain(std::string text) {
+  static std::string Printable(std::string text) {
     std::ranges::replace_if(text, absl::ascii_iscntrl, '?');
     return text;
   }
 
-  static std::string Place(const Member& member) {
-    return Plain(member.task().empty() ? member.address() : member.address() + " " + member.task());
+  static std::string AddressAndTask(const Member& member) {
+    return Printable(member.task().empty() ? member.address()
+                                           : member.address() + " " + member.task());
   }
 
-  std::string Paint(int colour, const std::string& text) const {
+  std::string Colourize(int colour, const std::string& text) const {
     return colour_ ? absl::StrFormat("\x1b[%dm%s\x1b[0m", colour, text) : text;
   }
 
-  std::string Row(const Member& member, size_t width) const {
+  std::string FormatMember(const Member& member, size_t width) const {
     const std::string& health = member.health();
     const int colour = health == "lost"                           ? kRed
                        : health == "silent" || health == "absent" ? kYellow
                                                                   : kGreen;
-    const std::string row =
-        absl::StrFormat("%4d  %-*s  %s  %10s  %-4s  %s", member.rank(), width, Place(member),
-                        Paint(colour, absl::StrFormat("%-8s", Plain(health))),
-                        member.has_round_trip_seconds()
-                            ? absl::StrFormat("%.2f ms", member.round_trip_seconds() * 1e3)
-                            : "-",
-                        member.link().empty() ? "-" : Plain(member.link()), Plain(member.note()));
+    const std::string row = absl::StrFormat(
+        "%4d  %-*s  %s  %10s  %-4s  %s", member.rank(), width, AddressAndTask(member),
+        Colourize(colour, absl::StrFormat("%-8s", Printable(health))),
+        member.has_round_trip_seconds()
+            ? absl::StrFormat("%.2f ms", member.round_trip_seconds() * 1e3)
+            : "-",
+        member.link().empty() ? "-" : Printable(member.link()), Printable(member.note()));
     return absl::StrCat(absl::StripTrailingAsciiWhitespace(row), "\n");
   }
 
-  std::string Describe(const Group& group) const {
+  std::string FormatGroup(const Group& group) const {
     std::string text = absl::StrFormat("\ngroup %x, of %s: completed call %d\n", group.id(),
                                        NameRanks(Ranks(group.members())), group.completed());
-    if (!group.pending().empty()) text += "  pending: " + Plain(group.pending()) + "\n";
+    if (!group.pending().empty()) text += "  pending: " + Printable(group.pending()) + "\n";
     if (!group.late().empty()) {
-      text += Paint(kYellow, absl::StrCat("  late for call ", group.latest(), ": ",
-                                          NameRanks(Ranks(group.late())))) +
+      text += Colourize(kYellow, absl::StrCat("  late for call ", group.latest(), ": ",
+                                              NameRanks(Ranks(group.late())))) +
               "\n";
     }
     if (!group.unanswered().empty()) {
-      text += Paint(kYellow, "  no answer: " + NameRanks(Ranks(group.unanswered()))) + "\n";
+      text += Colourize(kYellow, "  no answer: " + NameRanks(Ranks(group.unanswered()))) + "\n";
     }
     return text;
   }
@@ -135,8 +138,8 @@ class Page {
   const bool colour_;
 };
 
-absl::StatusOr<std::vector<std::string>> Candidates(const std::string& address,
-                                                    const SettingTexts& texts) {
+absl::StatusOr<std::vector<std::string>> AddressesToTry(const std::string& address,
+                                                        const SettingTexts& texts) {
   if (!address.empty()) {
     const absl::StatusOr<Address> parsed = ParseAddress(address);
     if (!parsed.ok()) return parsed.status();
@@ -147,20 +150,22 @@ absl::StatusOr<std::vector<std::string>> Candidates(const std::string& address,
   if (place->peers.empty()) {
     return absl::InvalidArgumentError("give a worker's HOST:PORT, or --peers or --cluster");
   }
-  place->peers.resize(std::min(place->peers.size(), kMostPeersTried));
+  place->peers.resize(std::min(place->peers.size(), kMaxPeersTried));
   return place->peers;
 }
 
-// Asks each of `addresses` until one answers, which then comes first.
+// Calls `method` on each of `addresses` until one answers. That one is moved to the front, so that
+// --watch tries it first the next time.
 template <typename Request, typename Response>
-absl::Status Ask(const Settings& settings, std::vector<std::string>& addresses,
-                 grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
-                 Response& response) {
+absl::Status CallFirstReachable(const Settings& settings, std::vector<std::string>& addresses,
+                                grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                Response& response) {
   std::string problems;
   for (std::string& address : addresses) {
     grpc::ClientContext context;
     Sign(settings, context);
-    context.set_deadline(absl::ToChronoTime(absl::Now() + kAnswerLimit));
+    context.set_deadline(absl::ToChronoTime(absl::Now() + kRpcTimeout));
     Stub stub(MakeChannel(settings, address));
     const grpc::Status status = (stub.*method)(&context, {}, &response);
     if (status.ok()) {
@@ -178,7 +183,7 @@ absl::Status Ask(const Settings& settings, std::vector<std::string>& addresses,
 absl::Status SaveTrace(const Settings& settings, std::vector<std::string>& addresses,
                        const std::string& path) {
   v1::TraceResponse trace;
-  RINGMEND_TRY(Ask(settings, addresses, &Stub::Trace, trace));
+  RINGMEND_TRY(CallFirstReachable(settings, addresses, &Stub::Trace, trace));
   std::ofstream file(path);
   file << trace.json() << std::flush;
   return file ? absl::OkStatus() : absl::ErrnoToStatus(errno, "cannot write " + path);
@@ -190,17 +195,17 @@ absl::Status ShowStatus(const StatusOptions& options) {
   const SettingTexts texts = WithEnvironment(options.settings);
   const absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
   if (!settings.ok()) return settings.status();
-  absl::StatusOr<std::vector<std::string>> addresses = Candidates(options.address, texts);
+  absl::StatusOr<std::vector<std::string>> addresses = AddressesToTry(options.address, texts);
   if (!addresses.ok()) return addresses.status();
   if (!options.trace.empty()) return SaveTrace(*settings, *addresses, options.trace);
 
   const bool is_terminal = isatty(STDOUT_FILENO) != 0;
-  const Page page(is_terminal && std::getenv("NO_COLOR") == nullptr);
+  const StatusFormatter formatter(is_terminal && std::getenv("NO_COLOR") == nullptr);
   for (;; absl::SleepFor(kWatchInterval)) {
     v1::StatusResponse status;
-    RINGMEND_TRY(Ask(*settings, *addresses, &Stub::Status, status));
+    RINGMEND_TRY(CallFirstReachable(*settings, *addresses, &Stub::Status, status));
     if (options.watch && !options.json) std::cout << (is_terminal ? "\x1b[H\x1b[2J" : "\n");
-    std::cout << (options.json ? AsJson(status) : page.Draw(status)) << std::flush;
+    std::cout << (options.json ? AsJson(status) : formatter.Format(status)) << std::flush;
     if (!options.watch || !std::cout) return absl::OkStatus();
   }
 }

@@ -1,4 +1,4 @@
-// `ringmend status`: asks one worker how its job is doing.
+// `ringmend status`: prints one worker's view of its job.
 #pragma once
 
 #include <string>
@@ -11,11 +11,11 @@ struct StatusOptions {
   std::string address;  // If empty, the first of the job's peers that answers.
   bool json = false;
   bool watch = false;
-  std::string trace;  // The file that gets the worker's recent calls, in place of a status.
+  std::string trace;  // If set, save the worker's recent calls to this file and print nothing.
   SettingTexts settings;
 };
 
-// INVALID_ARGUMENT is about the options. With `watch`, it returns only on an error.
+// INVALID_ARGUMENT means a bad option. With `watch`, it returns only on an error.
 absl::Status ShowStatus(const StatusOptions& options);
 
 }  // namespace ringmend

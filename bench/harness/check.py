@@ -1,4 +1,4 @@
-"""Measures what a job needs besides speed. A wrong sum or a wrong culprit fails any check."""
+"""Measures failure detection, memory and scale. A wrong sum or a wrongly named rank is an error."""
 
 import argparse
 import os
@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
-from harness.recovery import check_sync, check_training
 from harness.network import check_network
-from harness.processes import PATIENCE, BenchError, Processes
+from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
+from harness.recovery import check_sync, check_training
 from harness.text import (
     GIB,
     KIB,
@@ -34,15 +34,15 @@ HOSTINGS = {"embedded": False, "daemons": True}
 def check_failure(kills: int, freezes: int, on_failure: str) -> None:
     """Time from a signal, amid 1 MiB all-reduces, until the last of 3 survivors names the rank."""
     rows = []
-    moments = random.Random(0)
+    delays = random.Random(0)
     for sent, trials in ((signal.SIGKILL, kills), (signal.SIGSTOP, freezes)):
         for target in ("embedded trainer", "daemon", "trainer of a daemon"):
             times = []
             for trial in range(trials):
                 daemons = [target != "embedded trainer"] * 4
                 with joined_job(daemons, {"RINGMEND_ON_FAILURE": on_failure}) as ranks:
-                    start_reducing(ranks, PATIENCE, MIB)
-                    time.sleep(moments.uniform(0.05, 0.3))  # Anywhere between two probes.
+                    start_reducing(ranks, TIMEOUT_SECONDS, MIB)
+                    time.sleep(delays.uniform(0.05, 0.3))  # Anywhere between two probes.
                     victim = ranks[trial % len(ranks)]
                     process = victim.worker if target == "daemon" else victim.trainer
                     times.append(time_loss(ranks, victim, process, sent) * 1e3)
@@ -128,7 +128,7 @@ def scale_column(workers: int, transport: str) -> dict[str, str]:
             "Resident memory (MiB)": [round(each.rss / MIB) for each in memory],
             "Of that, private (MiB)": [round(each.uss / MIB) for each in memory],
         }
-        start_reducing(ranks, PATIENCE, 4 * KIB)
+        start_reducing(ranks, TIMEOUT_SECONDS, 4 * KIB)
         victim = ranks[workers // 2]
         detection = time_loss(ranks, victim, victim.worker, signal.SIGKILL)
     return {

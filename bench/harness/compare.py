@@ -1,4 +1,4 @@
-"""Times Ringmend beside Open MPI and Gloo, taking turns within one run."""
+"""Times Ringmend beside Open MPI and Gloo, alternating between them in one run."""
 
 import argparse
 import json
@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from harness.contestants import DDP, ENTRIES, GPU_ENTRIES, Cell, Sweep
+from harness.implementations import ENTRIES, GPU_ENTRIES
 from harness.processes import BIN, BenchError
 from harness.report import Sample, plot, print_tables, tabulate
+from harness.sweep import DDP, Cell, Sweep
 from harness.text import KIB, MIB, parse_count, parse_size
 
 T = TypeVar("T")
@@ -27,9 +28,9 @@ class Part:
     seconds: float = 0.04
 
 
-EVERYONE = list(dict.fromkeys(entry.contestant for entry in ENTRIES))
-ON_GPU = [entry.contestant for entry in GPU_ENTRIES]
-LIMITS = ["pass", "copy", "socket"]
+ON_HOST = list(dict.fromkeys(entry.implementation for entry in ENTRIES))
+ON_GPU = [entry.implementation for entry in GPU_ENTRIES]
+LOWER_BOUNDS = ["pass", "copy", "socket"]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
 COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast"]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
@@ -39,9 +40,9 @@ FEW_SIZES = [KIB, MIB, 25 * MIB]
 
 # A virtual machine's speed can change from second to second, so rounds are many and short.
 PARTS = {
-    "two-ranks": Part([2], EVERYONE, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.02),
+    "two-ranks": Part([2], ON_HOST, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.02),
     "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"], rounds=5),
-    "large": Part([2, 4, 8], [*MAIN, *LIMITS], LARGE_SIZES, ["all-reduce"], ["float32"]),
+    "large": Part([2, 4, 8], [*MAIN, *LOWER_BOUNDS], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
     "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
     "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),
@@ -83,26 +84,26 @@ def parse_arguments() -> argparse.Namespace:
     add("--load", type=Path, metavar="FILE", help="report saved samples, and time nothing")
     add("--plot", type=Path, metavar="FILE", help="where to draw (default: build/compare.png)")
     add = parser.add_argument_group("in place of each part's own choice").add_argument
-    everyone = EVERYONE + ON_GPU
-    add("--only", type=list_of(one_of(everyone)), metavar="LIST", help=", ".join(everyone))
+    known = ON_HOST + ON_GPU
+    add("--only", type=list_of(one_of(known)), metavar="LIST", help=", ".join(known))
     add("--ranks", type=list_of(parse_count), metavar="LIST", help="such as 2,4")
     add("--sizes", type=list_of(parse_size), metavar="LIST", help="such as 8,1M,25M")
     for flag, names in (("--collectives", COLLECTIVES), ("--dtypes", DTYPES)):
         add(flag, type=list_of(one_of(names)), metavar="LIST", help=", ".join(names))
-    add("--rounds", type=parse_count, help="turns that each contestant gets")
+    add("--rounds", type=parse_count, help="how many times each implementation is run")
     add("--seconds", type=float, help="time spent on a cell in each round")
     return parser.parse_args()
 
 
 def measure(name: str, part: Part) -> Iterator[Sample]:
-    entries = [entry for entry in ENTRIES + GPU_ENTRIES if entry.contestant in part.only]
+    entries = [entry for entry in ENTRIES + GPU_ENTRIES if entry.implementation in part.only]
     for ranks in part.ranks:
         sweep = Sweep(ranks, part.collectives, part.dtypes, part.sizes, part.seconds)
         for turn in range(part.rounds):
             print(f"{name}, {ranks} ranks: round {turn + 1} of {part.rounds}", file=sys.stderr)
             for entry in entries[:: -1 if turn % 2 else 1]:
                 for cell, time_us in entry.run(sweep).items():
-                    yield Sample(name, entry.contestant, entry.settings, cell, time_us)
+                    yield Sample(name, entry.implementation, entry.settings, cell, time_us)
 
 
 def collect(arguments: argparse.Namespace) -> list[Sample]:
@@ -127,7 +128,7 @@ def main() -> None:
     try:
         tables = tabulate(collect(arguments))
         if not tables:
-            raise BenchError("none of those contestants runs any of those cells")
+            raise BenchError("none of those implementations runs any of those cells")
         print_tables(tables)
         if arguments.plot or not arguments.parts:
             path = arguments.plot or BIN.parent / "compare.png"

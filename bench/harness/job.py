@@ -1,4 +1,4 @@
-"""A job of bench_rank processes that a check commands and watches."""
+"""A job of bench_rank processes that bench/check drives through their standard input and output."""
 
 import json
 import select
@@ -12,13 +12,13 @@ from dataclasses import dataclass
 
 import psutil
 
-from harness.processes import BIN, PATIENCE, BenchError, Process, Processes
+from harness.processes import BIN, TIMEOUT_SECONDS, BenchError, Process, Processes
 
 
 @dataclass(frozen=True)
 class Event:
     event: str
-    time: float  # As time.monotonic() tells it.
+    time: float  # On the clock of time.monotonic().
     calls: int
     lost: list[int]
 
@@ -40,7 +40,9 @@ class Rank:
         """Waits for the next event, which must be of that name."""
         output = self.trainer.stdout
         assert output is not None
-        if not select.select([output], [], [], PATIENCE)[0] or not (line := output.readline()):
+        if not select.select([output], [], [], TIMEOUT_SECONDS)[0] or not (
+            line := output.readline()
+        ):
             raise BenchError(f'rank {self.number} never reported "{name}"')
         event = Event(**json.loads(line))
         if event.event != name:
@@ -77,7 +79,7 @@ def time_loss(ranks: list[Rank], victim: Rank, process: Process, signal: int) ->
 
 @contextmanager
 def joined_job(daemons: list[bool], settings: Mapping[str, str] = {}) -> Iterator[list[Rank]]:
-    """A rank for each of `daemons`, which says whether it has one. Logs are shown on a failure."""
+    """Starts a job in which rank i has a daemon if `daemons[i]`. Prints its logs on a failure."""
     with tempfile.TemporaryFile("a+") as log, Processes() as job:
         ranks = []
         for number, placement in enumerate(job.plan_job(len(daemons))):

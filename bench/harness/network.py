@@ -1,10 +1,9 @@
 """All-reduce between network namespaces whose links are limited to 1 Gbit/s."""
 
-import json
 import subprocess
 import sys
 
-from harness.processes import PATIENCE, RINGMEND, BenchError, Processes, job_variables
+from harness.processes import RINGMEND, BenchError, Processes
 from harness.text import MIB, format_size, print_table
 
 RATE = 10**9  # Bits per second, each way.
@@ -37,21 +36,14 @@ def make_hosts(hosts: int) -> None:
 
 def bus_bandwidth(ranks: int, transport: str, seconds: float) -> float:
     """In bits per second. A rank that is falsely lost fails the run."""
-    peers = ",".join(f"{address_of(host)}:7400" for host in range(ranks))
+    peers = [f"{address_of(host)}:7400" for host in range(ranks)]
     flags = f"--json --transport {transport} --sizes {SIZE} --seconds {seconds}".split()
+    commands = [
+        ["ip", "netns", "exec", f"host{n}", RINGMEND, "bench", *flags] for n in range(ranks)
+    ]
     with Processes() as job:
-        processes = [
-            job.start(
-                ["ip", "netns", "exec", f"host{rank}", RINGMEND, "bench", *flags],
-                variables,
-                stdout=subprocess.PIPE,
-            )
-            for rank, variables in enumerate(job_variables(ranks, peers))
-        ]
-        output = processes[0].communicate(timeout=PATIENCE)[0]
-        if any(process.wait(PATIENCE) != 0 for process in processes):
-            raise BenchError(f"{ranks} ranks over {transport} failed")
-    return float(json.loads(output)["busbw"]) * 8e9
+        (row,) = job.run_ranks(list(zip(commands, job.plan_job(ranks, peers), strict=True)))
+    return float(row["busbw"]) * 8e9
 
 
 def check_network(seconds: float) -> None:

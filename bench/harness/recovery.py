@@ -25,7 +25,7 @@ RANKS = 4
 class Training:
     losses: dict[int, float] = field(default_factory=dict)  # By step.
     kills: list[int] = field(default_factory=list)  # The last step reported before each.
-    endings: list[tuple[str, str]] = field(default_factory=list)  # Accuracy, and hash of weights.
+    results: list[tuple[str, str]] = field(default_factory=list)  # Accuracy, and hash of weights.
     seconds: float = 0
 
 
@@ -44,7 +44,7 @@ def train(steps: int, kill_every: float) -> Training:
             if found := re.match(r"\[(\d+)\] process (\d+)", line):
                 pids[int(found[1])] = int(found[2])
             elif found := re.search(r"test accuracy (\S+)  weights (\w+)", line):
-                training.endings.append((found[1], found[2]))
+                training.results.append((found[1], found[2]))
             elif found := re.search(r"step (\d+)  loss (\S+)  ranks (\d+)", line):
                 step, start = int(found[1]), start or time.monotonic()
                 training.losses[step] = float(found[2])
@@ -53,8 +53,10 @@ def train(steps: int, kill_every: float) -> Training:
                 if due and int(found[3]) == RANKS and step < 0.9 * steps:
                     os.kill(pids[next(victims)], signal.SIGKILL)
                     training.kills.append(step)
-        if launcher.wait() != 0 or len(set(training.endings)) != 1:
-            raise BenchError("the job failed, or its ranks ended apart:\n" + "".join(log))
+        if launcher.wait() != 0 or len(set(training.results)) != 1:
+            raise BenchError(
+                "the job failed, or its ranks ended with different weights:\n" + "".join(log)
+            )
     return training
 
 
@@ -65,7 +67,7 @@ def check_training(steps: int, interval: int, plot: Path | None) -> None:
         f"A kill every {interval} s": train(steps, interval),
     }
     rows = [
-        [name, len(run.kills), f"{run.seconds:.0f}", run.endings[0][0], len(run.endings)]
+        [name, len(run.kills), f"{run.seconds:.0f}", run.results[0][0], len(run.results)]
         for name, run in runs.items()
     ]
     print_table(["Run", "Kills", "Seconds", "Test accuracy", "Ranks with the same weights"], rows)

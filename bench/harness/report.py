@@ -2,40 +2,76 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.contestants import DDP, RIVALS, TITLES, Cell
 from harness.processes import BenchError
+from harness.sweep import DDP, Cell
 from harness.text import format_number, format_size, print_table
+
+
+@dataclass(frozen=True)
+class Row:
+    """How one implementation is shown."""
+
+    title: str
+    baselines: Sequence[str] = ()  # The rows that get a speed ratio against this one.
+    colour: str | None = None  # Rows without one are left out of the plot.
+    line: str = "-"
+
+
+# In the order of a table's rows.
+ROWS = {
+    "shm": Row("`shm`", ["mpi-shm", "mpi-shm-default", "gloo"], colour="#0072b2"),
+    "shm-shared": Row("`shm`, shared buffers", ["mpi-shm", "mpi-shm-default"], colour="#56b4e9"),
+    "continue": Row("`shm`, `continue`", ["gloo"]),
+    "daemon": Row("Daemons", ["mpi-shm", "mpi-shm-default"]),
+    "daemon-shared": Row("Daemons, shared buffers", ["gloo"]),
+    "tcp": Row("`tcp`", ["mpi-tcp", "mpi-tcp-default", "gloo"], colour="#d55e00"),
+    "grpc": Row("`grpc`", ["mpi-tcp", "gloo"], colour="#e69f00"),
+    "torch": Row("PyTorch backend", ["gloo"]),
+    "torch-daemon": Row("PyTorch backend, daemons", ["gloo"]),
+    "mpi-shm": Row("Open MPI shm, best", colour="#0072b2", line="--"),
+    "mpi-shm-default": Row("Open MPI shm, default"),
+    "mpi-tcp": Row("Open MPI TCP, best", colour="#d55e00", line="--"),
+    "mpi-tcp-default": Row("Open MPI TCP, default"),
+    "gloo": Row("Gloo", colour="#009e73", line="--"),
+    "pass": Row("Pass over the tensor"),
+    "copy": Row("Memory copy", colour="#000000", line=":"),
+    "socket": Row("Bare socket", colour="#888888", line=":"),
+    "cuda": Row("CUDA tensors", ["nccl"]),
+    "cuda-daemon": Row("CUDA tensors, daemons", ["nccl"]),
+    "nccl": Row("Plain NCCL"),
+}
+TITLES = {name: row.title for name, row in ROWS.items()}
 
 
 @dataclass(frozen=True)
 class Sample:
     part: str
-    contestant: str
+    contestant: str  # The implementation. Files from --save use this key.
     settings: str
     cell: Cell
     time_us: float
 
 
-Table = dict[str, dict[int, float]]  # Microseconds, by contestant and size.
+Table = dict[str, dict[int, float]]  # Microseconds, by implementation and size.
 Tables = dict[tuple[str, int, str, str], Table]  # By part, ranks, collective and dtype.
 
 
 def tabulate(samples: Iterable[Sample]) -> Tables:
-    """The median over the rounds, with the settings that make it least."""
+    """For each cell, the median over the rounds under the fastest settings."""
     rounds = defaultdict(list)
     for sample in samples:
         rounds[sample.part, sample.cell, sample.contestant, sample.settings].append(sample.time_us)
     tables: Tables = defaultdict(lambda: defaultdict(dict))
-    for (part, cell, contestant, settings), times in rounds.items():
+    for (part, cell, name, settings), times in rounds.items():
         table = tables[part, cell.ranks, cell.collective, cell.dtype]
         median = statistics.median(times)
-        table[contestant][cell.size] = min(median, table[contestant].get(cell.size, median))
-        if settings == "default" and f"{contestant}-default" in TITLES:
-            table[f"{contestant}-default"][cell.size] = median
+        table[name][cell.size] = min(median, table[name].get(cell.size, median))
+        if settings == "default" and f"{name}-default" in TITLES:
+            table[f"{name}-default"][cell.size] = median
     return tables
 
 
@@ -62,9 +98,9 @@ def print_tables(tables: Tables) -> None:
             own = table[name]
             cells = {s: format_number(1e6 / t if collective == DDP else t) for s, t in own.items()}
             times.append([TITLES[name], *(cells.get(size, "") for size in sizes)])
-            for peer in filter(table.__contains__, RIVALS.get(name, [])):
-                cells = {s: format_ratio(t / own[s]) for s, t in table[peer].items() if s in own}
-                title = f"{TITLES[name]} / {TITLES[peer]}"
+            for other in filter(table.__contains__, ROWS[name].baselines):
+                cells = {s: format_ratio(t / own[s]) for s, t in table[other].items() if s in own}
+                title = f"{TITLES[name]} / {TITLES[other]}"
                 ratios.append([title, *(cells.get(size, "") for size in sizes)])
         columns = ["Training" if collective == DDP else format_size(size) for size in sizes]
         print_table(["Steps per second" if collective == DDP else "Time (µs)", *columns], times)
@@ -72,20 +108,6 @@ def print_tables(tables: Tables) -> None:
             print_table(["Speed ratio", *columns], ratios)
         if part == "large" and len(sizes) > 1:
             print_growth(table, sizes[0], sizes[-1])
-
-
-# Colour and line for those that are drawn. Ringmend's lines are solid.
-STYLES = {
-    "shm": ("#0072b2", "-"),
-    "shm-shared": ("#56b4e9", "-"),
-    "tcp": ("#d55e00", "-"),
-    "grpc": ("#e69f00", "-"),
-    "mpi-shm": ("#0072b2", "--"),
-    "mpi-tcp": ("#d55e00", "--"),
-    "gloo": ("#009e73", "--"),
-    "copy": ("#000000", ":"),
-    "socket": ("#888888", ":"),
-}
 
 
 def plot(tables: Tables, path: Path) -> None:
@@ -102,12 +124,12 @@ def plot(tables: Tables, path: Path) -> None:
     figure = Figure(figsize=(2.5 + 3.6 * len(panels), 4.2), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (ranks, table) in zip(row, sorted(panels.items()), strict=True):
-        for name, (colour, line) in STYLES.items():
+        for name, style in ROWS.items():
             sizes = sorted(table.get(name, {}))
-            if sizes:
+            if sizes and style.colour:
                 rates = [size / table[name][size] / 1e3 for size in sizes]
-                label = TITLES[name].replace("`", "")
-                axes.loglog(sizes, rates, line, color=colour, marker=".", label=label)
+                label = style.title.replace("`", "")
+                axes.loglog(sizes, rates, style.line, color=style.colour, marker=".", label=label)
         sizes = sorted({size for times in table.values() for size in times})
         axes.set_xticks(sizes, map(format_size, sizes), fontsize=9, rotation=45)
         axes.minorticks_off()

@@ -12,11 +12,11 @@ from multiprocessing.connection import Connection, wait
 import torch
 import torch.distributed as dist
 
-from harness.contestants import DDP, Cell, Sweep
-from harness.processes import PATIENCE, BenchError, Processes
+from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
+from harness.sweep import DDP, Cell, Sweep
 
-MOST_BATCHES = 16
-SETTLE_SECONDS = 0.1
+MAX_BATCHES = 16
+WARM_UP_SECONDS = 0.1
 DDP_WIDTHS = (1024, 2048, 2048, 2048, 10)  # 10.5 million parameters.
 DDP_BATCH = 32
 
@@ -30,7 +30,7 @@ def slowest(seconds: float) -> float:
 
 
 def time_calls(call: Call, seconds: float) -> float:
-    """As TimeCalls in cli/bench_sweep.cc."""
+    """The same algorithm as TimeCalls in cli/bench_sweep.cc."""
     times: list[float] = []
     calls, spent = 1, slowest(0)
     while not times or spent < seconds:
@@ -39,7 +39,7 @@ def time_calls(call: Call, seconds: float) -> float:
             call()
         took = slowest(time.perf_counter() - start)
         spent += took
-        if took < seconds / MOST_BATCHES:
+        if took < seconds / MAX_BATCHES:
             calls *= 2
         else:
             times.append(took / calls)
@@ -47,7 +47,7 @@ def time_calls(call: Call, seconds: float) -> float:
 
 
 def checked_collective(cell: Cell) -> Call:
-    """The call that `cell` names, once it has given a right result."""
+    """Returns the call that `cell` names, after checking its result once."""
     rank, ranks, dtype = dist.get_rank(), cell.ranks, getattr(torch, cell.dtype)
     parts = 1 if cell.collective in ("all-reduce", "broadcast") else ranks
     count = max(cell.size // dtype.itemsize // parts, 1)
@@ -84,7 +84,7 @@ def warm_training_step() -> Call:
         torch.nn.functional.cross_entropy(model(batch), labels).backward()
         optimizer.step()
 
-    for _ in range(3):  # DDP rebuilds its buckets in the second.
+    for _ in range(3):  # DDP rebuilds its buckets in the second step.
         step()
     return step
 
@@ -92,10 +92,10 @@ def warm_training_step() -> Call:
 def run_rank(backend: str, variables: dict[str, str], sweep: Sweep, results: Connection) -> None:
     os.environ.update(variables)
     if backend == "ringmend":
-        importlib.import_module("ringmend.torch")  # Only after the fork, which gRPC cannot bear.
+        importlib.import_module("ringmend.torch")  # After the fork: gRPC is not fork-safe.
     dist.init_process_group(backend)
     torch.manual_seed(dist.get_rank())
-    time_calls(lambda: slowest(0), SETTLE_SECONDS)
+    time_calls(lambda: slowest(0), WARM_UP_SECONDS)
     times = []
     for cell in sweep.cells():
         call = warm_training_step() if cell.collective == DDP else checked_collective(cell)
@@ -108,7 +108,7 @@ def run_rank(backend: str, variables: dict[str, str], sweep: Sweep, results: Con
 
 def time_backend(backend: str, daemons: bool, sweep: Sweep) -> list[float]:
     """Ranks are forked from this process, so that torch is imported once for all rounds."""
-    importlib.import_module("torch._dynamo")  # As DDP and the backend would, in every rank.
+    importlib.import_module("torch._dynamo")  # Otherwise every rank would import it again.
     fork = multiprocessing.get_context("fork")
     reader, writer = fork.Pipe(duplex=False)
     with Processes() as job:
@@ -127,7 +127,7 @@ def time_backend(backend: str, daemons: bool, sweep: Sweep) -> list[float]:
             job.callback(process.kill)
             running[process.sentinel] = process
         while running:
-            if not (ended := wait(list(running), PATIENCE)):
+            if not (ended := wait(list(running), TIMEOUT_SECONDS)):
                 raise BenchError(f"the {backend} backend hung")
             for process in [running.pop(sentinel) for sentinel in [*running] if sentinel in ended]:
                 process.join()

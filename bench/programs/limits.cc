@@ -1,6 +1,6 @@
-// Times what bounds an all-reduce between two ranks, each of which must take in `size` bytes.
-// Two threads do only that: by a memory copy each, or by trading them over a loopback socket.
-// Or they trade nothing, and each only reads and rewrites its own tensor.
+// Measures lower bounds on the time of an all-reduce between two ranks, each of which must receive
+// `size` bytes. Two threads each copy that much memory, or exchange it over a loopback socket
+// (--socket), or only read and rewrite their own tensor (--in_place).
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -28,42 +28,42 @@ namespace {
 // Small enough that the kernel's copy of it is still in the cache when it is received.
 constexpr size_t kSegment = 256 << 10;
 
-void Require(bool held, const char* what) {
-  if (held) return;
+void Require(bool condition, const char* what) {
+  if (condition) return;
   std::perror(what);
   std::_Exit(EXIT_FAILURE);
 }
 
 std::pair<Fd, Fd> ConnectedSockets() {
   const Fd listener(socket(AF_INET, SOCK_STREAM, 0));
-  Fd near(socket(AF_INET, SOCK_STREAM, 0));
+  Fd client(socket(AF_INET, SOCK_STREAM, 0));
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;
   Require(bind(listener.get(), generic, size) == 0 && listen(listener.get(), 1) == 0 &&
               getsockname(listener.get(), generic, &size) == 0 &&
-              connect(near.get(), generic, size) == 0,
+              connect(client.get(), generic, size) == 0,
           "connecting over loopback");
-  Fd far(accept(listener.get(), nullptr, nullptr));
+  Fd server(accept(listener.get(), nullptr, nullptr));
   const int on = 1;
-  for (const int fd : {near.get(), far.get()}) {
+  for (const int fd : {client.get(), server.get()}) {
     Require(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0, "TCP_NODELAY");
   }
-  return {std::move(near), std::move(far)};
+  return {std::move(client), std::move(server)};
 }
 
-size_t Moved(ssize_t result) {
-  Require(result > 0 || (result < 0 && errno == EAGAIN), "trading bytes");
+size_t BytesTransferred(ssize_t result) {
+  Require(result > 0 || (result < 0 && errno == EAGAIN), "exchanging bytes");
   return std::max<ssize_t>(result, 0);
 }
 
 // Replaces `data` with the other side's, without ever sleeping.
-void Trade(int fd, char* data, size_t size) {
+void Exchange(int fd, char* data, size_t size) {
   for (size_t sent = 0, received = 0; received < size;) {
     const size_t window = std::min(size, received + kSegment);
-    if (sent < window) sent += Moved(send(fd, data + sent, window - sent, MSG_DONTWAIT));
+    if (sent < window) sent += BytesTransferred(send(fd, data + sent, window - sent, MSG_DONTWAIT));
     if (received < sent)
-      received += Moved(recv(fd, data + received, sent - received, MSG_DONTWAIT));
+      received += BytesTransferred(recv(fd, data + received, sent - received, MSG_DONTWAIT));
   }
 }
 
@@ -75,7 +75,7 @@ void RunSide(const BenchOptions& options, int fd, bool prints) {
   std::vector<char> copy(over_socket || in_place ? 0 : largest, 1);
   const auto max = [fd](double own) -> absl::StatusOr<double> {
     double other = own;
-    Trade(fd, reinterpret_cast<char*>(&other), sizeof other);
+    Exchange(fd, reinterpret_cast<char*>(&other), sizeof other);
     return std::max(own, other);
   };
 
@@ -83,12 +83,15 @@ void RunSide(const BenchOptions& options, int fd, bool prints) {
     const auto repeat = [&](int64_t times) {
       for (int64_t i = 0; i < times; ++i) {
         if (over_socket) {
-          Trade(fd, data.data(), size);
+          Exchange(fd, data.data(), size);
         } else if (in_place) {
           Combine({.dtype = DType::kInt32}, data.data(), data.data(), data.data(), size / 4);
         } else {
           std::memcpy(copy.data(), data.data(), size);
-          asm volatile("" : : "r"(copy.data()) : "memory");  // Or all but one copy may be dropped.
+          asm volatile(""
+                       :
+                       : "r"(copy.data())
+                       : "memory");  // Keeps the compiler from merging copies.
         }
       }
       return absl::OkStatus();
@@ -104,7 +107,7 @@ void RunSide(const BenchOptions& options, int fd, bool prints) {
 
 int main(int argc, char** argv) {
   const ringmend::BenchOptions options = ringmend::ParseBenchFlags(argc, argv);
-  const auto [near, far] = ringmend::ConnectedSockets();
-  const std::jthread other(ringmend::RunSide, options, far.get(), false);
-  ringmend::RunSide(options, near.get(), true);
+  const auto [client, server] = ringmend::ConnectedSockets();
+  const std::jthread other(ringmend::RunSide, options, server.get(), false);
+  ringmend::RunSide(options, client.get(), true);
 }

@@ -11,14 +11,14 @@ namespace ringmend {
 namespace {
 
 // MPI ends the job on any error, so no call's result is read.
-class MpiSubject : public BenchSubject {
+class MpiBackend : public BenchBackend {
  public:
-  MpiSubject() {
+  MpiBackend() {
     MPI_Init(nullptr, nullptr);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
     MPI_Comm_size(MPI_COMM_WORLD, &size_);
   }
-  ~MpiSubject() override { MPI_Finalize(); }
+  ~MpiBackend() override { MPI_Finalize(); }
 
   int index() const override { return rank_; }
   int size() const override { return size_; }
@@ -39,23 +39,23 @@ class MpiSubject : public BenchSubject {
     const auto count = static_cast<int>(call.count);
     MPI_Comm world = MPI_COMM_WORLD;
     switch (call.collective) {
-      case BenchCollective::kAllReduce:
+      case Verb::kAllReduce:
         MPI_Allreduce(MPI_IN_PLACE, call.input, count, MPI_FLOAT, MPI_SUM, world);
         break;
-      case BenchCollective::kBroadcast:
+      case Verb::kBroadcast:
         MPI_Bcast(call.input, count, MPI_FLOAT, 0, world);
         break;
-      case BenchCollective::kReduce:
+      case Verb::kReduce:
         MPI_Reduce(rank_ == 0 ? MPI_IN_PLACE : call.input, call.input, count, MPI_FLOAT, MPI_SUM, 0,
                    world);
         break;
-      case BenchCollective::kAllGather:
+      case Verb::kAllGather:
         MPI_Allgather(call.input, count, MPI_FLOAT, call.output, count, MPI_FLOAT, world);
         break;
-      case BenchCollective::kReduceScatter:
+      case Verb::kReduceScatter:
         MPI_Reduce_scatter_block(call.input, call.output, count, MPI_FLOAT, MPI_SUM, world);
         break;
-      case BenchCollective::kAllToAll:
+      default:
         MPI_Alltoall(call.input, count, MPI_FLOAT, call.output, count, MPI_FLOAT, world);
         break;
     }
@@ -70,8 +70,8 @@ class MpiSubject : public BenchSubject {
 
 int main(int argc, char** argv) {
   const ringmend::BenchOptions options = ringmend::ParseBenchFlags(argc, argv);
-  ringmend::MpiSubject subject;
-  const absl::Status status = ringmend::Sweep(options, subject, std::cout);
+  ringmend::MpiBackend backend;
+  const absl::Status status = ringmend::Sweep(options, backend, std::cout);
   if (status.ok()) return EXIT_SUCCESS;
   std::cerr << status << '\n';
   return EXIT_FAILURE;

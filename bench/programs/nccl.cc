@@ -13,7 +13,7 @@
 #include "ringmend/ringmend.h"
 
 // clang-format off
-#define RINGMEND_PEER_FUNCTIONS(X)                                                 \
+#define RINGMEND_BENCH_FUNCTIONS(X)                                               \
   X(ncclGetErrorString) X(ncclGetUniqueId) X(ncclCommInitRank) X(ncclCommDestroy) \
   X(ncclAllReduce) X(ncclBroadcast) X(ncclReduce) X(ncclAllGather) X(ncclReduceScatter)
 // clang-format on
@@ -21,13 +21,13 @@
 namespace ringmend {
 namespace {
 
-class NcclSubject final : public BenchSubject {
+class NcclBackend final : public BenchBackend {
  public:
-  explicit NcclSubject(Group& group) : group_(group) {}
+  explicit NcclBackend(Group& group) : group_(group) {}
 
   absl::Status Start() {
     Symbols symbols("NCCL", "libnccl.so.2");
-    RINGMEND_PEER_FUNCTIONS(RINGMEND_FIND_SYMBOL)
+    RINGMEND_BENCH_FUNCTIONS(RINGMEND_FIND_SYMBOL)
     RINGMEND_TRY(symbols.status());
     ncclUniqueId id{};
     if (index() == 0) RINGMEND_TRY(Check(ncclGetUniqueId(&id)));
@@ -50,7 +50,7 @@ class NcclSubject final : public BenchSubject {
     return value;
   }
 
-  RINGMEND_PEER_FUNCTIONS(RINGMEND_DECLARE_SYMBOL)
+  RINGMEND_BENCH_FUNCTIONS(RINGMEND_DECLARE_SYMBOL)
 
  private:
   absl::Status Check(ncclResult_t result) const {
@@ -61,20 +61,19 @@ class NcclSubject final : public BenchSubject {
   ncclResult_t Call(const BenchCall& call) const {
     std::byte* x = call.input;
     switch (call.collective) {
-      case BenchCollective::kAllReduce:
+      case Verb::kAllReduce:
         return ncclAllReduce(x, x, call.count, ncclFloat32, ncclSum, comm_, nullptr);
-      case BenchCollective::kBroadcast:
+      case Verb::kBroadcast:
         return ncclBroadcast(x, x, call.count, ncclFloat32, 0, comm_, nullptr);
-      case BenchCollective::kReduce:
+      case Verb::kReduce:
         return ncclReduce(x, x, call.count, ncclFloat32, ncclSum, 0, comm_, nullptr);
-      case BenchCollective::kAllGather:
+      case Verb::kAllGather:
         return ncclAllGather(x, call.output, call.count, ncclFloat32, comm_, nullptr);
-      case BenchCollective::kReduceScatter:
+      case Verb::kReduceScatter:
         return ncclReduceScatter(x, call.output, call.count, ncclFloat32, ncclSum, comm_, nullptr);
-      case BenchCollective::kAllToAll:
-        break;
+      default:
+        return ncclInvalidUsage;
     }
-    return ncclInvalidUsage;
   }
 
   Group& group_;
@@ -87,10 +86,10 @@ absl::Status Run(const BenchOptions& options) {
   Gpu* gpu = nullptr;
   RINGMEND_TRY(Take(ChooseBenchGpu(group->index()), gpu));
   RINGMEND_TRY(gpu->MakeCurrent());
-  NcclSubject nccl(*group);
+  NcclBackend nccl(*group);
   RINGMEND_TRY(nccl.Start());
-  GpuSubject subject(nccl, *gpu);
-  RINGMEND_TRY(Sweep(options, subject, std::cout));
+  GpuBackend backend(nccl, *gpu);
+  RINGMEND_TRY(Sweep(options, backend, std::cout));
   return nccl.Finish();
 }
 

@@ -79,7 +79,7 @@ class Rank {
 int Fail(const absl::Status& status) {
   Report(absl::IsUnavailable(status) ? "lost" : "failed", 0, LostRanks(status));
   std::cerr << status.message() << '\n';
-  // It stays up, or its own end would be what tells the other ranks.
+  // Stay alive. Otherwise the other ranks would detect this exit instead of the measured failure.
   for (std::string line; std::getline(std::cin, line);) continue;
   return EXIT_FAILURE;
 }

@@ -26,32 +26,30 @@
 namespace ringmend {
 namespace {
 
-int Refuse(const absl::Status& status) {
-  std::cerr << "ringmend run: " << status.message() << '\n';
-  return absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE;
-}
-
-// Otherwise a socket or a pipe would take the number of a closed one, and receive its text.
+// Opens /dev/null on any closed standard stream. Otherwise a later socket or pipe would take that
+// descriptor, and receive the text meant for the stream.
 void OpenStandardStreams() {
   int stream = 0;
   while (stream >= 0 && stream <= STDERR_FILENO) stream = open("/dev/null", O_RDWR);
   close(stream);
 }
 
-[[noreturn]] void BecomeSupervisor(const LaunchOptions& options, pid_t launcher) {
+[[noreturn]] void RunSupervisor(const LaunchOptions& options, pid_t launcher) {
   setsid();
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  prctl(PR_SET_PDEATHSIG, SIGCHLD);  // It only has to wake up and look.
-  // Under another name it outlives `killall -9 ringmend`, and then ends the trainers' children.
+  prctl(PR_SET_PDEATHSIG, SIGCHLD);  // Wakes the supervisor, which then checks its parent.
+  // With a different name the supervisor survives `killall -9 ringmend`, and can then kill the
+  // trainers' children.
   prctl(PR_SET_NAME, "job-supervisor");
   std::signal(SIGPIPE, SIG_IGN);
   if (getppid() != launcher) _exit(EXIT_FAILURE);
 
-  // Meeting other nodes starts threads, so it cannot come before the fork.
+  // The rendezvous with other nodes starts threads, so it must come after the fork.
   SetInterruptPoll([] { return PendingStopSignal() != 0; });
   const absl::StatusOr<Job> job = Job::Plan(options);
   if (job.ok()) Supervise(*job, launcher);
-  _exit(IsInterrupted(job.status()) ? 128 + PendingStopSignal() : Refuse(job.status()));
+  _exit(IsInterrupted(job.status()) ? 128 + PendingStopSignal()
+                                    : ReportStatus("run", job.status()));
 }
 
 // Returns the supervisor's wait status.
@@ -69,6 +67,13 @@ int ForwardSignalsTo(pid_t supervisor) {
 
 }  // namespace
 
+int ReportStatus(const char* command, const absl::Status& status) {
+  if (status.ok()) return EXIT_SUCCESS;
+  // One write, so that the lines of several ranks do not interleave.
+  std::cerr << "ringmend " + std::string(command) + ": " + std::string(status.message()) + "\n";
+  return absl::IsInvalidArgument(status) ? kUsageExitCode : EXIT_FAILURE;
+}
+
 int Launch(const LaunchOptions& options) {
   OpenStandardStreams();
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exit codes would be lost.
@@ -77,8 +82,8 @@ int Launch(const LaunchOptions& options) {
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   const pid_t launcher = getpid();
   const pid_t supervisor = fork();
-  if (supervisor < 0) return Refuse(absl::ErrnoToStatus(errno, "cannot fork"));
-  if (supervisor == 0) BecomeSupervisor(options, launcher);
+  if (supervisor < 0) return ReportStatus("run", absl::ErrnoToStatus(errno, "cannot fork"));
+  if (supervisor == 0) RunSupervisor(options, launcher);
 
   const int status = ForwardSignalsTo(supervisor);
   if (WIFSIGNALED(status)) {

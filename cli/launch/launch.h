@@ -11,6 +11,10 @@ namespace ringmend {
 // The exit code for a bad flag or setting.
 inline constexpr int kUsageExitCode = 2;
 
+// Returns the exit code for `status`, which is kUsageExitCode for INVALID_ARGUMENT. An error is
+// also printed to standard error, as "ringmend COMMAND: MESSAGE".
+int ReportStatus(const char* command, const absl::Status& status);
+
 struct LaunchOptions {
   int ranks = 1;  // On this node.
   int nodes = 1;
@@ -29,7 +33,7 @@ struct LaunchOptions {
 // It forks and it adopts orphans, so call it while the process has no other thread and no child.
 int Launch(const LaunchOptions& options);
 
-// A path that runs this very program, even if its file has been replaced since it started.
+// A path that runs this program, even if its file has been replaced since it started.
 std::string OwnExecutable();
 
 }  // namespace ringmend

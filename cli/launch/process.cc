@@ -21,7 +21,7 @@ namespace ringmend {
 namespace {
 
 // A process in uninterruptible sleep, on a dead network disk say, outlasts even SIGKILL.
-constexpr absl::Duration kKillPatience = absl::Seconds(10);
+constexpr absl::Duration kKillTimeout = absl::Seconds(10);
 
 std::vector<char*> Pointers(const std::vector<std::string>& words) {
   std::vector<char*> pointers;
@@ -32,7 +32,7 @@ std::vector<char*> Pointers(const std::vector<std::string>& words) {
 }
 
 // Runs between fork and exec, so it must not allocate. It returns only on failure, with errno set.
-void BecomeChild(const SpawnOptions& options, pid_t parent, char** argv, char** envp) {
+void ExecChild(const SpawnOptions& options, pid_t parent, char** argv, char** envp) {
   if (setpgid(0, 0) != 0 || prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent) return;
   // An ignored SIGHUP is inherited on purpose: that is how nohup works.
   for (int signal : {SIGINT, SIGQUIT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_DFL);
@@ -82,7 +82,7 @@ absl::StatusOr<pid_t> Spawn(const SpawnOptions& options) {
   const pid_t parent = getpid();
   const pid_t child = fork();
   if (child == 0) {
-    BecomeChild(options, parent, argv.data(), envp.data());
+    ExecChild(options, parent, argv.data(), envp.data());
     const int cause = errno;
     _exit(write(report[1], &cause, sizeof cause) < 0 ? 1 : 127);
   }
@@ -107,12 +107,12 @@ std::vector<pid_t> ChildrenOf(pid_t parent) {
 }
 
 void KillChildren() {
-  const absl::Time deadline = absl::Now() + kKillPatience;
+  const absl::Time deadline = absl::Now() + kKillTimeout;
   while (absl::Now() < deadline) {
     const pid_t reaped = waitpid(-1, nullptr, WNOHANG);
     if (reaped < 0) return;
     if (reaped > 0) continue;
-    // A child's pid is not reused until we reap it, so these signals cannot reach a stranger.
+    // A child's pid is not reused until we reap it, so these signals cannot hit another process.
     const std::vector<pid_t> children = ChildrenOf(getpid());
     // Stopping all first keeps one from reporting the death of another.
     for (pid_t child : children) kill(child, SIGSTOP);

@@ -38,8 +38,8 @@ void KillChildren();
 int ExitCodeOf(int wait_status);
 std::string DescribeExit(int wait_status);
 
-// A blocked signal that asks this process to stop, or SIGCHLD, which is how a supervisor with no
-// children yet hears of its launcher's death. Zero if none is pending.
+// The pending, blocked signal that asks this process to stop, or zero. SIGCHLD counts as one: it is
+// the supervisor's parent-death signal, and this is called before the supervisor has children.
 int PendingStopSignal();
 
 // "SIGTERM"

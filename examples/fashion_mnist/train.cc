@@ -35,7 +35,7 @@ absl::Status Train(ringmend::Group& group, const Dataset& data, Weights& weights
   Weights gradient;
   float recent_loss = 0;
   for (size_t step = 0; step < steps; ++step) {
-    // A replacement learns the weights and the step here. For all others it is a barrier.
+    // A respawned rank receives the weights and the step here. For the others it is a barrier.
     const auto synced = group.Sync({View(absl::MakeSpan(weights)),
                                     {&step, ringmend::DTypeOf<size_t>(), {1}},
                                     View({&recent_loss, 1})});

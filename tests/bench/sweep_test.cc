@@ -11,9 +11,9 @@ namespace ringmend {
 namespace {
 
 // The first of two ranks, in a library that gets the last elements of an all-reduce wrong.
-class Faulty : public BenchSubject {
+class FaultyBackend : public BenchBackend {
  public:
-  explicit Faulty(size_t faults) : faults_(faults) {}
+  explicit FaultyBackend(size_t faults) : faults_(faults) {}
 
   int index() const override { return 0; }
   int size() const override { return 2; }
@@ -34,9 +34,9 @@ class Faulty : public BenchSubject {
 
 TEST(SweepTest, CountsWrongElementsAndFails) {
   for (const size_t faults : {0, 3}) {
-    Faulty subject(faults);
+    FaultyBackend backend(faults);
     std::ostringstream out;
-    const absl::Status status = Sweep({.sizes = {40000}, .seconds = 0, .json = true}, subject, out);
+    const absl::Status status = Sweep({.sizes = {40000}, .seconds = 0, .json = true}, backend, out);
     EXPECT_EQ(status.code(), faults == 0 ? absl::StatusCode::kOk : absl::StatusCode::kDataLoss);
     EXPECT_TRUE(absl::StrContains(out.str(), R"("size":40000,"count":10000,)")) << out.str();
     EXPECT_TRUE(out.str().ends_with("\"wrong\":" + std::to_string(faults) + "}\n")) << out.str();
