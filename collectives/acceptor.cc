@@ -11,11 +11,11 @@
 namespace ringmend {
 namespace {
 
-// Past this, each new connection that stays silent pushes out the oldest.
-constexpr size_t kMostStrangers = 128;
+// The limit on connections that have not sent a whole hello. Beyond it, the oldest is dropped.
+constexpr size_t kMaxPendingConnections = 128;
 
-// Takes the same time wherever they differ.
-bool Equal(const Secret& a, const Secret& b) {
+// Compares in constant time, so that timing does not reveal where the secrets differ.
+bool ConstantTimeEqual(const Secret& a, const Secret& b) {
   volatile unsigned difference = 0;
   for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
   return difference == 0;
@@ -23,26 +23,27 @@ bool Equal(const Secret& a, const Secret& b) {
 
 }  // namespace
 
-Acceptor::Acceptor(Fd listener, const Secret& secret, Welcome welcome)
+Acceptor::Acceptor(Fd listener, const Secret& secret, Handler handler)
     : listener_(std::move(listener)),
       secret_(secret),
-      welcome_(std::move(welcome)),
+      handler_(std::move(handler)),
       thread_([this] { Serve(); }) {}
 
 Acceptor::~Acceptor() {
   waiter_.Abort(absl::CancelledError("closed"));
-  shutdown(listener_.get(), SHUT_RDWR);  // Ends the poll.
+  shutdown(listener_.get(), SHUT_RDWR);  // Wakes the thread from poll().
   thread_.join();
 }
 
 void Acceptor::Serve() {
   for (std::vector<pollfd> fds;;) {
     fds.assign(1, {.fd = listener_.get(), .events = POLLIN});
-    for (const Stranger& stranger : strangers_) fds.push_back({stranger.socket.get(), POLLIN});
-    // Not in the waiter, whose ticks would be much of what an idle worker does.
+    for (const auto& connection : pending_) fds.push_back({connection.socket.get(), POLLIN});
+    // Calls poll() directly: the waiter wakes up periodically, which would be a large share of an
+    // idle worker's CPU time.
     poll(fds.data(), fds.size(), -1);
     if (waiter_.aborted()) return;
-    strangers_.remove_if([this](Stranger& stranger) { return Hear(stranger); });
+    pending_.remove_if([this](PendingConnection& connection) { return ReadHello(connection); });
     if (fds[0].revents != 0) Accept();
   }
 }
@@ -50,23 +51,25 @@ void Acceptor::Serve() {
 void Acceptor::Accept() {
   Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!socket) {
-    // Out of files, the connection stays in the backlog, and would keep this thread busy.
+    // When the process is out of file descriptors, the connection stays in the backlog and poll()
+    // returns at once. Sleep, so that this thread does not spin.
     if (errno != EAGAIN) waiter_.Sleep().IgnoreError();
     return;
   }
-  if (strangers_.size() == kMostStrangers) strangers_.pop_front();
-  strangers_.push_back({.socket = std::move(socket)});
+  if (pending_.size() == kMaxPendingConnections) pending_.pop_front();
+  pending_.push_back({.socket = std::move(socket)});
 }
 
-bool Acceptor::Hear(Stranger& stranger) {
-  const MutableBytes rest = WritableBytesIn(stranger.hello).subspan(stranger.received);
-  const std::optional<size_t> size = ReceiveSome(stranger.socket.get(), rest, &stranger.attached);
-  if (!size || stranger.attached.size() > 1) return true;
-  stranger.received += *size;
+bool Acceptor::ReadHello(PendingConnection& connection) {
+  const MutableBytes rest = WritableBytesIn(connection.hello).subspan(connection.received);
+  const std::optional<size_t> size =
+      ReceiveSome(connection.socket.get(), rest, &connection.attached);
+  if (!size || connection.attached.size() > 1) return true;
+  connection.received += *size;
   if (*size < rest.size()) return false;
-  if (Equal(stranger.hello.secret, secret_)) {
-    welcome_(stranger.hello, std::move(stranger.socket),
-             stranger.attached.empty() ? Fd() : std::move(stranger.attached.front()));
+  if (ConstantTimeEqual(connection.hello.secret, secret_)) {
+    handler_(connection.hello, std::move(connection.socket),
+             connection.attached.empty() ? Fd() : std::move(connection.attached.front()));
   }
   return true;
 }

@@ -1,4 +1,5 @@
-// A thread that takes connections on a socket, and passes on those that know the secret.
+// A thread that accepts connections on a listening socket, reads each one's LinkHello, and passes
+// on those whose hello has the right secret.
 #pragma once
 
 #include <deque>
@@ -14,14 +15,14 @@ namespace ringmend {
 
 class Acceptor {
  public:
-  // Runs on the acceptor's thread. `attached` is the file that came with the hello, if one did.
-  using Welcome = std::function<void(const LinkHello& hello, Fd socket, Fd attached)>;
+  // Runs on the acceptor's thread. `attached` is the file descriptor sent with the hello, if any.
+  using Handler = std::function<void(const LinkHello& hello, Fd socket, Fd attached)>;
 
-  Acceptor(Fd listener, const Secret& secret, Welcome welcome);
+  Acceptor(Fd listener, const Secret& secret, Handler handler);
   ~Acceptor();
 
  private:
-  struct Stranger {
+  struct PendingConnection {
     Fd socket;
     LinkHello hello;
     size_t received = 0;
@@ -30,13 +31,13 @@ class Acceptor {
 
   void Serve();
   void Accept();
-  // Whether it is dealt with.
-  bool Hear(Stranger& stranger);
+  // Reads more of the hello. Returns true once the connection has been passed on or rejected.
+  bool ReadHello(PendingConnection& connection);
 
   const Fd listener_;
   const Secret secret_;
-  const Welcome welcome_;
-  std::list<Stranger> strangers_;
+  const Handler handler_;
+  std::list<PendingConnection> pending_;
   Waiter waiter_;
   std::thread thread_;
 };

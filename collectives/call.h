@@ -1,4 +1,4 @@
-// One call, as a worker sees it.
+// The description of one collective or point-to-point call, as a worker receives it.
 #pragma once
 
 #include <cstddef>
@@ -23,7 +23,7 @@ enum class Verb : uint8_t {
   kRecv,
   kSync,
   kBarrier,
-  // These have a part for each member.
+  // These split their input or output into one part for each member.
   kAllGather,
   kReduceScatter,
   kGather,
@@ -43,7 +43,8 @@ struct Call {
   std::optional<absl::Duration> timeout;
   TensorList::Storage outputs;  // Also the tensors of a verb that works in place.
   TensorList::Storage inputs;
-  // Under on-failure=continue, the members that its caller knew. Without them, the last call's.
+  // Under on-failure=continue, the members that the caller knew when it issued the call. If unset,
+  // the members of the previous call are assumed.
   std::optional<Members> issued;
 
   // Outputs and inputs are numbered in one series, outputs first.
@@ -53,7 +54,7 @@ struct Call {
   }
 };
 
-// "all_reduce", ...
+// Returns "all_reduce", "broadcast" and so on.
 absl::string_view NameOf(Verb verb);
 
 constexpr bool IsInPlace(Verb verb) { return verb <= Verb::kBarrier; }
@@ -66,32 +67,34 @@ constexpr bool HasRoot(Verb verb) {
          verb == Verb::kScatter;
 }
 
-// What the call does, on `rank`, to the tensor with that number.
+// Whether the call, when run on `rank`, reads or writes the tensor with that number.
 bool Reads(const Call& call, int rank, size_t number);
 bool Writes(const Call& call, int rank, size_t number);
 
 // The position of `rank` in `members`, or -1.
 int IndexOf(const Members& members, int rank);
 
-// The position of the member whose data a broadcast copies. A transfer is a broadcast between two.
+// The position of the member whose data a broadcast copies. `index` is this member's position. A
+// send or receive is treated as a broadcast in a group of two.
 size_t SourceOf(const Call& call, const Members& members, size_t index);
 
 // A range of a tensor's bytes, counted as if it were dense.
 struct Extent {
-  size_t tensor = 0;  // Its number in the call.
+  size_t tensor = 0;  // The tensor's number in the call.
   size_t offset = 0;
   size_t size = 0;
 
-  // At most `most` bytes from `start` on.
+  // The subrange of at most `most` bytes that begins `start` bytes into this extent.
   Extent Slice(size_t start, size_t most) const;
 };
 
-// The part for the member at `index`, of `size` members. A single tensor is divided equally.
+// The part that belongs to the member at `index`, in a group of `size` members. It is either one
+// tensor of a list, or an equal share of a single tensor.
 Extent OutputPart(const Call& call, size_t index, size_t size);
 Extent InputPart(const Call& call, size_t index, size_t size);
 Extent Whole(const Call& call, size_t number);
 
-// "all_reduce(float32[100], op=sum)". A long list is cut short.
+// Returns text such as "all_reduce(float32[100], op=sum)". A long tensor list is truncated.
 std::string Describe(const Call& call);
 
 }  // namespace ringmend

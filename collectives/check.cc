@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/layout.h"
 #include "collectives/types.h"
@@ -12,12 +11,7 @@
 namespace ringmend {
 namespace {
 
-template <typename... Words>
-absl::Status Refuse(const Call& call, const Words&... words) {
-  return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": ", words...));
-}
-
-// "the input", "output 2", "tensor 0", ...
+// Names a tensor for an error message: "the input", "output 2", "tensor 0" and so on.
 std::string Argument(const Call& call, size_t number) {
   const bool output = number < call.outputs.size();
   const char* noun = output ? "output" : "input";
@@ -78,13 +72,14 @@ Forms FormsOf(const Call& call, int rank) {
   return {Form::kSingle, parts};
 }
 
-// Where this rank's own share comes from and goes to.
-struct OwnShare {
+// The part of the input that this rank sends to itself, and the part of the output that receives
+// it.
+struct OwnPart {
   Extent output;
   Extent input;
 };
 
-OwnShare OwnShareOf(const Call& call, Forms forms, size_t index, size_t size) {
+OwnPart OwnPartOf(const Call& call, Forms forms, size_t index, size_t size) {
   return {forms.outputs == Form::kParts ? OutputPart(call, index, size) : Whole(call, 0),
           forms.inputs == Form::kParts ? InputPart(call, index, size)
                                        : Whole(call, call.outputs.size())};
@@ -95,7 +90,7 @@ absl::Status CheckParts(const Call& call, int rank, const Members& members) {
   RINGMEND_TRY(CheckForm(call, "output", call.outputs, forms.outputs, members.size()));
   RINGMEND_TRY(CheckForm(call, "input", call.inputs, forms.inputs, members.size()));
   if (forms.outputs == Form::kNone || forms.inputs == Form::kNone) return absl::OkStatus();
-  const OwnShare own = OwnShareOf(call, forms, IndexOf(members, rank), members.size());
+  const OwnPart own = OwnPartOf(call, forms, IndexOf(members, rank), members.size());
   if (own.output.size == own.input.size) return absl::OkStatus();
   const size_t element = SizeOf(call.tensor(0).dtype);
   return Refuse(call, "this rank's share has ", own.output.size / element,
@@ -103,12 +98,12 @@ absl::Status CheckParts(const Call& call, int rank, const Members& members) {
                 " in the input: ", Describe(call));
 }
 
-// Whether the two tensors overlap only in that the single one is this rank's part of the other.
+// Whether tensors `a` and `b` overlap in the one way that is allowed: the call's single tensor is
+// exactly this rank's part of the other one, as in an in-place all-gather.
 bool IsOwnPart(const Call& call, int rank, const Members& members, size_t a, size_t b) {
   if (IsInPlace(call.verb) || call.verb == Verb::kAllToAll) return false;
   if (call.outputs.empty() || call.inputs.empty()) return false;
-  const OwnShare own =
-      OwnShareOf(call, FormsOf(call, rank), IndexOf(members, rank), members.size());
+  const OwnPart own = OwnPartOf(call, FormsOf(call, rank), IndexOf(members, rank), members.size());
   if (std::minmax(a, b) != std::minmax(own.output.tensor, own.input.tensor)) return false;
   const Tensor& output = call.tensor(own.output.tensor);
   const Tensor& input = call.tensor(own.input.tensor);
@@ -122,20 +117,20 @@ bool IsOwnPart(const Call& call, int rank, const Members& members, size_t a, siz
   return true;
 }
 
-absl::Status CheckApart(const Call& call, int rank, const Members& members) {
-  struct Reach {
+absl::Status CheckNoOverlap(const Call& call, int rank, const Members& members) {
+  struct Placed {
     Footprint footprint;
     size_t number;
   };
-  thread_local std::vector<Reach> reaches;  // Kept, so that a call allocates nothing.
-  reaches.clear();
+  thread_local std::vector<Placed> by_address;  // Reused, so that a call allocates no memory.
+  by_address.clear();
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
-    if (CountOf(tensor.shape) > 0) reaches.push_back({FootprintOf(tensor), number});
+    if (CountOf(tensor.shape) > 0) by_address.push_back({FootprintOf(tensor), number});
   }
-  std::ranges::sort(reaches, {}, [](const Reach& reach) { return reach.footprint.begin; });
-  for (auto a = reaches.begin(); a != reaches.end(); ++a) {
-    for (auto b = a + 1; b != reaches.end() && b->footprint.begin < a->footprint.end; ++b) {
+  std::ranges::sort(by_address, {}, [](const Placed& entry) { return entry.footprint.begin; });
+  for (auto a = by_address.begin(); a != by_address.end(); ++a) {
+    for (auto b = a + 1; b != by_address.end() && b->footprint.begin < a->footprint.end; ++b) {
       if (!Writes(call, rank, a->number) && !Writes(call, rank, b->number)) continue;
       if (Interleaved(call.tensor(a->number), call.tensor(b->number))) continue;
       if (IsOwnPart(call, rank, members, a->number, b->number)) continue;
@@ -184,7 +179,7 @@ absl::Status CheckMemory(const Call& call, int rank, const Members& members) {
       return Refuse(call, Argument(call, number), " has strides under which its elements overlap");
     }
   }
-  return call.tensor_count() > 1 ? CheckApart(call, rank, members) : absl::OkStatus();
+  return call.tensor_count() > 1 ? CheckNoOverlap(call, rank, members) : absl::OkStatus();
 }
 
 }  // namespace ringmend

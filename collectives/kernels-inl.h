@@ -19,7 +19,7 @@ namespace ringmend::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-// Element `i` of an array at any address.
+// Reads element `i` of an array that need not be aligned.
 template <typename T>
 HWY_INLINE T Read(const void* array, size_t i) {
   T value;
@@ -32,8 +32,8 @@ HWY_INLINE void Write(T value, void* array, size_t i) {
   std::memcpy(static_cast<char*>(array) + i * sizeof(T), &value, sizeof(T));
 }
 
-// Turns every NaN into the one positive quiet NaN. Which payload and sign arithmetic leaves
-// depends on the processor, and on the order in which the compiler put the operands.
+// Turns every NaN into the one positive quiet NaN, so that all ranks get the same bits. The payload
+// and sign of a computed NaN depend on the processor and on the compiler's operand order.
 template <class D>
 HWY_INLINE hn::Vec<D> Canonical(D d, hn::Vec<D> v) {
   using T = hn::TFromD<D>;
@@ -44,7 +44,8 @@ HWY_INLINE hn::Vec<D> Canonical(D d, hn::Vec<D> v) {
   }
 }
 
-// A format keeps `Stored` elements in memory and computes on `Lane`s. Store takes Canonical values.
+// A format keeps `Stored` elements in memory and computes on SIMD lanes of type `Lane`. Values must
+// pass through Canonical before Store.
 
 template <typename T>
 struct Plain {
@@ -92,7 +93,7 @@ struct HalfBits {
   }
 };
 
-// Highway 1.0 truncates when it narrows to bfloat16, so its conversion is no use.
+// Converts by hand, because Highway 1.0 truncates instead of rounding when it narrows to bfloat16.
 struct BFloat16 : HalfBits {
   template <class D>
   static HWY_INLINE hn::Vec<D> Load(D d, const uint16_t* from) {
@@ -124,14 +125,15 @@ struct Float16 {
 
 #else
 
-// Without the instructions, Highway 1.0 truncates and knows neither infinity nor NaN.
+// Converts by hand, because without F16C instructions Highway 1.0 truncates instead of rounding,
+// and handles neither infinity nor NaN.
 struct Float16 : HalfBits {
   static constexpr uint32_t kSign = 0x8000;
   static constexpr uint32_t kInfinity = 0x7C00;
   static constexpr uint32_t kQuietNaN = 0x7E00;
   static constexpr uint32_t kSmallestNormal = 0x0400;
-  static constexpr int kExtraBits = 13;                  // Of float32's longer mantissa.
-  static constexpr uint32_t kRebias = (127 - 15) << 23;  // Between the two exponents.
+  static constexpr int kExtraBits = 13;                  // By which float32's mantissa is longer.
+  static constexpr uint32_t kRebias = (127 - 15) << 23;  // The difference of the exponent biases.
   // The last place of 0.5f is worth as much as that of a subnormal float16, so adding a tiny
   // number to it rounds that number and leaves its float16 bits in the mantissa.
   static constexpr float kSubnormalCarrier = 0.5F;
@@ -197,8 +199,9 @@ struct Average {
   }
 };
 
-// For floats these are IEEE 754's minimum and maximum: NaN wins, and -0 is less than +0. Processors
-// differ on both, so only comparisons are used. Or-ing bits into a NaN leaves a NaN.
+// For floats these are IEEE 754's minimum and maximum: NaN propagates, and -0 is less than +0.
+// Processors' min and max instructions differ on both points, so only comparisons are used. If
+// neither operand is less, or-ing them keeps a NaN a NaN and picks -0 over +0.
 struct Minimum {
   template <class D, class V>
   HWY_INLINE V operator()(D /*d*/, V a, V b) const {

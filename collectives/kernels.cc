@@ -27,7 +27,8 @@ struct Operands {
   size_t count;
 };
 
-// One vector of `d`. P, O and R are the formats of the partial result, own input and result.
+// Computes one vector of `d`. P, O and R are the formats of the partial result, this rank's own
+// input and the result.
 template <class P, class O, class R, class D, class Op>
 HWY_INLINE void Step(D d, Op op, const typename P::Stored* partial, const typename O::Stored* own,
                      typename R::Stored* out) {
@@ -47,8 +48,8 @@ HWY_NOINLINE void Map(Op op, const Operands& x) {
   if (lanes > 1) {
     for (; i + lanes <= count; i += lanes) Step<P, O, R>(d, op, partial + i, own + i, out + i);
   }
-  // The tail runs the same code on one lane. Such loads assume an aligned element, hence the
-  // copies.
+  // The remaining elements run the same code on a one-lane vector. One-lane loads assume an aligned
+  // element, so each is first copied to a local variable.
   for (; i < count; ++i) {
     const auto a = Read<typename P::Stored>(x.partial, i);
     const auto b = Read<typename O::Stored>(x.own, i);
@@ -104,7 +105,7 @@ void CombineComplex(const Reduction& reduction, const Operands& x) {
   }
 }
 
-// Highway 1.0 cannot multiply lanes of every width.
+// A scalar loop, because Highway 1.0 cannot multiply integer lanes of every width.
 template <typename T>
 void MultiplyIntegers(const Operands& x) {
   for (size_t i = 0; i < x.count; ++i) {
@@ -112,7 +113,8 @@ void MultiplyIntegers(const Operands& x) {
   }
 }
 
-// Only `min` and `max` depend on the sign. Unsigned arithmetic gives the others their wrapping.
+// Only `min` and `max` depend on the sign. The other ops use unsigned arithmetic, which wraps
+// around on overflow.
 template <typename T>
 void CombineIntegers(ReduceOp op, const Operands& x) {
   using Unsigned = hwy::MakeUnsigned<T>;

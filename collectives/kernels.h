@@ -14,16 +14,16 @@ struct Reduction {
   DType dtype = DType::kFloat32;
   ReduceOp op = ReduceOp::kSum;  // CheckDefined(op, dtype) holds.
   bool first = true;             // `partial` is of `dtype`, not of the accumulator type.
-  bool last = true;              // So is `out`.
+  bool last = true;              // `out` is of `dtype`, not of the accumulator type.
   int divisor = 1;               // What the last step of `avg` divides by.
 };
 
-// out[i] = partial[i] op own[i], where `own` is always of `dtype`. `out` may be exactly an input
-// that has its type, and otherwise overlaps neither.
+// out[i] = partial[i] op own[i], where `own` is always of `dtype`. `out` may be the same memory as
+// an input of the same type, but must not overlap an input in any other way.
 void Combine(const Reduction& reduction, const void* partial, const void* own, void* out,
              size_t count);
 
-// Between a 16-bit float type and float32. Narrow rounds to nearest even.
+// Convert a 16-bit float type to float32, and back. Narrow rounds to nearest even.
 void Widen(DType dtype, const void* in, void* out, size_t count);
 void Narrow(DType dtype, const void* in, void* out, size_t count);
 

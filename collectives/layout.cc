@@ -10,9 +10,9 @@
 namespace ringmend {
 namespace {
 
-// Calls `copy(address, done, size)` for each stretch of adjacent elements.
+// Calls `copy(address, done, size)` for each run of elements that are adjacent in memory.
 template <typename Copy>
-void ForEachStretch(const Tensor& tensor, size_t offset, size_t size, Copy copy) {
+void ForEachRun(const Tensor& tensor, size_t offset, size_t size, Copy copy) {
   if (size == 0) return;
   if (IsDense(tensor)) return copy(static_cast<std::byte*>(tensor.data) + offset, 0, size);
   const size_t element = SizeOf(tensor.dtype);
@@ -32,7 +32,8 @@ void ForEachStretch(const Tensor& tensor, size_t offset, size_t size, Copy copy)
   }
 }
 
-// The absolute stride in bytes and the extent of each dimension that moves, smallest stride first.
+// The absolute stride in bytes and the extent of each dimension whose extent is not 1, sorted by
+// stride.
 using Axes = absl::InlinedVector<std::pair<uint64_t, uint64_t>, 6>;
 
 Axes AxesOf(const Tensor& tensor) {
@@ -78,13 +79,13 @@ std::byte* AddressOf(const Tensor& tensor, size_t offset) {
 }
 
 void Pack(const Tensor& tensor, size_t offset, MutableBytes to) {
-  ForEachStretch(tensor, offset, to.size(), [&](const std::byte* at, size_t done, size_t size) {
+  ForEachRun(tensor, offset, to.size(), [&](const std::byte* at, size_t done, size_t size) {
     std::memcpy(to.data() + done, at, size);
   });
 }
 
 void Unpack(const Tensor& tensor, size_t offset, Bytes from) {
-  ForEachStretch(tensor, offset, from.size(), [&](std::byte* at, size_t done, size_t size) {
+  ForEachRun(tensor, offset, from.size(), [&](std::byte* at, size_t done, size_t size) {
     std::memcpy(at, from.data() + done, size);
   });
 }

@@ -1,7 +1,5 @@
 #include "collectives/signature.h"
 
-#include "collectives/types.h"
-
 namespace ringmend {
 namespace {
 
@@ -14,7 +12,8 @@ uint64_t KindOf(const Tensor& tensor) {
   return static_cast<uint64_t>(tensor.dtype) << 8 | static_cast<uint64_t>(tensor.device.type);
 }
 
-// A single tensor of parts says nothing about their shape, so it is that of the `single` tensor.
+// The tensor that has the shape of part `index`. If all parts are joined in one tensor, their
+// shapes are unknown, so the shape of the call's `single` tensor is used.
 const Tensor& ShapeOfPart(const TensorList::Storage& parts, const TensorList::Storage& single,
                           size_t index) {
   return parts.size() == 1 ? single[0] : parts[index];
@@ -41,49 +40,49 @@ uint64_t DigestOf(const Call& call, uint64_t sequence, size_t size) {
 
 }  // namespace
 
-Shares SharesWith(const Call& call, const Members& members, size_t index, size_t other) {
+PairExtents PairExtentsWith(const Call& call, const Members& members, size_t index, size_t other) {
   const bool all = call.verb == Verb::kAllToAll;
   const bool gathers = call.verb == Verb::kGather;
-  Shares shares;
+  PairExtents extents;
   if (all || members[index] == call.root) {
-    if (!gathers) shares.gives = InputPart(call, other, members.size());
-    if (all || gathers) shares.takes = OutputPart(call, other, members.size());
+    if (!gathers) extents.sends = InputPart(call, other, members.size());
+    if (all || gathers) extents.receives = OutputPart(call, other, members.size());
   }
   if (!all && members[other] == call.root) {
-    (gathers ? shares.gives : shares.takes) = Whole(call, gathers ? call.outputs.size() : 0);
+    (gathers ? extents.sends : extents.receives) = Whole(call, gathers ? call.outputs.size() : 0);
   }
-  return shares;
+  return extents;
 }
 
-Dealings DealingsWith(const Call& call, const Members& members, size_t index, size_t other) {
+PairHashes PairHashesWith(const Call& call, const Members& members, size_t index, size_t other) {
   if (!IsPairwise(call.verb) || index == other) return {};
-  Dealings dealings{Mix(index, other << 32), Mix(other, index << 32)};
+  PairHashes hashes{Mix(index, other << 32), Mix(other, index << 32)};
   if (call.verb == Verb::kAllToAll) {
-    const Shares shares = SharesWith(call, members, index, other);
-    return {Mix(dealings.gives, shares.gives.size), Mix(dealings.takes, shares.takes.size)};
+    const PairExtents extents = PairExtentsWith(call, members, index, other);
+    return {Mix(hashes.sends, extents.sends.size), Mix(hashes.receives, extents.receives.size)};
   }
   const bool gathers = call.verb == Verb::kGather;
   const TensorList::Storage& parts = gathers ? call.outputs : call.inputs;
   const TensorList::Storage& single = gathers ? call.inputs : call.outputs;
   if (members[index] == call.root) {
-    uint64_t& hash = gathers ? dealings.takes : dealings.gives;
+    uint64_t& hash = gathers ? hashes.receives : hashes.sends;
     hash = MixShape(hash, ShapeOfPart(parts, single, other));
   } else if (members[other] == call.root) {
-    uint64_t& hash = gathers ? dealings.gives : dealings.takes;
+    uint64_t& hash = gathers ? hashes.sends : hashes.receives;
     hash = MixShape(hash, single[0]);
   }
-  return dealings;
+  return hashes;
 }
 
-Signature Sign(const Call& call, uint64_t sequence, const Members& members, size_t index) {
+Signature SignatureOf(const Call& call, uint64_t sequence, const Members& members, size_t index) {
   Signature signature{.digest = DigestOf(call, sequence, members.size())};
   if (!IsPairwise(call.verb)) return signature;
   if (call.verb == Verb::kAllToAll && call.inputs.size() == 1) {
-    signature.form = MixShape(0, call.inputs[0]) | 1;
+    signature.shape_hash = MixShape(0, call.inputs[0]) | 1;
   }
   for (size_t other = 0; other < members.size(); ++other) {
-    const Dealings dealings = DealingsWith(call, members, index, other);
-    signature.balance += dealings.gives - dealings.takes;
+    const PairHashes hashes = PairHashesWith(call, members, index, other);
+    signature.balance += hashes.sends - hashes.receives;
   }
   return signature;
 }

@@ -1,4 +1,4 @@
-// A few numbers from which every member can tell whether all made the same call.
+// Hashes of a call, which members compare to detect that they made different calls.
 #pragma once
 
 #include <cstddef>
@@ -9,9 +9,11 @@
 namespace ringmend {
 
 struct Signature {
-  uint64_t digest = 0;   // Must be the same everywhere.
-  uint64_t form = 0;     // Must be the same wherever it is not zero.
-  uint64_t balance = 0;  // Must add up to zero over the members.
+  uint64_t digest = 0;  // Must be equal on all members.
+  // A hash of all_to_all's input shape. Must be equal on all members where it is not zero.
+  uint64_t shape_hash = 0;
+  // This member's PairHashes, sends minus receives. Must sum to zero over all members.
+  uint64_t balance = 0;
 };
 
 // Folds `value` into a hash that is the same in every process.
@@ -21,22 +23,24 @@ constexpr uint64_t Mix(uint64_t hash, uint64_t value) {
   return hash ^ (hash >> 32);
 }
 
-Signature Sign(const Call& call, uint64_t sequence, const Members& members, size_t index);
+Signature SignatureOf(const Call& call, uint64_t sequence, const Members& members, size_t index);
 
-// In gather, scatter and all_to_all no member knows all sizes. Each hashes what it gives to and
-// takes from each other, and its balance is the difference of the two sums.
+// In gather, scatter and all_to_all, no member knows all the sizes, so they are checked in pairs.
+// Each member hashes what it sends to and receives from each other member. If all pairs agree,
+// every hash appears once as a send and once as a receive, and the differences cancel.
 constexpr bool IsPairwise(Verb verb) { return verb >= Verb::kGather; }
-struct Dealings {
-  uint64_t gives = 0;
-  uint64_t takes = 0;
+struct PairHashes {
+  uint64_t sends = 0;
+  uint64_t receives = 0;
 };
-Dealings DealingsWith(const Call& call, const Members& members, size_t index, size_t other);
+PairHashes PairHashesWith(const Call& call, const Members& members, size_t index, size_t other);
 
-// The bytes themselves. An extent is empty where nothing moves.
-struct Shares {
-  Extent gives;
-  Extent takes;
+// What the member at `index` sends to and receives from the member at `other`. An extent is empty
+// if nothing moves in that direction.
+struct PairExtents {
+  Extent sends;
+  Extent receives;
 };
-Shares SharesWith(const Call& call, const Members& members, size_t index, size_t other);
+PairExtents PairExtentsWith(const Call& call, const Members& members, size_t index, size_t other);
 
 }  // namespace ringmend

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <string>
 
 #include "absl/status/status.h"
@@ -21,13 +20,13 @@ size_t SizeOf(DType dtype);
 // The type in which partial results are kept: float32 for the 16-bit floats, else `dtype` itself.
 DType AccumulatorOf(DType dtype);
 
-// "float32", "bfloat16", ... and "sum", "bxor", ...
+// Names such as "float32" and "bfloat16", or "sum" and "bxor".
 absl::string_view NameOf(DType dtype);
 absl::string_view NameOf(ReduceOp op);
 absl::StatusOr<DType> ParseDType(absl::string_view name);
 absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name);
 
-// Refuses, by name, a pair that has no meaning, such as `min` of complex numbers.
+// Rejects a combination that has no meaning, such as `min` of complex numbers, and names it.
 absl::Status CheckDefined(ReduceOp op, DType dtype);
 
 // Refuses an unknown type, a negative extent, and a size beyond the limits.
@@ -37,7 +36,7 @@ absl::Status CheckShape(const Shape& shape, DType dtype);
 size_t CountOf(const Shape& shape);
 inline size_t BytesOf(const Tensor& tensor) { return CountOf(tensor.shape) * SizeOf(tensor.dtype); }
 
-// "float32[2,3]"
+// Returns text such as "float32[2,3]".
 std::string Describe(const Tensor& tensor);
 
 }  // namespace ringmend

@@ -14,7 +14,7 @@ constexpr size_t kCacheLine = 64;
 
 }  // namespace
 
-// The header goes at the end of the first cache line, so that the payload starts on one.
+// The header goes at the end of the first cache line, so that the payload is cache-line aligned.
 struct OutgoingFrame::Block {
   alignas(kCacheLine) std::array<std::byte, kCacheLine + kLargestPayload> bytes;
 };

@@ -22,8 +22,8 @@ struct FrameHeader {
   uint32_t last = 0;    // Not zero if the sender has closed the link.
 };
 
-// A message that is being written. Its memory is pooled, and gRPC may keep it for as long as it
-// likes, which it does if the peer is frozen.
+// A message that is being built. Its memory comes from a pool and is handed over to gRPC, which may
+// hold it indefinitely if the peer is frozen.
 class OutgoingFrame {
  public:
   // Copies as many of `bytes` as fit, and returns their number.
@@ -44,11 +44,11 @@ class OutgoingFrame {
 
 struct IncomingFrame {
   FrameHeader header;
-  std::vector<grpc::Slice> payload;  // None is empty.
+  std::vector<grpc::Slice> payload;  // No slice is empty.
   size_t size = 0;
 };
 
-// Nothing if `message` has no header.
+// Returns nullopt if `message` is too short to have a header.
 std::optional<IncomingFrame> ParseFrame(const grpc::ByteBuffer& message);
 
 }  // namespace ringmend

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <string>
 #include <utility>
 #include <vector>
 
@@ -20,10 +19,10 @@ namespace {
 constexpr const char* kMethod = "/ringmend.v1.Link/Carry";
 constexpr const char* kHelloKey = "ringmend-hello-bin";
 
-// gRPC reads into fresh malloc'd blocks. By default glibc gives them back to the kernel as soon as
-// they are freed, and faulting them in again nearly halves a link's speed. Once it has seen a large
-// block freed, it keeps twice that much (mallopt(3), "dynamic mmap threshold"). Unlike mallopt,
-// this overrides nothing that the host process has set.
+// gRPC reads into freshly malloc'd blocks. By default glibc returns them to the kernel as soon as
+// they are freed, and faulting them in again nearly halves a link's speed. Once glibc has seen a
+// large block freed, it retains twice that much (mallopt(3), "dynamic mmap threshold"). Unlike a
+// call to mallopt, freeing one block overrides nothing that the application has set.
 void WarmAllocator() {
   static std::once_flag once;
   std::call_once(once, [] {
@@ -32,10 +31,10 @@ void WarmAllocator() {
   });
 }
 
-class Dialled final : public GrpcCall {
+class ClientCall final : public GrpcCall {
  public:
-  Dialled(const std::shared_ptr<grpc::Channel>& channel, const LinkHello& hello,
-          const GrpcHub::Signer& signer, grpc::CompletionQueue* queue)
+  ClientCall(const std::shared_ptr<grpc::Channel>& channel, const LinkHello& hello,
+             const GrpcHub::Signer& signer, grpc::CompletionQueue* queue)
       : stub_(channel), queue_(queue) {
     signer(context_);
     context_.AddMetadata(kHelloKey, {reinterpret_cast<const char*>(&hello), sizeof hello});
@@ -60,10 +59,11 @@ class Dialled final : public GrpcCall {
 
 }  // namespace
 
-// The next call to come in. It owns itself until it has come, and again while it is being refused.
-class GrpcHub::Arrival final : public GrpcCall, private Completion {
+// The server's end of the next incoming call. It owns itself until the call arrives, and again
+// while the call is being refused.
+class GrpcHub::ServerCall final : public GrpcCall, private Completion {
  public:
-  explicit Arrival(GrpcHub& hub) : hub_(hub) {
+  explicit ServerCall(GrpcHub& hub) : hub_(hub) {
     grpc::ServerCompletionQueue* queue = hub.poller_.queue();
     hub.service_.RequestCall(&context_, &call_, queue, queue, static_cast<Completion*>(this));
   }
@@ -83,8 +83,8 @@ class GrpcHub::Arrival final : public GrpcCall, private Completion {
 
  private:
   void Done(bool ok) override {
-    std::unique_ptr<Arrival> self(this);
-    if (ok && !refused_) hub_.Admit(std::move(self));
+    std::unique_ptr<ServerCall> self(this);
+    if (ok && !refused_) hub_.Accept(std::move(self));
   }
 
   GrpcHub& hub_;
@@ -93,8 +93,8 @@ class GrpcHub::Arrival final : public GrpcCall, private Completion {
   bool refused_ = false;
 };
 
-GrpcHub::GrpcHub(grpc::ServerBuilder& builder, Guard guard, Signer signer, LinkSink sink)
-    : guard_(std::move(guard)),
+GrpcHub::GrpcHub(grpc::ServerBuilder& builder, Authorizer authorizer, Signer signer, LinkSink sink)
+    : authorizer_(std::move(authorizer)),
       signer_(std::move(signer)),
       sink_(std::move(sink)),
       poller_(builder.AddCompletionQueue(), "ringmend-links") {
@@ -108,12 +108,12 @@ void GrpcHub::Stop() {
 
 void GrpcHub::Serve() {
   const std::lock_guard lock(mutex_);
-  if (!closed_) new Arrival(*this);
+  if (!closed_) new ServerCall(*this);
 }
 
 std::unique_ptr<Link> GrpcHub::Dial(const std::shared_ptr<grpc::Channel>& channel, int64_t peer,
                                     const LinkHello& hello) {
-  return Open(std::make_unique<Dialled>(channel, hello, signer_, poller_.queue()), peer);
+  return Open(std::make_unique<ClientCall>(channel, hello, signer_, poller_.queue()), peer);
 }
 
 void GrpcHub::Abandon(int64_t peer) {
@@ -152,31 +152,31 @@ std::unique_ptr<Link> GrpcHub::Open(std::unique_ptr<GrpcCall> call, int64_t peer
   return stream->Open();
 }
 
-void GrpcHub::Admit(std::unique_ptr<Arrival> arrival) {
+void GrpcHub::Accept(std::unique_ptr<ServerCall> call) {
   Serve();
-  const grpc::GenericServerContext& context = arrival->context();
+  const grpc::GenericServerContext& context = call->context();
   LinkHello hello;
   const auto found = context.client_metadata().find(kHelloKey);
   if (found != context.client_metadata().end() && found->second.size() == sizeof hello) {
     std::memcpy(&hello, found->second.data(), sizeof hello);
   }
-  const grpc::Status verdict = context.method() == kMethod
-                                   ? guard_(context, hello)
-                                   : grpc::Status(grpc::UNIMPLEMENTED, "there is no such method");
-  if (verdict.ok()) {
-    sink_(hello, Open(std::move(arrival), hello.from));
+  const grpc::Status authorized =
+      context.method() == kMethod ? authorizer_(context, hello)
+                                  : grpc::Status(grpc::UNIMPLEMENTED, "there is no such method");
+  if (authorized.ok()) {
+    sink_(hello, Open(std::move(call), hello.from));
     return;
   }
   const std::lock_guard lock(mutex_);
-  if (!closed_) arrival.release()->Refuse(verdict);
+  if (!closed_) call.release()->Refuse(authorized);
 }
 
-void GrpcHub::CancelIf(const std::function<bool(const Entry&)>& chosen) {
+void GrpcHub::CancelIf(const std::function<bool(const Entry&)>& predicate) {
   std::vector<std::shared_ptr<Stream>> streams;
   {
     const std::lock_guard lock(mutex_);
     for (const auto& [key, entry] : streams_) {
-      if (chosen(entry)) streams.push_back(entry.stream);
+      if (predicate(entry)) streams.push_back(entry.stream);
     }
   }
   for (const std::shared_ptr<Stream>& stream : streams) stream->Cancel();

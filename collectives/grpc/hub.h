@@ -19,53 +19,55 @@ namespace ringmend {
 class Stream;
 class GrpcCall;
 
-// Thread-safe. Links may outlive it, and are broken then.
+// Thread-safe. Links may outlive the hub, but are broken once it is destroyed.
 class GrpcHub {
  public:
   // Says whether a caller may open the link that `hello` describes.
-  using Guard = std::function<grpc::Status(const grpc::ServerContext&, const LinkHello& hello)>;
+  using Authorizer =
+      std::function<grpc::Status(const grpc::ServerContext&, const LinkHello& hello)>;
   // Adds this worker's credentials to a call.
   using Signer = std::function<void(grpc::ClientContext&)>;
 
-  // It takes the server's calls to unregistered methods. `guard` and `sink` run on its thread.
-  GrpcHub(grpc::ServerBuilder& builder, Guard guard, Signer signer, LinkSink sink);
+  // Handles all the server's calls to unregistered methods. `authorizer` and `sink` run on the
+  // hub's thread.
+  GrpcHub(grpc::ServerBuilder& builder, Authorizer authorizer, Signer signer, LinkSink sink);
   ~GrpcHub() { Stop(); }
 
   // Call it once the server has started.
   void Serve();
 
-  // `channel` should have a connection to itself, so that tensors hold up no probe.
+  // `channel` should have its own connection, so that tensor data does not delay health probes.
   std::unique_ptr<Link> Dial(const std::shared_ptr<grpc::Channel>& channel, int64_t peer,
                              const LinkHello& hello);
 
   // Breaks the links with `peer`, so that nothing waits for it.
   void Abandon(int64_t peer);
-  // Waits, for `limit` at most or until Ctrl-C, until links that were destroyed have delivered
-  // their bytes. Then it breaks all links and takes no new one.
+  // Waits until destroyed links have delivered their remaining bytes, for at most `limit` or until
+  // Ctrl-C. Then breaks all links and accepts no new ones.
   void Close(absl::Duration limit);
-  // Ends its thread, once the server has shut down and before it is destroyed. It waits for as long
-  // as a write to a frozen peer is stuck.
+  // Stops the hub's thread. Call it after the server has shut down and before the server is
+  // destroyed. It blocks for as long as a write to a frozen peer is stuck.
   void Stop();
 
  private:
-  class Arrival;
+  class ServerCall;
   struct Entry {
     std::shared_ptr<Stream> stream;
     int64_t peer = 0;
   };
 
   std::unique_ptr<Link> Open(std::unique_ptr<GrpcCall> call, int64_t peer);
-  void Admit(std::unique_ptr<Arrival> arrival);
-  void CancelIf(const std::function<bool(const Entry&)>& chosen);
+  void Accept(std::unique_ptr<ServerCall> call);
+  void CancelIf(const std::function<bool(const Entry&)>& predicate);
 
-  const Guard guard_;
+  const Authorizer authorizer_;
   const Signer signer_;
   const LinkSink sink_;
   grpc::AsyncGenericService service_;
 
   std::mutex mutex_;
   std::condition_variable ended_;
-  std::map<Stream*, Entry> streams_;  // Those that have not ended.
+  std::map<Stream*, Entry> streams_;  // The streams that have not ended.
   bool closed_ = false;
 
   Poller poller_;

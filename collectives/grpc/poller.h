@@ -1,4 +1,4 @@
-// A gRPC completion queue, and the thread that empties it.
+// A gRPC completion queue, and the thread that drains it.
 #pragma once
 
 #include <grpcpp/completion_queue.h>
@@ -20,15 +20,13 @@ class Completion {
 
 class Poller {
  public:
-  // `name` is the thread's.
+  // `name` becomes the thread's name.
   Poller(std::unique_ptr<grpc::ServerCompletionQueue> queue, const char* name);
-  Poller(const Poller&) = delete;
-  Poller& operator=(const Poller&) = delete;
   ~Poller() { Stop(); }
 
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
-  // Waits for the operations that have begun. No more may begin.
+  // Waits for the operations in flight. The caller must not start any more.
   void Stop();
 
  private:

@@ -9,17 +9,17 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kWindow = size_t{4} << 20;
-// Less than this waits for a frame that is sent anyway.
-constexpr size_t kCreditWorthSending = kWindow / 2;
+// Less credit than this gets no frame of its own, and goes with the next data frame.
+constexpr size_t kMinCreditUpdate = kWindow / 2;
 
 }  // namespace
 
-// The side of a stream that its user sees.
-class Stream::Handle final : public Link {
+// The Link that the stream's user holds.
+class Stream::StreamLink final : public Link {
  public:
-  explicit Handle(std::shared_ptr<Stream> stream) : stream_(std::move(stream)) {}
+  explicit StreamLink(std::shared_ptr<Stream> stream) : stream_(std::move(stream)) {}
 
-  ~Handle() override {
+  ~StreamLink() override {
     const std::lock_guard lock(stream_->mutex_);
     stream_->closed_ = true;
     stream_->inbox_.clear();
@@ -66,7 +66,7 @@ class Stream::Handle final : public Link {
     }
     const std::lock_guard lock(stream_->mutex_);
     stream_->unread_ -= size;
-    stream_->owed_ += size;
+    stream_->credit_to_return_ += size;
     stream_->Send();
     return true;
   }
@@ -80,29 +80,29 @@ class Stream::Handle final : public Link {
 
   std::optional<pollfd> Arm(Interest interest) override {
     const std::lock_guard lock(stream_->mutex_);
-    if (stream_->Serves(interest)) return std::nullopt;
+    if (stream_->IsReady(interest)) return std::nullopt;
     stream_->armed_ = interest;
-    may_have_rung_ = true;
-    return pollfd{.fd = stream_->bell_.get(), .events = POLLIN};
+    may_be_signalled_ = true;
+    return pollfd{.fd = stream_->wake_fd_.get(), .events = POLLIN};
   }
 
   void Disarm() override {
-    if (!std::exchange(may_have_rung_, false)) return;
+    if (!std::exchange(may_be_signalled_, false)) return;
     {
       const std::lock_guard lock(stream_->mutex_);
       stream_->armed_.reset();
     }
-    eventfd_t rings = 0;
-    eventfd_read(stream_->bell_.get(), &rings);
+    eventfd_t signals = 0;
+    eventfd_read(stream_->wake_fd_.get(), &signals);
   }
 
   bool RewardsSpinning() const override { return false; }
 
  private:
   const std::shared_ptr<Stream> stream_;
-  grpc::Slice slice_;  // The one that is being read.
+  grpc::Slice slice_;  // The slice that is being read.
   size_t offset_ = 0;
-  bool may_have_rung_ = false;
+  bool may_be_signalled_ = false;
 };
 
 Completion* Stream::Operation::Begin(Stream& stream) {
@@ -114,27 +114,27 @@ void Stream::Operation::Done(bool ok) {
   std::unique_lock lock(stream_->mutex_);
   const std::shared_ptr<Stream> stream = std::move(stream_);
   if (!stream->ended_) ((*stream).*then_)(ok);
-  stream->Publish(std::move(lock));
+  stream->UnlockAndNotify(std::move(lock));
 }
 
 Stream::Stream(std::unique_ptr<GrpcCall> call, std::function<void(Stream*)> on_end)
-    : bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+    : wake_fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       call_(std::move(call)),
       on_end_(std::move(on_end)),
       credit_(kWindow) {}
 
 std::unique_ptr<Link> Stream::Open() {
   std::unique_lock lock(mutex_);
-  if (!bell_) End();
+  if (!wake_fd_) End();
   if (!ended_) call_->Start(starting_.Begin(*this));
-  Publish(std::move(lock));
-  return std::make_unique<Handle>(shared_from_this());
+  UnlockAndNotify(std::move(lock));
+  return std::make_unique<StreamLink>(shared_from_this());
 }
 
 void Stream::Cancel() {
   std::unique_lock lock(mutex_);
   End();
-  Publish(std::move(lock));
+  UnlockAndNotify(std::move(lock));
 }
 
 bool Stream::Draining() {
@@ -144,14 +144,14 @@ bool Stream::Draining() {
 
 void Stream::OnStarted(bool ok) {
   if (!ok) return End();
-  call_->Read(&arriving_, reading_.Begin(*this));
+  call_->Read(&read_buffer_, reading_.Begin(*this));
   OnWritten(true);
 }
 
 void Stream::OnRead(bool ok) {
-  std::optional<IncomingFrame> frame = ok ? ParseFrame(arriving_) : std::nullopt;
-  arriving_.Clear();
-  if (!frame || frame->size > kWindow - unread_ - owed_ ||
+  std::optional<IncomingFrame> frame = ok ? ParseFrame(read_buffer_) : std::nullopt;
+  read_buffer_.Clear();
+  if (!frame || frame->size > kWindow - unread_ - credit_to_return_ ||
       frame->header.credit > kWindow - credit_) {
     return End();
   }
@@ -161,10 +161,10 @@ void Stream::OnRead(bool ok) {
     std::move(frame->payload.begin(), frame->payload.end(), std::back_inserter(inbox_));
   }
   if (frame->header.last != 0) return End();
-  call_->Read(&arriving_, reading_.Begin(*this));
+  call_->Read(&read_buffer_, reading_.Begin(*this));
 }
 
-// After a failed write the reads go on, until they have brought what the peer sent before.
+// After a failed write, reading continues, so that what the peer had already sent is received.
 void Stream::OnWritten(bool ok) {
   may_write_ = ok;
   Send();
@@ -172,7 +172,7 @@ void Stream::OnWritten(bool ok) {
 
 void Stream::Send() {
   if (!may_write_ || ended_ || sent_last_) return;
-  if (outbox_.empty() && owed_ < kCreditWorthSending && !closed_) return;
+  if (outbox_.empty() && credit_to_return_ < kMinCreditUpdate && !closed_) return;
   OutgoingFrame frame;
   if (!outbox_.empty()) {
     frame = std::move(outbox_.front());
@@ -180,7 +180,8 @@ void Stream::Send() {
   }
   sent_last_ = closed_ && outbox_.empty();
   may_write_ = false;
-  const FrameHeader header{static_cast<uint32_t>(std::exchange(owed_, 0)), sent_last_ ? 1U : 0U};
+  const FrameHeader header{static_cast<uint32_t>(std::exchange(credit_to_return_, 0)),
+                           sent_last_ ? 1U : 0U};
   call_->Write(std::move(frame).Seal(header), writing_.Begin(*this));
 }
 
@@ -190,19 +191,19 @@ void Stream::End() {
   call_->Cancel();
 }
 
-bool Stream::Serves(Interest interest) const {
+bool Stream::IsReady(Interest interest) const {
   return ended_ || interest.flush || (interest.read && unread_ > 0) ||
          (interest.write && credit_ > 0);
 }
 
-void Stream::Publish(std::unique_lock<std::mutex> lock) {
-  const bool ring = armed_ && Serves(*armed_);
-  if (ring) armed_.reset();
+void Stream::UnlockAndNotify(std::unique_lock<std::mutex> lock) {
+  const bool wake = armed_ && IsReady(*armed_);
+  if (wake) armed_.reset();
   const std::function<void(Stream*)> on_end = ended_ ? std::exchange(on_end_, nullptr) : nullptr;
   const bool is_idle = !starting_.in_flight() && !reading_.in_flight() && !writing_.in_flight();
-  const std::unique_ptr<GrpcCall> spent = ended_ && is_idle ? std::move(call_) : nullptr;
+  const std::unique_ptr<GrpcCall> finished_call = ended_ && is_idle ? std::move(call_) : nullptr;
   lock.unlock();
-  if (ring) eventfd_write(bell_.get(), 1);
+  if (wake) eventfd_write(wake_fd_.get(), 1);
   if (on_end) on_end(this);
 }
 

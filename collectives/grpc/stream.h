@@ -1,9 +1,9 @@
-// A Link over one gRPC stream.
+// A Link over one gRPC stream, with credit-based flow control.
 //
-// Each side reads all the time, and may send only a window's worth of bytes that the other's user
-// has not consumed. So what was written reaches the peer's memory however late its user is, and a
-// worker can exit without waiting for that user. A side that closes says so in its last frame. The
-// other then ends the call, which tells the first that everything has arrived.
+// Each side always has a read posted, and may send at most one window of bytes that the other
+// side's user has not consumed. So written bytes reach the peer's memory however late its user
+// reads them, and a worker can exit without waiting for that user. A side that closes marks its
+// last frame. The other side then ends the call, which confirms that everything has arrived.
 #pragma once
 
 #include <grpcpp/support/async_stream.h>
@@ -43,13 +43,13 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::unique_ptr<Link> Open();
   // Breaks the link, and begins no operation afterwards. What has been received can still be read.
   void Cancel();
-  // Whether it is sending what was written before its link was destroyed.
+  // Whether the link has been destroyed, and bytes written before that are still being sent.
   bool Draining();
 
  private:
-  class Handle;
+  class StreamLink;
 
-  // Keeps the stream alive from Begin until it has completed.
+  // Keeps the stream alive from Begin until the operation has completed.
   class Operation final : public Completion {
    public:
     explicit Operation(void (Stream::*then)(bool ok)) : then_(then) {}
@@ -62,25 +62,25 @@ class Stream : public std::enable_shared_from_this<Stream> {
     std::shared_ptr<Stream> stream_;
   };
 
-  // All of these need the lock.
+  // These require `mutex_` to be held.
   void OnStarted(bool ok);
   void OnRead(bool ok);
   void OnWritten(bool ok);
   void Send();
   void End();
-  bool Serves(Interest interest) const;
-  // Releases the lock, then tells whoever has to know of a change.
-  void Publish(std::unique_lock<std::mutex> lock);
+  bool IsReady(Interest interest) const;
+  // Releases the lock, wakes a sleeping user, and calls `on_end_` if the stream has ended.
+  void UnlockAndNotify(std::unique_lock<std::mutex> lock);
 
-  const Fd bell_;
+  const Fd wake_fd_;
   Operation starting_{&Stream::OnStarted};
   Operation reading_{&Stream::OnRead};
   Operation writing_{&Stream::OnWritten};
-  grpc::ByteBuffer arriving_;
+  grpc::ByteBuffer read_buffer_;
 
   std::mutex mutex_;
-  std::unique_ptr<GrpcCall>
-      call_;  // Dropped at the end, as a server cannot stop while it has a call.
+  // Reset when the stream ends, because a gRPC server cannot shut down while a call exists.
+  std::unique_ptr<GrpcCall> call_;
   std::function<void(Stream*)> on_end_;
   bool may_write_ = false;  // The call has started, and no write is in flight.
   bool closed_ = false;     // The link was destroyed.
@@ -88,12 +88,12 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::optional<Interest> armed_;
 
   std::deque<OutgoingFrame> outbox_;
-  size_t credit_;  // What the link's user may still write.
+  size_t credit_;  // How many more bytes the link's user may write.
   bool sent_last_ = false;
 
   std::deque<grpc::Slice> inbox_;
   size_t unread_ = 0;
-  size_t owed_ = 0;  // Consumed, and not yet given back as credit.
+  size_t credit_to_return_ = 0;  // Bytes consumed, and not yet returned to the peer as credit.
 };
 
 }  // namespace ringmend

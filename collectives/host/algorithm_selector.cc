@@ -12,17 +12,19 @@
 namespace ringmend {
 namespace {
 
-// Beyond this, a link to every member costs more than the steps that it saves.
-constexpr size_t kMostDirect = 8;
+// In a larger group, a link to every member costs more than the ring steps that it saves.
+constexpr size_t kMaxDirectMembers = 8;
 constexpr size_t kCacheLine = 64;
 constexpr size_t kSmallestLentPart = size_t{256} << 10;
 
 bool SuitsDirect(const Placement& placement, size_t members) {
-  return placement.shm && members > 2 && members <= kMostDirect;
+  return placement.shm && members > 2 && members <= kMaxDirectMembers;
 }
 
-// Sets `lend` if both of two members can lend a block that is large enough to repay the question.
-absl::Status AskToLend(const Plan& plan, const Peer& peer, ProgressEngine& engine, bool& lend) {
+// For two members: sets `lend` if both have the block in shared memory. Asking costs a round trip,
+// so small blocks are not asked about.
+absl::Status NegotiateLending(const Plan& plan, const Peer& peer, ProgressEngine& engine,
+                              bool& lend) {
   const Bytes part(plan.parts[0].in, plan.parts[0].count * SizeOf(plan.dtype));
   if (part.size() < kSmallestLentPart) return absl::OkStatus();
   const uint8_t own = peer.link->CanLend(part) ? 1 : 0;
@@ -30,8 +32,8 @@ absl::Status AskToLend(const Plan& plan, const Peer& peer, ProgressEngine& engin
   size_t sent = 0;
   size_t received = 0;
   RINGMEND_TRY(engine.Run([&] {
-    const bool told = engine.Write(peer, BytesIn(own), sent);
-    return engine.Read(peer, WritableBytesIn(other), received) && told;
+    const bool all_sent = engine.Write(peer, BytesIn(own), sent);
+    return engine.Read(peer, WritableBytesIn(other), received) && all_sent;
   }));
   lend = own != 0 && other != 0;
   return absl::OkStatus();
@@ -49,49 +51,50 @@ AlgorithmSelector::AlgorithmSelector(const Placement& placement, LinkCache& link
   std::map<int, std::vector<size_t>> by_host;
   for (size_t index = 0; index < size; ++index) by_host[placement.hosts[index]].push_back(index);
 
-  everyone_ = {std::vector<size_t>(size), placement.index,
-               by_host.size() == 1 && SuitsDirect(placement, size)};
-  std::iota(everyone_.positions.begin(), everyone_.positions.end(), 0);
+  all_members_ = {std::vector<size_t>(size), placement.index,
+                  by_host.size() == 1 && SuitsDirect(placement, size)};
+  std::iota(all_members_.positions.begin(), all_members_.positions.end(), 0);
   if (by_host.size() == 1 || by_host.size() == size) return;
 
   const std::vector<size_t>& here = by_host[placement.hosts[placement.index]];
-  host_ = {here, static_cast<size_t>(std::ranges::find(here, placement.index) - here.begin()),
-           SuitsDirect(placement, here.size())};
-  lanes_ = size;
-  for (const auto& [host, positions] : by_host) lanes_ = std::min(lanes_, positions.size());
-  if (host_.index >= lanes_) return;
+  intra_host_ = {here, static_cast<size_t>(std::ranges::find(here, placement.index) - here.begin()),
+                 SuitsDirect(placement, here.size())};
+  inter_host_rings_ = size;
   for (const auto& [host, positions] : by_host) {
-    if (&positions == &here) lane_.index = lane_.positions.size();
-    lane_.positions.push_back(positions[host_.index]);
+    inter_host_rings_ = std::min(inter_host_rings_, positions.size());
+  }
+  if (intra_host_.index >= inter_host_rings_) return;
+  for (const auto& [host, positions] : by_host) {
+    if (&positions == &here) inter_host_.index = inter_host_.positions.size();
+    inter_host_.positions.push_back(positions[intra_host_.index]);
   }
 }
 
-absl::Status AlgorithmSelector::RunAmong(const Circle& circle, Plan plan) {
-  const size_t size = circle.positions.size();
+absl::Status AlgorithmSelector::RunAmong(const MemberSet& set, Plan plan) {
+  const size_t size = set.positions.size();
   if (size == 1) return absl::OkStatus();
-  plan.index = circle.index;
+  plan.index = set.index;
   plan.pipeline = pipeline_;
-  const auto after = [&](size_t distance) {
-    return circle.positions[(circle.index + distance) % size];
-  };
-  if (circle.direct) {
-    trades_.resize(size - 1);
-    for (size_t i = 1; i < size; ++i) RINGMEND_TRY(links_.Get(after(i), trades_[i - 1].peer));
-    return RunDirect(plan, trades_, scratch_.get(), engine_);
+  const auto after = [&](size_t distance) { return set.positions[(set.index + distance) % size]; };
+  if (set.direct) {
+    exchanges_.resize(size - 1);
+    for (size_t i = 1; i < size; ++i) RINGMEND_TRY(links_.Get(after(i), exchanges_[i - 1].peer));
+    return RunDirect(plan, exchanges_, scratch_.get(), engine_);
   }
   Peer next;
   Peer previous;
   RINGMEND_TRY(links_.Get(after(1), next));
   RINGMEND_TRY(links_.Get(after(size - 1), previous));
-  if (size == 2 && plan.phases == Phases::kBoth && next.link->trays() != nullptr) {
+  if (size == 2 && plan.phases == Phases::kBoth && next.link->round_trip_buffers() != nullptr) {
     bool lend = false;
-    RINGMEND_TRY(AskToLend(plan, next, engine_, lend));
+    RINGMEND_TRY(NegotiateLending(plan, next, engine_, lend));
     if (!lend) return RunPairAllReduce(plan, next, engine_);
   }
   return RunRing(plan, previous, next, scratch_.get(), engine_);
 }
 
-// A part for each of `members`, of which the first `owners` share the block.
+// Returns one part for each of `members`. The first `owners` parts split the block at cache-line
+// boundaries, and the rest are empty.
 std::span<const Part> AlgorithmSelector::Divide(MutableBytes block, DType dtype, size_t owners,
                                                 size_t members) {
   const size_t lines = (block.size() + kCacheLine - 1) / kCacheLine;
@@ -106,42 +109,44 @@ std::span<const Part> AlgorithmSelector::Divide(MutableBytes block, DType dtype,
 }
 
 absl::Status AlgorithmSelector::AllReduce(MutableBytes block, DType dtype, ReduceOp op) {
-  const size_t size = everyone_.positions.size();
+  const size_t size = all_members_.positions.size();
   Plan plan{.dtype = dtype, .op = op, .divisor = static_cast<int>(size)};
-  if (lanes_ == 0) {
+  if (inter_host_rings_ == 0) {
     plan.parts = Divide(block, dtype, size, size);
     return Run(plan);
   }
   plan.dtype = AccumulatorOf(dtype);
-  if (plan.dtype == dtype) return AllReduceByHost(block, plan);
+  if (plan.dtype == dtype) return HierarchicalAllReduce(block, plan);
 
-  // Partial results outlive a ring here, and must not be rounded.
+  // Partial results pass from one ring to the next here, so widen 16-bit floats first to round them
+  // only once.
   const size_t count = block.size() / SizeOf(dtype);
   const size_t bytes = count * SizeOf(plan.dtype);
   if (widened_.size() < bytes) widened_.resize(bytes);
   Widen(dtype, block.data(), widened_.data(), count);
-  RINGMEND_TRY(AllReduceByHost({widened_.data(), bytes}, plan));
+  RINGMEND_TRY(HierarchicalAllReduce({widened_.data(), bytes}, plan));
   Narrow(dtype, widened_.data(), block.data(), count);
   return absl::OkStatus();
 }
 
-// Each byte crosses the network as if every host had one member.
-absl::Status AlgorithmSelector::AllReduceByHost(MutableBytes block, Plan plan) {
+// Reduce-scatters within each host, all-reduces between hosts, and all-gathers within each host.
+// The network then carries no more bytes than if every host had one member.
+absl::Status AlgorithmSelector::HierarchicalAllReduce(MutableBytes block, Plan plan) {
   Plan local = plan;
   local.phases = Phases::kReduce;
   if (plan.op == ReduceOp::kAvg) local.op = ReduceOp::kSum;
-  local.parts = Divide(block, plan.dtype, lanes_, host_.positions.size());
-  RINGMEND_TRY(RunAmong(host_, local));
+  local.parts = Divide(block, plan.dtype, inter_host_rings_, intra_host_.positions.size());
+  RINGMEND_TRY(RunAmong(intra_host_, local));
 
-  if (const size_t hosts = lane_.positions.size(); hosts > 0) {
-    const Part own = local.parts[host_.index];
+  if (const size_t hosts = inter_host_.positions.size(); hosts > 0) {
+    const Part own = local.parts[intra_host_.index];
     plan.parts = Divide({own.out, own.count * SizeOf(plan.dtype)}, plan.dtype, hosts, hosts);
-    RINGMEND_TRY(RunAmong(lane_, plan));
+    RINGMEND_TRY(RunAmong(inter_host_, plan));
   }
 
   local.phases = Phases::kGather;
-  local.parts = Divide(block, plan.dtype, lanes_, host_.positions.size());
-  return RunAmong(host_, local);
+  local.parts = Divide(block, plan.dtype, inter_host_rings_, intra_host_.positions.size());
+  return RunAmong(intra_host_, local);
 }
 
 }  // namespace ringmend

@@ -16,48 +16,51 @@ namespace ringmend {
 
 struct Placement {
   Members members;
-  size_t index = 0;        // Of this member.
+  size_t index = 0;        // This member's position in `members`.
   std::vector<int> hosts;  // For each member, a number that is equal for those on one host.
   bool shm = false;        // Whether members on one host have shm links.
   bool may_spin = false;   // See ProgressEngine.
   Pipeline pipeline;
 };
 
-// In each method, memory may still be lent when it returns.
+// Links may still refer to lent memory (see Link::Lend) when a method returns.
 class AlgorithmSelector {
  public:
   AlgorithmSelector(const Placement& placement, LinkCache& links, ProgressEngine& engine);
 
-  // Among all members.
-  absl::Status Run(const Plan& plan) { return RunAmong(everyone_, plan); }
+  // Runs `plan` among all members.
+  absl::Status Run(const Plan& plan) { return RunAmong(all_members_, plan); }
   absl::Status AllReduce(MutableBytes block, DType dtype, ReduceOp op);
 
  private:
-  // Some of the members, with this one at `index`.
-  struct Circle {
+  // The positions of the members that run one algorithm together. This member is
+  // `positions[index]`.
+  struct MemberSet {
     std::vector<size_t> positions;
     size_t index = 0;
     bool direct = false;
   };
 
-  absl::Status RunAmong(const Circle& circle, Plan plan);
-  absl::Status AllReduceByHost(MutableBytes block, Plan plan);
+  absl::Status RunAmong(const MemberSet& set, Plan plan);
+  absl::Status HierarchicalAllReduce(MutableBytes block, Plan plan);
   std::span<const Part> Divide(MutableBytes block, DType dtype, size_t owners, size_t members);
 
   LinkCache& links_;
   ProgressEngine& engine_;
   const Pipeline pipeline_;
-  Circle everyone_;
-  // With several hosts, of which one at least has several members: those on this host, and one from
-  // each host. Only the first `lanes_` members on each host are in a circle of the second kind.
-  Circle host_;
-  Circle lane_;
-  size_t lanes_ = 0;
+  MemberSet all_members_;
+  // These are for the hierarchical all-reduce, which is used when there are several hosts and at
+  // least one has several members. `intra_host_` is the members on this host, and `inter_host_` has
+  // one member from each host. There are `inter_host_rings_` such sets, formed by the first members
+  // on each host. On the remaining members, `inter_host_` is empty.
+  MemberSet intra_host_;
+  MemberSet inter_host_;
+  size_t inter_host_rings_ = 0;
 
   const std::unique_ptr<std::byte[]> scratch_;
   std::vector<std::byte> widened_;
   std::vector<Part> parts_;
-  std::vector<Trade> trades_;
+  std::vector<PeerExchange> exchanges_;
 };
 
 }  // namespace ringmend

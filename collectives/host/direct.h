@@ -10,22 +10,22 @@
 
 namespace ringmend {
 
-// What is swapped with one peer. Either direction may be empty.
-struct Trade {
+// The bytes to send to and receive from one peer. Either direction may be empty.
+struct PeerExchange {
   Peer peer;
-  Bytes give;
-  MutableBytes take;
-  size_t given = 0;
-  size_t taken = 0;
+  Bytes send;
+  MutableBytes receive;
+  size_t sent = 0;
+  size_t received = 0;
 };
 
-// In both functions, memory may still be lent when they return.
-absl::Status RunTrades(std::span<Trade> trades, ProgressEngine& engine);
+// Links may still refer to lent memory (see Link::Lend) when either function returns.
+absl::Status RunExchanges(std::span<PeerExchange> exchanges, ProgressEngine& engine);
 
-// Does what RunRing does, in one step for each half. Each member reduces its own part, straight
-// from the others' memory where that is shared. `trades` has a peer for each other member, starting
-// with the next.
-absl::Status RunDirect(const Plan& plan, std::span<Trade> trades, std::byte* scratch,
+// Computes what RunRing does, but with one step for each phase. Each member reduces its own part,
+// reading directly from the others' memory where that is shared. `exchanges` has one entry for each
+// other member, in ring order starting with the next member.
+absl::Status RunDirect(const Plan& plan, std::span<PeerExchange> exchanges, std::byte* scratch,
                        ProgressEngine& engine);
 
 }  // namespace ringmend

@@ -1,5 +1,5 @@
-// Calls so small that their data rides with the roll call, after which each member works out the
-// result for itself. They need no further round.
+// The protocol for small calls. Each member's input travels as the payload of the signature
+// exchange, and each member then computes the result locally, so no further round trip is needed.
 #pragma once
 
 #include <cstddef>
@@ -13,26 +13,26 @@
 
 namespace ringmend {
 
-// Members that agree about a call agree about this.
+// Whether the call is small enough. Members that made the same call get the same answer.
 bool IsEager(const Call& call, size_t members);
 
 class EagerProtocol {
  public:
   EagerProtocol(Members members, size_t index, SignatureExchange& signatures, StagingBuffer& stage)
-      : members_(std::move(members)), index_(index), signatures_(signatures), stage_(stage) {}
+      : members_(std::move(members)), index_(index), signatures_(signatures), staging_(stage) {}
 
   absl::Status Run(const Call& call, uint64_t sequence);
 
  private:
   size_t PayloadSize(const Call& call, size_t index) const;
-  absl::Status Board(const Call& call);
-  absl::Status Alight(const Call& call);
+  absl::Status PackInputs(const Call& call);
+  absl::Status WriteOutputs(const Call& call);
   void Reduce(const Call& call, DType dtype, size_t offset, MutableBytes out);
 
   const Members members_;
   const size_t index_;
   SignatureExchange& signatures_;
-  StagingBuffer& stage_;
+  StagingBuffer& staging_;
   std::vector<MutableBytes> opened_;
   std::vector<std::byte> partial_;
 };

@@ -13,10 +13,12 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kBlockBytesPerMember = size_t{1} << 20;
-// Smaller tensors of a list are packed together, which costs a copy and saves their rounds.
+// Tensors of a list up to this size are packed into one block. That costs a copy, but saves the
+// round trips of a block for each.
 constexpr size_t kLargestPacked = size_t{128} << 10;
 
-// The end of the tensors from `first` on that travel together.
+// Returns the index after the last tensor that is packed together with `first`, and sets `bytes` to
+// their total size.
 size_t EndOfPack(const TensorList::Storage& tensors, size_t first, size_t& bytes) {
   bytes = BytesOf(tensors[first]);
   size_t end = first + 1;
@@ -44,7 +46,7 @@ HostCommunicator::HostCommunicator(const Placement& placement, LinkOpener open, 
       engine_(waiter, placement.may_spin),
       links_(members_, std::move(open)),
       signatures_(members_, index_, links_, engine_),
-      eager_(members_, index_, signatures_, stage_),
+      eager_(members_, index_, signatures_, staging_),
       selector_(placement, links_, engine_) {}
 
 absl::Status HostCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
@@ -55,17 +57,18 @@ absl::Status HostCommunicator::Run(const Call& call, uint64_t sequence, Pager* p
 
 absl::Status HostCommunicator::RunWithoutRevoking(const Call& call, uint64_t sequence,
                                                   Pager* pager) {
-  if (call.verb == Verb::kSync)
-    return ExchangeSignatures(call, sequence);  // Members keep their own state.
+  // Sync moves no data here: every member keeps its own state.
+  if (call.verb == Verb::kSync) return ExchangeSignatures(call, sequence);
   waiter_.Restart();
-  stage_.Begin(call, pager);
+  staging_.Begin(call, pager);
   if (IsEager(call, members_.size())) return eager_.Run(call, sequence);
   return RunLarge(call, sequence);
 }
 
-absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t sequence, Bytes note) {
+absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t sequence,
+                                                  Bytes payload) {
   waiter_.Restart();
-  std::ranges::copy(note, signatures_.Prepare(note.size()).begin());
+  std::ranges::copy(payload, signatures_.Prepare(payload.size()).begin());
   return signatures_.Run(call, sequence);
 }
 
@@ -79,13 +82,14 @@ absl::Status HostCommunicator::RunLarge(const Call& call, uint64_t sequence) {
   } else {
     RINGMEND_TRY(call.verb == Verb::kAllGather ? RunAllGather(call) : RunReduceScatter(call));
   }
-  RINGMEND_TRY(stage_.Load());
+  RINGMEND_TRY(staging_.Load());
   return links_.Flush(engine_);
 }
 
 absl::Status HostCommunicator::EndBlock() {
-  if (stage_.in_use()) RINGMEND_TRY(links_.Flush(engine_));
-  // The timeout is for a rank that does not come, not for a large tensor on a slow link.
+  if (staging_.in_use()) RINGMEND_TRY(links_.Flush(engine_));
+  // Restart the timeout for each block: it is meant for a rank that never arrives, not for a large
+  // tensor on a slow link.
   waiter_.Restart();
   return InterruptRequested() ? Interrupted() : absl::OkStatus();
 }
@@ -101,9 +105,9 @@ absl::Status HostCommunicator::RunInPlace(const Call& call) {
     end = EndOfPack(call.outputs, first, bytes);
     for (size_t start = 0; start < bytes; start += block_bytes_) {
       const Extent extent = Extent{first, 0, bytes}.Slice(start, block_bytes_);
-      std::byte* data =
-          end - first == 1 ? stage_.Open(extent, access) : stage_.OpenPacked(first, end, access);
-      RINGMEND_TRY(stage_.Load());
+      std::byte* data = end - first == 1 ? staging_.Open(extent, access)
+                                         : staging_.OpenPacked(first, end, access);
+      RINGMEND_TRY(staging_.Load());
       RINGMEND_TRY(RunInPlaceBlock(call, call.outputs[first].dtype, {data, extent.size}));
       RINGMEND_TRY(EndBlock());
     }
@@ -131,13 +135,13 @@ absl::Status HostCommunicator::RunAllGather(const Call& call) {
     parts_.clear();
     for (size_t index = 0; index < size; ++index) {
       const Extent extent = OutputPart(call, index, size).Slice(start, piece_bytes_);
-      parts_.push_back({.out = stage_.Open(extent, Access::kWrite), .count = extent.size});
+      parts_.push_back({.out = staging_.Open(extent, Access::kWrite), .count = extent.size});
     }
     if (std::ranges::max(parts_, {}, &Part::count).count == 0) return absl::OkStatus();
     Part& own = parts_[index_];
     own.in =
-        stage_.Open(Whole(call, call.outputs.size()).Slice(start, piece_bytes_), Access::kRead);
-    RINGMEND_TRY(stage_.Load());
+        staging_.Open(Whole(call, call.outputs.size()).Slice(start, piece_bytes_), Access::kRead);
+    RINGMEND_TRY(staging_.Load());
     RINGMEND_TRY(selector_.Run({.parts = parts_, .phases = Phases::kGather}));
     CopyOwn(own.in, own.out, own.count);
     RINGMEND_TRY(EndBlock());
@@ -152,12 +156,12 @@ absl::Status HostCommunicator::RunReduceScatter(const Call& call) {
     for (size_t index = 0; index < size; ++index) {
       const Extent extent = InputPart(call, index, size).Slice(start, piece_bytes_);
       parts_.push_back(
-          {.in = stage_.Open(extent, Access::kRead), .count = extent.size / SizeOf(dtype)});
+          {.in = staging_.Open(extent, Access::kRead), .count = extent.size / SizeOf(dtype)});
     }
     if (std::ranges::max(parts_, {}, &Part::count).count == 0) return absl::OkStatus();
     Part& own = parts_[index_];
-    own.out = stage_.Open(Whole(call, 0).Slice(start, piece_bytes_), Access::kWrite);
-    RINGMEND_TRY(stage_.Load());
+    own.out = staging_.Open(Whole(call, 0).Slice(start, piece_bytes_), Access::kWrite);
+    RINGMEND_TRY(staging_.Load());
     if (size == 1) CopyOwn(own.in, own.out, own.count * SizeOf(dtype));
     RINGMEND_TRY(selector_.Run({.parts = parts_,
                                 .phases = Phases::kReduce,
@@ -170,23 +174,24 @@ absl::Status HostCommunicator::RunReduceScatter(const Call& call) {
 
 absl::Status HostCommunicator::RunPairwise(const Call& call) {
   for (size_t start = 0;; start += piece_bytes_) {
-    trades_.clear();
-    Trade own;
-    // From the highest down, so that this member dials before it waits to be dialled.
+    exchanges_.clear();
+    PeerExchange own;
+    // Open links from the highest position down, so that this member dials its peers before it
+    // waits for others to dial it.
     for (size_t other = members_.size(); other-- > 0;) {
-      const Shares shares = SharesWith(call, members_, index_, other);
-      const Extent gives = shares.gives.Slice(start, piece_bytes_);
-      const Extent takes = shares.takes.Slice(start, piece_bytes_);
-      if (gives.size == 0 && takes.size == 0) continue;
-      Trade& trade = other == index_ ? own : trades_.emplace_back();
-      trade.give = {stage_.Open(gives, Access::kRead), gives.size};
-      trade.take = {stage_.Open(takes, Access::kWrite), takes.size};
-      if (other != index_) RINGMEND_TRY(links_.Get(other, trade.peer));
+      const PairExtents extents = PairExtentsWith(call, members_, index_, other);
+      const Extent sends = extents.sends.Slice(start, piece_bytes_);
+      const Extent receives = extents.receives.Slice(start, piece_bytes_);
+      if (sends.size == 0 && receives.size == 0) continue;
+      PeerExchange& exchange = other == index_ ? own : exchanges_.emplace_back();
+      exchange.send = {staging_.Open(sends, Access::kRead), sends.size};
+      exchange.receive = {staging_.Open(receives, Access::kWrite), receives.size};
+      if (other != index_) RINGMEND_TRY(links_.Get(other, exchange.peer));
     }
-    if (trades_.empty() && own.give.empty()) return absl::OkStatus();
-    RINGMEND_TRY(stage_.Load());
-    CopyOwn(own.give.data(), own.take.data(), own.give.size());
-    RINGMEND_TRY(RunTrades(trades_, engine_));
+    if (exchanges_.empty() && own.send.empty()) return absl::OkStatus();
+    RINGMEND_TRY(staging_.Load());
+    CopyOwn(own.send.data(), own.receive.data(), own.send.size());
+    RINGMEND_TRY(RunExchanges(exchanges_, engine_));
     RINGMEND_TRY(EndBlock());
   }
 }

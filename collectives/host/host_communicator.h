@@ -16,21 +16,23 @@
 
 namespace ringmend {
 
-// A call begins with a roll call, and then runs in blocks whose bounds are the same on every
-// member. An error is the waiter's or the pager's, a mismatch, or a LinkFailure. A transfer needs a
-// communicator of two.
+// A call begins with a signature exchange, and then runs in blocks whose bounds are the same on
+// every member. An error comes from the waiter or the pager, or is a mismatch between the members'
+// calls or a LinkFailure. A send or receive needs a communicator of two members.
 class HostCommunicator final : public Communicator {
  public:
   HostCommunicator(const Placement& placement, LinkOpener open, Waiter& waiter);
 
   absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
-  // The same, except that after an error peers may read the call's tensors until Revoke.
+  // Like Run, except that after an error peers may still read the call's tensors until Revoke is
+  // called (see Link::Revoke).
   absl::Status RunWithoutRevoking(const Call& call, uint64_t sequence, Pager* pager);
   void Revoke() { links_.Revoke(); }
 
-  // Only the roll call, for a call whose data moves by other means. Each member may add up to
-  // SignatureExchange::kMaxPayload bytes, which PayloadOf returns until the next call.
-  absl::Status ExchangeSignatures(const Call& call, uint64_t sequence, Bytes note = {});
+  // Runs only the signature exchange, for a call whose data moves by other means. Each member may
+  // add a payload of up to SignatureExchange::kMaxPayload bytes, which PayloadOf returns until the
+  // next call.
+  absl::Status ExchangeSignatures(const Call& call, uint64_t sequence, Bytes payload = {});
   Bytes PayloadOf(size_t index) const { return signatures_.PayloadOf(index); }
 
  private:
@@ -45,16 +47,16 @@ class HostCommunicator final : public Communicator {
   const Members members_;
   const size_t index_;
   const size_t block_bytes_;
-  const size_t piece_bytes_;  // A block's share of each part.
+  const size_t piece_bytes_;  // How many bytes of each member's part one block covers.
   Waiter& waiter_;
   ProgressEngine engine_;
   LinkCache links_;
   SignatureExchange signatures_;
-  StagingBuffer stage_;
+  StagingBuffer staging_;
   EagerProtocol eager_;
   AlgorithmSelector selector_;
   std::vector<Part> parts_;
-  std::vector<Trade> trades_;
+  std::vector<PeerExchange> exchanges_;
 };
 
 }  // namespace ringmend

@@ -14,7 +14,7 @@
 
 namespace ringmend {
 
-// Returns the link to a rank, which asks for its end at the same point. It may wait.
+// Opens the link to `rank`, which opens its own end at the same point in the call. It may block.
 using LinkOpener = std::function<absl::StatusOr<std::unique_ptr<Link>>(int rank)>;
 
 class LinkCache {
@@ -28,7 +28,7 @@ class LinkCache {
     return absl::OkStatus();
   }
 
-  // Waits until no link refers to lent memory.
+  // Waits until no link refers to lent memory (see Link::Lend).
   absl::Status Flush(ProgressEngine& engine);
   void Revoke();
 

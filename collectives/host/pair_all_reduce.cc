@@ -9,16 +9,17 @@
 namespace ringmend {
 namespace {
 
-// More would push the first tray's part of the tensor out of the cache before its result is back.
-constexpr size_t kBytesOut = 4 * Trays::kBytes;
-// A result is copied to its tray while it is in the nearest cache.
+// With more in flight, the first buffer's part of the tensor would leave the cache before its
+// result is back.
+constexpr size_t kMaxBytesInFlight = 4 * RoundTripBuffers::kBytes;
+// Small enough for a result to be copied to the round-trip buffer while it is in the L1 cache.
 constexpr size_t kSliceBytes = size_t{8} << 10;
 
 class PairAllReduce {
  public:
   PairAllReduce(const Plan& plan, const Peer& peer, ProgressEngine& engine)
       : peer_(peer),
-        trays_(*peer.link->trays()),
+        buffers_(*peer.link->round_trip_buffers()),
         engine_(engine),
         reduction_{.dtype = plan.dtype, .op = plan.op, .divisor = plan.divisor},
         element_(SizeOf(plan.dtype)),
@@ -27,44 +28,47 @@ class PairAllReduce {
         own_bytes_(own_.count * element_),
         other_bytes_(other_.count * element_) {}
 
-  bool Turn() {
-    if (sent_ < other_bytes_ && sent_ - collected_ < kBytesOut) {
-      engine_.Note(peer_, {.write = true}, Send(), sent_, other_bytes_);
+  bool Step() {
+    if (sent_ < other_bytes_ && sent_ - collected_ < kMaxBytesInFlight) {
+      engine_.RecordProgress(peer_, {.write = true}, Send(), sent_, other_bytes_);
     }
-    if (reduced_ < own_bytes_) engine_.Note(peer_, {.read = true}, Reduce(), reduced_, own_bytes_);
-    if (collected_ < sent_)
-      engine_.Note(peer_, {.tray = true}, Collect(), collected_, other_bytes_);
+    if (reduced_ < own_bytes_) {
+      engine_.RecordProgress(peer_, {.read = true}, Reduce(), reduced_, own_bytes_);
+    }
+    if (collected_ < sent_) {
+      engine_.RecordProgress(peer_, {.reply = true}, Collect(), collected_, other_bytes_);
+    }
     return reduced_ == own_bytes_ && collected_ == other_bytes_;
   }
 
  private:
-  // Each of these handles one tray if it can, and returns the bytes on it.
+  // Each of these handles one buffer and returns its size, or returns zero if it has to wait.
   size_t Send() {
-    const size_t size = std::min(Trays::kBytes, other_bytes_ - sent_);
-    return trays_.Send({other_.in + sent_, size}) ? size : 0;
+    const size_t size = std::min(RoundTripBuffers::kBytes, other_bytes_ - sent_);
+    return buffers_.Send({other_.in + sent_, size}) ? size : 0;
   }
 
   size_t Reduce() {
-    const size_t size = std::min(Trays::kBytes, own_bytes_ - reduced_);
-    std::byte* tray = trays_.Take(size);
-    if (tray == nullptr) return 0;
+    const size_t size = std::min(RoundTripBuffers::kBytes, own_bytes_ - reduced_);
+    std::byte* buffer = buffers_.Take(size);
+    if (buffer == nullptr) return 0;
     for (size_t at = 0; at < size; at += kSliceBytes) {
       const size_t slice = std::min(kSliceBytes, size - at);
       std::byte* out = own_.out + reduced_ + at;
-      Combine(reduction_, tray + at, own_.in + reduced_ + at, out, slice / element_);
-      std::memcpy(tray + at, out, slice);
+      Combine(reduction_, buffer + at, own_.in + reduced_ + at, out, slice / element_);
+      std::memcpy(buffer + at, out, slice);
     }
-    trays_.Return();
+    buffers_.Return();
     return size;
   }
 
   size_t Collect() {
-    const size_t size = std::min(Trays::kBytes, other_bytes_ - collected_);
-    return trays_.Collect({other_.out + collected_, size}) ? size : 0;
+    const size_t size = std::min(RoundTripBuffers::kBytes, other_bytes_ - collected_);
+    return buffers_.Collect({other_.out + collected_, size}) ? size : 0;
   }
 
   const Peer peer_;
-  Trays& trays_;
+  RoundTripBuffers& buffers_;
   ProgressEngine& engine_;
   const Reduction reduction_;
   const size_t element_;
@@ -81,8 +85,8 @@ class PairAllReduce {
 }  // namespace
 
 absl::Status RunPairAllReduce(const Plan& plan, const Peer& peer, ProgressEngine& engine) {
-  PairAllReduce duet(plan, peer, engine);
-  return engine.Run([&] { return duet.Turn(); });
+  PairAllReduce all_reduce(plan, peer, engine);
+  return engine.Run([&] { return all_reduce.Step(); });
 }
 
 }  // namespace ringmend

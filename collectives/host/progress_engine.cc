@@ -7,13 +7,14 @@
 namespace ringmend {
 namespace {
 
-// Longer than it takes to wake a peer, or two ranks would take turns at falling asleep.
+// Longer than it takes to wake a peer. Otherwise each of two ranks would fall asleep while the
+// other wakes up.
 constexpr absl::Duration kSpinTime = absl::Microseconds(300);
-// After this, each spin offers the core to others: the peer may have been woken onto it.
-constexpr absl::Duration kGreedyTime = absl::Microseconds(5);
-constexpr int kTurnsPerClockRead = 8;
+// After this long, spinning yields the core, since the peer may have been scheduled on it.
+constexpr absl::Duration kYieldAfter = absl::Microseconds(5);
+constexpr int kStepsPerClockRead = 8;
 
-void Relax() {
+void CpuRelax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #endif
@@ -28,35 +29,38 @@ bool ProgressEngine::Flush(const Peer& peer) {
 }
 
 void ProgressEngine::Add(const Peer& peer, Interest interest) {
-  const auto same = std::ranges::find(wants_, peer.link, [](const Want& w) { return w.peer.link; });
-  Interest& wanted = (same != wants_.end() ? *same : wants_.emplace_back(Want{peer})).interest;
+  const auto same =
+      std::ranges::find(blocked_on_, peer.link, [](const Blocked& w) { return w.peer.link; });
+  Interest& wanted =
+      (same != blocked_on_.end() ? *same : blocked_on_.emplace_back(Blocked{peer})).interest;
   wanted = {wanted.read || interest.read, wanted.write || interest.write,
-            wanted.flush || interest.flush, wanted.tray || interest.tray};
+            wanted.flush || interest.flush, wanted.reply || interest.reply};
 }
 
 bool ProgressEngine::Spin(Stall& stall) {
   if (!may_spin_ || stall.spun) return false;
-  if (stall.turns == 0 &&
-      !std::ranges::all_of(wants_, [](const Want& w) { return w.peer.link->RewardsSpinning(); })) {
+  if (stall.steps == 0 && !std::ranges::all_of(blocked_on_, [](const Blocked& w) {
+        return w.peer.link->RewardsSpinning();
+      })) {
     stall.spun = true;
     return false;
   }
-  Relax();
-  if (++stall.turns % kTurnsPerClockRead != 0) return true;
-  if (stall.turns == kTurnsPerClockRead) stall.since = Uptime();
+  CpuRelax();
+  if (++stall.steps % kStepsPerClockRead != 0) return true;
+  if (stall.steps == kStepsPerClockRead) stall.since = Uptime();
   const absl::Duration spent = Uptime() - stall.since;
-  if (spent > kGreedyTime) sched_yield();
+  if (spent > kYieldAfter) sched_yield();
   stall.spun = spent > kSpinTime;
   return true;
 }
 
 absl::Status ProgressEngine::Idle(Stall& stall) {
   if (Spin(stall)) return absl::OkStatus();
-  for (const Want& want : wants_) {
-    if (!want.peer.link->Broken()) continue;
-    // One more turn takes whatever the peer sent before it went.
-    if (stall.broken == want.peer.link) return LinkFailure(want.peer.rank, "the link broke");
-    stall.broken = want.peer.link;
+  for (const Blocked& entry : blocked_on_) {
+    if (!entry.peer.link->Broken()) continue;
+    // Allow one more step, which reads whatever the peer sent before it disconnected.
+    if (stall.broken == entry.peer.link) return LinkFailure(entry.peer.rank, "the link broke");
+    stall.broken = entry.peer.link;
     return absl::OkStatus();
   }
   return Sleep();
@@ -65,17 +69,17 @@ absl::Status ProgressEngine::Idle(Stall& stall) {
 absl::Status ProgressEngine::Sleep() {
   fds_.clear();
   size_t armed = 0;
-  for (bool ready = false; !ready && armed < wants_.size(); ++armed) {
-    const std::optional<pollfd> fd = wants_[armed].peer.link->Arm(wants_[armed].interest);
+  for (bool ready = false; !ready && armed < blocked_on_.size(); ++armed) {
+    const std::optional<pollfd> fd = blocked_on_[armed].peer.link->Arm(blocked_on_[armed].interest);
     if (fd) fds_.push_back(*fd);
     ready = !fd;
   }
-  const bool blocked = !wants_.empty() && fds_.size() == wants_.size();
+  const bool blocked = !blocked_on_.empty() && fds_.size() == blocked_on_.size();
   const absl::Duration before = Uptime();
   absl::Status status = blocked ? waiter_.Sleep(fds_) : absl::OkStatus();
   const int64_t slept = absl::ToInt64Nanoseconds(Uptime() - before);
   for (size_t i = 0; i < armed; ++i) {
-    Link& link = *wants_[i].peer.link;
+    Link& link = *blocked_on_[i].peer.link;
     link.Disarm();
     if (link.slept != nullptr) link.slept->fetch_add(slept, std::memory_order_relaxed);
   }

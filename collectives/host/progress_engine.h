@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstddef>
-#include <cstring>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -19,26 +18,27 @@ struct Peer {
   Link* link = nullptr;
 };
 
-// Carries the front of an element over to the next view, when a link splits one.
-struct Splinter {
+// Holds the first bytes of an element that a link delivered in two pieces.
+struct SplitElement {
   std::array<std::byte, kMaxElementSize> bytes;
   size_t size = 0;
 };
 
 class ProgressEngine {
  public:
-  // `may_spin` is false where ranks outnumber cores, since spinning then holds up the very rank
-  // that it waits for.
+  // `may_spin` is false where ranks outnumber cores, since spinning then takes the core from the
+  // rank that is being waited for.
   ProgressEngine(Waiter& waiter, bool may_spin) : waiter_(waiter), may_spin_(may_spin) {}
 
-  // Calls `turn` until it returns true. A turn tries each of its transfers once, by the methods
-  // below. An error is the waiter's, or a LinkFailure.
-  template <typename Turn>
-  absl::Status Run(Turn turn) {
+  // Calls `step` until it returns true, and spins or sleeps whenever a step moves nothing. A step
+  // tries each of its transfers once, using the methods below. An error comes from the waiter, or
+  // is a LinkFailure.
+  template <typename Step>
+  absl::Status Run(Step step) {
     for (Stall stall;;) {
       moved_ = false;
-      wants_.clear();
-      if (turn()) return absl::OkStatus();
+      blocked_on_.clear();
+      if (step()) return absl::OkStatus();
       if (waiter_.aborted()) return waiter_.status();
       if (moved_) {
         stall = {};
@@ -48,44 +48,51 @@ class ProgressEngine {
     }
   }
 
-  // Each of these moves what it can from `done` on, advances `done`, and says if that was all.
+  // Each of these moves what it can from offset `done` on, advances `done`, and returns whether the
+  // transfer is complete.
   bool Write(const Peer& peer, Bytes bytes, size_t& done) {
     if (done == bytes.size()) return true;
-    return Note(peer, {.write = true}, peer.link->Write(bytes.subspan(done)), done, bytes.size());
+    return RecordProgress(peer, {.write = true}, peer.link->Write(bytes.subspan(done)), done,
+                          bytes.size());
   }
   bool Lend(const Peer& peer, Bytes bytes, size_t& done) {
     if (done == bytes.size()) return true;
-    return Note(peer, {.write = true}, peer.link->Lend(bytes.subspan(done)), done, bytes.size());
+    return RecordProgress(peer, {.write = true}, peer.link->Lend(bytes.subspan(done)), done,
+                          bytes.size());
   }
   bool Read(const Peer& peer, MutableBytes bytes, size_t& done) {
     if (done == bytes.size()) return true;
-    return Note(peer, {.read = true}, peer.link->Read(bytes.subspan(done)), done, bytes.size());
+    return RecordProgress(peer, {.read = true}, peer.link->Read(bytes.subspan(done)), done,
+                          bytes.size());
   }
-  // Hands `take(data, first, count)` whole elements, where the link has them. It counts elements.
+  // Calls `take(data, first, count)` on whole elements in the link's own buffer, which saves a
+  // copy. `element` is an element's size, and `count` and `done` are in elements.
   template <typename Take>
-  bool Receive(const Peer& peer, size_t element, size_t count, size_t& done, Splinter& splinter,
+  bool Receive(const Peer& peer, size_t element, size_t count, size_t& done, SplitElement& split,
                Take take) {
     if (done == count) return true;
-    const Bytes view = splinter.size > 0 ? Bytes() : peer.link->Peek((count - done) * element);
+    const Bytes view = split.size > 0 ? Bytes() : peer.link->Peek((count - done) * element);
     size_t taken = view.size() / element;
     if (taken > 0) {
       take(view.data(), done, taken);
       if (!peer.link->Consume(taken * element)) taken = 0;
-    } else if ((splinter.size > 0 || !view.empty()) &&
-               Read(peer, {splinter.bytes.data(), element}, splinter.size)) {
-      splinter.size = 0;
+    } else if ((split.size > 0 || !view.empty()) &&
+               Read(peer, {split.bytes.data(), element}, split.size)) {
+      split.size = 0;
       taken = 1;
-      take(splinter.bytes.data(), done, taken);
+      take(split.bytes.data(), done, taken);
     }
-    return Note(peer, {.read = true}, taken, done, count);
+    return RecordProgress(peer, {.read = true}, taken, done, count);
   }
 
-  // Whether the peer has read all that it was lent.
+  // Whether the peer has read all the memory that was lent to it.
   bool Flush(const Peer& peer);
 
-  // For a transfer that the turn tried by itself: advances `done` by `moved` or, if that is
-  // nothing, notes what to wait for. Says if `done` has reached `size`.
-  bool Note(const Peer& peer, Interest interest, size_t moved, size_t& done, size_t size) {
+  // Records a transfer that the step attempted on the link directly. Advances `done` by `moved` or,
+  // if that is zero, registers `interest` for the next sleep. Returns whether `done` has reached
+  // `size`.
+  bool RecordProgress(const Peer& peer, Interest interest, size_t moved, size_t& done,
+                      size_t size) {
     done += moved;
     if (moved > 0) {
       moved_ = true;
@@ -96,13 +103,13 @@ class ProgressEngine {
   }
 
  private:
-  struct Want {
+  struct Blocked {
     Peer peer;
     Interest interest;
   };
-  // The state of a run of turns in which nothing moved.
+  // The state of consecutive steps in which nothing moved.
   struct Stall {
-    int turns = 0;
+    int steps = 0;
     absl::Duration since;
     bool spun = false;
     const Link* broken = nullptr;
@@ -116,7 +123,7 @@ class ProgressEngine {
   Waiter& waiter_;
   const bool may_spin_;
   bool moved_ = false;
-  std::vector<Want> wants_;
+  std::vector<Blocked> blocked_on_;
   std::vector<pollfd> fds_;
 };
 

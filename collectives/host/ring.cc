@@ -9,16 +9,16 @@ namespace ringmend {
 namespace {
 
 // One segment crossing one link.
-struct Move {
+struct Message {
   size_t step = 0;
   const Part* part = nullptr;
   size_t first = 0;  // In elements.
   size_t count = 0;
 };
 
-// Every member numbers its moves alike: a window of segments takes the first step, then the second,
-// and so on, before the next window starts. So the move that a member sends as number i is the one
-// that it received as number i - window, unless it is a first step.
+// Every member numbers its messages in the same way: a window of segments takes the first step,
+// then the second, and so on, before the next window starts. So message i that a member sends
+// carries the segment that it received as message i - window, except in the first step.
 class Ring {
  public:
   Ring(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch,
@@ -37,22 +37,22 @@ class Ring {
         segment_(plan.pipeline.segment_bytes / partial_) {
     const size_t longest = std::ranges::max(plan.parts, {}, &Part::count).count;
     const size_t batch = window_ * segment_;
-    moves_ = (longest + batch - 1) / batch * steps_ * window_;
+    messages_ = (longest + batch - 1) / batch * steps_ * window_;
   }
 
-  bool Turn() {
-    while (sent_ < moves_ && Send()) ++sent_;
-    while (received_ < moves_ && Receive()) {
-      // What has just come is passed on while it is in the cache.
+  bool Step() {
+    while (sent_ < messages_ && Send()) ++sent_;
+    while (received_ < messages_ && Receive()) {
+      // Forward what has just arrived while it is still in the cache.
       ++received_;
-      while (sent_ < moves_ && Send()) ++sent_;
+      while (sent_ < messages_ && Send()) ++sent_;
     }
-    return sent_ == moves_ && received_ == moves_;
+    return sent_ == messages_ && received_ == messages_;
   }
 
  private:
-  // What the member at `sender` sends as move `number`.
-  Move MoveOf(size_t sender, size_t number) const {
+  // What the member at position `sender` sends as message `number`.
+  Message MessageOf(size_t sender, size_t number) const {
     const size_t step = first_step_ + number / window_ % steps_;
     const size_t segment = number / window_ / steps_ * window_ + number % window_;
     const Part& part = plan_.parts[(sender + 2 * size_ - 1 - step) % size_];
@@ -60,49 +60,54 @@ class Ring {
     return {step, &part, first, std::min(segment_, part.count - first)};
   }
 
-  // Holds the partial result of received move `number` until it has been sent on.
+  // The scratch slot that holds the partial result of received message `number` until it has been
+  // forwarded.
   std::byte* SlotOf(size_t number) const {
     return scratch_ + number % (2 * window_) * plan_.pipeline.segment_bytes;
   }
 
   bool Send() {
-    const Move move = MoveOf(plan_.index, sent_);
-    if (move.count == 0) return true;
-    if (move.step > first_step_ && received_ + window_ <= sent_) return false;
+    const Message message = MessageOf(plan_.index, sent_);
+    if (message.count == 0) return true;
+    if (message.step > first_step_ && received_ + window_ <= sent_) return false;
     bool done = false;
-    if (move.step > 0 && move.step < size_ - 1) {
-      done = engine_.Write(next_, {SlotOf(sent_ - window_), move.count * partial_}, send_at_);
+    if (message.step > 0 && message.step < size_ - 1) {
+      done = engine_.Write(next_, {SlotOf(sent_ - window_), message.count * partial_}, send_at_);
     } else {
-      const std::byte* data = move.step == first_step_ ? move.part->in : move.part->out;
-      done = engine_.Lend(next_, {data + move.first * element_, move.count * element_}, send_at_);
+      const std::byte* data = message.step == first_step_ ? message.part->in : message.part->out;
+      done = engine_.Lend(next_, {data + message.first * element_, message.count * element_},
+                          send_at_);
     }
     if (done) send_at_ = 0;
     return done;
   }
 
   bool Receive() {
-    const Move move = MoveOf(plan_.index + size_ - 1, received_);
-    if (move.count == 0) return true;
+    const Message message = MessageOf(plan_.index + size_ - 1, received_);
+    if (message.count == 0) return true;
     bool done = false;
-    if (move.step >= size_ - 1) {
-      const MutableBytes out(move.part->out + move.first * element_, move.count * element_);
+    if (message.step >= size_ - 1) {
+      const MutableBytes out(message.part->out + message.first * element_,
+                             message.count * element_);
       done = engine_.Read(previous_, out, receive_at_);
     } else {
-      done = Reduce(move);
+      done = Reduce(message);
     }
     if (done) receive_at_ = 0;
     return done;
   }
 
-  bool Reduce(const Move& move) {
-    const Reduction reduction{plan_.dtype, plan_.op, /*first=*/move.step == 0,
-                              /*last=*/move.step == size_ - 2, plan_.divisor};
-    if (!reduction.last && sent_ + window_ <= received_) return false;  // The slot is taken.
-    const std::byte* own = move.part->in + move.first * element_;
-    std::byte* out = reduction.last ? move.part->out + move.first * element_ : SlotOf(received_);
+  bool Reduce(const Message& message) {
+    const Reduction reduction{plan_.dtype, plan_.op, /*first=*/message.step == 0,
+                              /*last=*/message.step == size_ - 2, plan_.divisor};
+    // The scratch slot still holds a result that has not been forwarded.
+    if (!reduction.last && sent_ + window_ <= received_) return false;
+    const std::byte* own = message.part->in + message.first * element_;
+    std::byte* out =
+        reduction.last ? message.part->out + message.first * element_ : SlotOf(received_);
     const size_t out_element = reduction.last ? element_ : partial_;
     return engine_.Receive(
-        previous_, reduction.first ? element_ : partial_, move.count, receive_at_, splinter_,
+        previous_, reduction.first ? element_ : partial_, message.count, receive_at_, split_,
         [&](const std::byte* partial, size_t first, size_t count) {
           Combine(reduction, partial, own + first * element_, out + first * out_element, count);
         });
@@ -120,13 +125,13 @@ class Ring {
   const size_t element_;
   const size_t partial_;  // The size of an element of a partial result.
   const size_t segment_;  // In elements.
-  size_t moves_ = 0;
+  size_t messages_ = 0;
 
   size_t sent_ = 0;
   size_t received_ = 0;
   size_t send_at_ = 0;
   size_t receive_at_ = 0;
-  Splinter splinter_{};
+  SplitElement split_{};
 };
 
 }  // namespace
@@ -134,7 +139,7 @@ class Ring {
 absl::Status RunRing(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch,
                      ProgressEngine& engine) {
   Ring ring(plan, previous, next, scratch, engine);
-  return engine.Run([&] { return ring.Turn(); });
+  return engine.Run([&] { return ring.Step(); });
 }
 
 }  // namespace ringmend

@@ -1,14 +1,14 @@
-// The pipelined ring, written once for every link and for five of the collectives.
+// The pipelined ring algorithm, shared by every transport and by five of the collectives.
 //
-// The data has one part for each member, and a part moves in segments. In each of the first n-1
-// steps a member adds its input to a part and passes it on, which leaves member i with the result
-// of part i. In the next n-1 steps the results go round. Either half can run alone. With one part
-// that is not empty, the first half is a reduce and the second a broadcast.
+// The data has one part for each member, and a part moves in segments. In each of the n-1 steps of
+// the reduce phase, a member adds its input to a part and passes it on, which leaves member i with
+// the result of part i. In the n-1 steps of the gather phase, the results travel round the ring.
+// Either phase can run alone. If only one part is non-empty, the first phase is a reduce and the
+// second a broadcast.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 
 #include "absl/status/status.h"
@@ -18,17 +18,20 @@
 namespace ringmend {
 
 struct Part {
-  const std::byte* in = nullptr;  // Read when reducing. When only gathering, read by its owner.
-  std::byte* out = nullptr;       // May be `in`. When only gathering, its owner does not write it.
+  // Read in the reduce phase. With Phases::kGather, read only by the part's owner.
+  const std::byte* in = nullptr;
+  // May equal `in`. With Phases::kGather, the part's owner does not write it.
+  std::byte* out = nullptr;
   size_t count = 0;
 };
 
 enum class Phases : uint8_t { kReduce, kGather, kBoth };
 
-// How much is under way on a link. It is the same on every member, and does not affect results.
+// How much data is in flight on a link. It must be the same on every member, and does not affect
+// results.
 struct Pipeline {
-  size_t segment_bytes = size_t{256} << 10;  // Of partial results.
-  size_t window = 4;                         // The segments that take each step together.
+  size_t segment_bytes = size_t{256} << 10;  // Measured in the accumulator type.
+  size_t window = 4;                         // How many segments take each step together.
 
   size_t scratch_bytes() const { return 2 * window * segment_bytes; }
 };
@@ -44,7 +47,8 @@ struct Plan {
   Pipeline pipeline;
 };
 
-// For two members or more. Memory of the parts may still be lent when it returns.
+// Needs at least two members. Links may still refer to the parts' memory (see Link::Lend) when it
+// returns.
 absl::Status RunRing(const Plan& plan, const Peer& previous, const Peer& next, std::byte* scratch,
                      ProgressEngine& engine);
 

@@ -10,7 +10,7 @@
 namespace ringmend {
 namespace {
 
-constexpr size_t kLongestAccount = 8192;
+constexpr size_t kMaxDescriptionBytes = 8192;
 
 template <typename T>
 T ReadAt(Bytes bytes, size_t offset) {
@@ -50,13 +50,13 @@ SignatureExchange::Header SignatureExchange::HeaderOf(size_t index) const {
 }
 
 absl::Status SignatureExchange::Run(const Call& call, uint64_t sequence) {
-  const Signature signature = Sign(call, sequence, members_, index_);
+  const Signature signature = SignatureOf(call, sequence, members_, index_);
   std::memcpy(records_.data(), &signature, sizeof signature);
-  RINGMEND_TRY(Spread());
-  return Agreed() ? absl::OkStatus() : Explain(call, sequence);
+  RINGMEND_TRY(AllGatherRecords());
+  return Agreed() ? absl::OkStatus() : DescribeMismatch(call, sequence);
 }
 
-absl::Status SignatureExchange::Spread() {
+absl::Status SignatureExchange::AllGatherRecords() {
   for (size_t distance = 1; distance < members_.size(); distance *= 2) {
     RINGMEND_TRY(Round(distance));
   }
@@ -73,8 +73,8 @@ absl::Status SignatureExchange::Round(size_t distance) {
   const size_t count = std::min(distance, size - distance);
   size_t sent = 0;
   size_t record = distance;
-  size_t received = 0;               // Of that record,
-  size_t expected = sizeof(Header);  // whose size is known once its header has come.
+  size_t received = 0;               // Bytes of that record so far.
+  size_t expected = sizeof(Header);  // Grows once the record's header has arrived.
   bool oversized = false;
   RINGMEND_TRY(engine_.Run([&] {
     const bool all_sent = engine_.Write(to, {records_.data(), starts_[count]}, sent);
@@ -98,31 +98,33 @@ absl::Status SignatureExchange::Round(size_t distance) {
 
 bool SignatureExchange::Agreed() const {
   const uint64_t digest = HeaderOf(index_).signature.digest;
-  uint64_t form = 0;
+  uint64_t shape_hash = 0;
   uint64_t balance = 0;
   for (size_t index = 0; index < members_.size(); ++index) {
     const Signature signature = HeaderOf(index).signature;
-    if (form == 0) form = signature.form;
-    if (signature.digest != digest || (signature.form != 0 && signature.form != form)) return false;
+    if (shape_hash == 0) shape_hash = signature.shape_hash;
+    if (signature.digest != digest) return false;
+    if (signature.shape_hash != 0 && signature.shape_hash != shape_hash) return false;
     balance += signature.balance;
   }
   return balance == 0;
 }
 
-// Two members that disagree. Payloads begin with a row of Dealings, `row` bytes long.
-std::pair<size_t, size_t> SignatureExchange::Quarrel(const std::vector<Signature>& signatures,
-                                                     size_t row) const {
+// Returns the positions of two members whose calls differ. Each payload begins with `row` bytes of
+// PairHashes, one for each member.
+std::pair<size_t, size_t> SignatureExchange::FindMismatch(const std::vector<Signature>& signatures,
+                                                          size_t row) const {
   const size_t size = members_.size();
   for (size_t b = 1; b < size; ++b) {
     if (signatures[b].digest != signatures[0].digest) return {0, b};
   }
   for (size_t a = 0; row > 0 && a < size; ++a) {
     for (size_t b = a + 1; b < size; ++b) {
-      const auto of_a = ReadAt<Dealings>(PayloadOf(a), b * sizeof(Dealings));
-      const auto of_b = ReadAt<Dealings>(PayloadOf(b), a * sizeof(Dealings));
-      const bool formed = signatures[a].form != 0 && signatures[b].form != 0;
-      if (of_a.gives != of_b.takes || of_a.takes != of_b.gives ||
-          (formed && signatures[a].form != signatures[b].form)) {
+      const auto of_a = ReadAt<PairHashes>(PayloadOf(a), b * sizeof(PairHashes));
+      const auto of_b = ReadAt<PairHashes>(PayloadOf(b), a * sizeof(PairHashes));
+      const bool both_have_shape = signatures[a].shape_hash != 0 && signatures[b].shape_hash != 0;
+      if (of_a.sends != of_b.receives || of_a.receives != of_b.sends ||
+          (both_have_shape && signatures[a].shape_hash != signatures[b].shape_hash)) {
         return {a, b};
       }
     }
@@ -130,34 +132,35 @@ std::pair<size_t, size_t> SignatureExchange::Quarrel(const std::vector<Signature
   return {0, size - 1};
 }
 
-// All members have seen the same signatures, so all come here and swap their calls in words.
-absl::Status SignatureExchange::Explain(const Call& call, uint64_t sequence) {
+// All members saw the same signatures, so all of them get here. They exchange descriptions of their
+// calls to build the error message.
+absl::Status SignatureExchange::DescribeMismatch(const Call& call, uint64_t sequence) {
   std::vector<Signature> signatures;
   signatures.reserve(members_.size());
   for (size_t i = 0; i < members_.size(); ++i) signatures.push_back(HeaderOf(i).signature);
   const bool same_kind = std::ranges::all_of(
       signatures, [&](const Signature& other) { return other.digest == signatures[0].digest; });
-  const size_t row = same_kind ? members_.size() * sizeof(Dealings) : 0;
+  const size_t row = same_kind ? members_.size() * sizeof(PairHashes) : 0;
 
-  std::string account = absl::StrCat(Describe(call), " as call ", sequence);
-  account.resize(std::min(account.size(), kLongestAccount));
-  const MutableBytes payload = Prepare(row + account.size());
-  for (size_t other = 0; other * sizeof(Dealings) < row; ++other) {
-    const Dealings dealings = DealingsWith(call, members_, index_, other);
-    std::memcpy(&payload[other * sizeof dealings], &dealings, sizeof dealings);
+  std::string description = absl::StrCat(Describe(call), " as call ", sequence);
+  description.resize(std::min(description.size(), kMaxDescriptionBytes));
+  const MutableBytes payload = Prepare(row + description.size());
+  for (size_t other = 0; other * sizeof(PairHashes) < row; ++other) {
+    const PairHashes hashes = PairHashesWith(call, members_, index_, other);
+    std::memcpy(&payload[other * sizeof hashes], &hashes, sizeof hashes);
   }
-  std::memcpy(&payload[row], account.data(), account.size());
-  RINGMEND_TRY(Spread());
+  std::memcpy(&payload[row], description.data(), description.size());
+  RINGMEND_TRY(AllGatherRecords());
 
-  const auto version = [&](size_t index) {
+  const auto call_of = [&](size_t index) {
     const Bytes bytes = PayloadOf(index).subspan(std::min(row, PayloadOf(index).size()));
     return absl::StrCat(
         "rank ", members_[index], " made ",
         absl::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
   };
-  const auto [a, b] = Quarrel(signatures, row);
+  const auto [a, b] = FindMismatch(signatures, row);
   return absl::FailedPreconditionError(
-      absl::StrCat("ranks disagree about a call: ", version(a), ", but ", version(b)));
+      absl::StrCat("ranks disagree about a call: ", call_of(a), ", but ", call_of(b)));
 }
 
 }  // namespace ringmend

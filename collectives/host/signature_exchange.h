@@ -1,7 +1,9 @@
-// Opens every call: each member learns every other's signature, and a small payload with it.
+// The first step of every call: an all-gather of each member's record, which is its Signature and a
+// small payload.
 //
-// It takes log2(n) rounds, over links that do not depend on the call. In the round of distance d a
-// member sends the records that it has to the member d before it, and so doubles what that one has.
+// It is Bruck's algorithm, which takes log2(n) rounds over links that do not depend on the call. In
+// the round of distance d, a member sends the records that it has to the member d positions before
+// it, which doubles the number of records there.
 #pragma once
 
 #include <cstddef>
@@ -25,7 +27,8 @@ class SignatureExchange {
   // Starts this member's record, and returns its payload to be filled in.
   MutableBytes Prepare(size_t payload_size);
 
-  // If the members disagree, the error is FAILED_PRECONDITION on each, and shows two versions.
+  // If the members' calls differ, every member gets FAILED_PRECONDITION with two of the calls
+  // described.
   absl::Status Run(const Call& call, uint64_t sequence);
 
   // Valid from Run until the next Prepare. Its size is whatever that member sent.
@@ -38,19 +41,20 @@ class SignatureExchange {
   };
 
   Header HeaderOf(size_t index) const;
-  absl::Status Spread();
+  absl::Status AllGatherRecords();
   absl::Status Round(size_t distance);
   bool Agreed() const;
-  absl::Status Explain(const Call& call, uint64_t sequence);
-  std::pair<size_t, size_t> Quarrel(const std::vector<Signature>& signatures, size_t row) const;
+  absl::Status DescribeMismatch(const Call& call, uint64_t sequence);
+  std::pair<size_t, size_t> FindMismatch(const std::vector<Signature>& signatures,
+                                         size_t row) const;
 
   const Members members_;
   const size_t index_;
   LinkCache& links_;
   ProgressEngine& engine_;
-  // This member's record, then those of the members after it. It only grows.
+  // This member's record, then those of the members after it. The vector never shrinks.
   std::vector<std::byte> records_;
-  std::vector<size_t> starts_;  // Of each record, and the end of the last.
+  std::vector<size_t> starts_;  // The offset of each record, and the end of the last.
 };
 
 }  // namespace ringmend

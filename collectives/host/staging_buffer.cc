@@ -22,13 +22,13 @@ void StagingBuffer::Begin(const Call& call, Pager* pager) {
   next_stores_.clear();
 }
 
-std::byte* StagingBuffer::Room() {
+std::byte* StagingBuffer::Memory() {
   if (pager_ != nullptr) return pager_->staging();
   if (!own_memory_) own_memory_ = std::make_unique_for_overwrite<std::byte[]>(kStagingBytes);
   return own_memory_.get();
 }
 
-void StagingBuffer::Place(const Extent& extent, Access access) {
+void StagingBuffer::AddPage(const Extent& extent, Access access) {
   if (extent.size == 0) return;
   if (access != Access::kWrite) loads_.push_back({extent, used_});
   if (access != Access::kRead) next_stores_.push_back({extent, used_});
@@ -43,32 +43,32 @@ std::byte* StagingBuffer::Open(const Extent& extent, Access access) {
     return static_cast<std::byte*>(tensor.data) + extent.offset;
   }
   used_ = (used_ + kCacheLine - 1) / kCacheLine * kCacheLine;
-  std::byte* address = Room() + used_;
-  Place(extent, access);
+  std::byte* address = Memory() + used_;
+  AddPage(extent, access);
   return address;
 }
 
 std::byte* StagingBuffer::OpenPacked(size_t first, size_t end, Access access) {
-  std::byte* address = Room() + used_;
-  for (size_t number = first; number < end; ++number) Place(Whole(*call_, number), access);
+  std::byte* address = Memory() + used_;
+  for (size_t number = first; number < end; ++number) AddPage(Whole(*call_, number), access);
   return address;
 }
 
-absl::Status StagingBuffer::Turn() {
-  std::byte* staging = Room();
-  const auto near = [&](const Page& page) {
+absl::Status StagingBuffer::StoreAndLoad() {
+  std::byte* staging = Memory();
+  const auto is_local = [&](const Page& page) {
     return call_->tensor(page.extent.tensor).data != nullptr;
   };
-  // Every store comes before any load, since they use the same room.
+  // Every store comes before any load, since they use the same staging memory.
   for (const Page& page : stores_) {
-    if (!near(page)) continue;
+    if (!is_local(page)) continue;
     Unpack(call_->tensor(page.extent.tensor), page.extent.offset,
            {staging + page.at, page.extent.size});
   }
-  std::erase_if(stores_, near);
-  const auto far = std::ranges::partition(loads_, near);
-  if (!stores_.empty() || !far.empty()) RINGMEND_TRY(pager_->Swap(stores_, far));
-  for (const Page& page : std::span(loads_.begin(), far.begin())) {
+  std::erase_if(stores_, is_local);
+  const auto remote = std::ranges::partition(loads_, is_local);
+  if (!stores_.empty() || !remote.empty()) RINGMEND_TRY(pager_->Swap(stores_, remote));
+  for (const Page& page : std::span(loads_.begin(), remote.begin())) {
     Pack(call_->tensor(page.extent.tensor), page.extent.offset,
          {staging + page.at, page.extent.size});
   }

@@ -1,4 +1,5 @@
-// Gives algorithms plain memory for one block of a call at a time, whatever the tensors are like.
+// Gives algorithms contiguous local memory for one block of a call at a time, even if the tensors
+// are strided or are in another process.
 #pragma once
 
 #include <cstddef>
@@ -13,49 +14,52 @@
 
 namespace ringmend {
 
-// A block, which is this large at most, needs no more room than kRoomBytes.
+// A block is at most kMaxBlockBytes, and needs at most kStagingBytes of staging memory.
 inline constexpr size_t kMaxBlockBytes = size_t{16} << 20;
 inline constexpr size_t kStagingBytes = 2 * kMaxBlockBytes + (size_t{2} << 20);
 
+// A range of a tensor, and where its copy is in the staging memory.
 struct Page {
   Extent extent;
-  size_t at = 0;  // Its offset in the room.
+  size_t at = 0;  // The offset in the staging memory.
 };
 
-// Reaches tensors that are in another process. Their `data` is null.
+// Copies to and from tensors that are in another process. Their `data` is null.
 class Pager {
  public:
   virtual ~Pager() = default;
 
-  // kRoomBytes that both processes can reach.
+  // kStagingBytes of memory that both processes have mapped.
   virtual std::byte* staging() = 0;
-  // Copies `stores` from the room to their tensors, and then `loads` into the room. `stores`
-  // are in the order of their places.
+  // Copies `stores` from the staging memory to their tensors, and then `loads` from their tensors
+  // to the staging memory. `stores` are sorted by `at`.
   virtual absl::Status Swap(std::span<const Page> stores, std::span<const Page> loads) = 0;
 };
 
 enum class Access : uint8_t { kRead = 1, kWrite = 2, kBoth = 3 };
 
-// For each block: Open its extents, Load, work. After the last block, Load once more.
+// For each block, Open its extents, call Load, and run the algorithm. After the last block, call
+// Load once more to store its results.
 class StagingBuffer {
  public:
   void Begin(const Call& call, Pager* pager);
 
-  // The tensor's own memory if that will do, and otherwise a place in the room.
+  // Returns the tensor's own memory if it is dense and in this process, and otherwise staging
+  // memory.
   std::byte* Open(const Extent& extent, Access access);
-  // The whole tensors from `first` up to `end`, one after another in the room.
+  // Returns staging memory that holds the whole tensors `first` to `end - 1` back to back.
   std::byte* OpenPacked(size_t first, size_t end, Access access);
 
-  // Stores what the block before wrote to the room, and loads what this one reads.
-  absl::Status Load() { return idle_ ? absl::OkStatus() : Turn(); }
+  // Stores what the previous block wrote to the staging memory, and loads what this block reads.
+  absl::Status Load() { return idle_ ? absl::OkStatus() : StoreAndLoad(); }
 
   // Whether the next Load may overwrite memory that the current block uses.
   bool in_use() const { return !idle_; }
 
  private:
-  std::byte* Room();
-  void Place(const Extent& extent, Access access);
-  absl::Status Turn();
+  std::byte* Memory();
+  void AddPage(const Extent& extent, Access access);
+  absl::Status StoreAndLoad();
 
   const Call* call_ = nullptr;
   Pager* pager_ = nullptr;
@@ -63,8 +67,8 @@ class StagingBuffer {
   size_t used_ = 0;
   bool idle_ = true;
   std::vector<Page> loads_;
-  std::vector<Page> stores_;       // Of the block before.
-  std::vector<Page> next_stores_;  // Of the block being opened.
+  std::vector<Page> stores_;       // Written by the previous block.
+  std::vector<Page> next_stores_;  // To be written by the block being opened.
 };
 
 }  // namespace ringmend

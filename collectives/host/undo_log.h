@@ -1,4 +1,4 @@
-// A dense copy of a call's outputs, from which they can be put back.
+// A dense copy of a call's outputs, from which they can be restored if the call is rolled back.
 #pragma once
 
 #include <cstddef>
@@ -11,13 +11,14 @@
 
 namespace ringmend {
 
-// It keeps its memory from one call to the next. An error is the pager's, or a lack of memory.
+// Its memory is reused between calls. An error comes from the pager, or means out of memory.
 class UndoLog {
  public:
-  // Makes bytes() as large as the outputs, with any content.
+  // Resizes bytes() to the size of the outputs, without copying them.
   absl::Status Fit(const Call& call);
+  // Calls Fit, and copies the outputs.
   absl::Status Take(const Call& call, Pager* pager);
-  // For the call that it was fitted to.
+  // Copies bytes() back to the outputs. `call` must be the one last given to Fit or Take.
   absl::Status Restore(const Call& call, Pager* pager) { return Copy(call, pager, Access::kWrite); }
 
   MutableBytes bytes() const { return {memory_.get(), size_}; }

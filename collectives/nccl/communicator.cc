@@ -7,15 +7,15 @@
 namespace ringmend {
 namespace {
 
-// How far the host may run ahead of the GPU.
-constexpr size_t kMostFlights = 128;
+// How many kernels the host may enqueue ahead of the GPU.
+constexpr size_t kMaxPendingKernels = 128;
 
-// What one member needs, all do.
+// Flags in the payload of the signature exchange. If one member sets a flag, it applies to all.
 constexpr std::byte kLists{1};
 constexpr std::byte kToEnd{2};
 
-// No caller's barrier has a tag.
-const Call kAllEnded{.tag = 4};
+// A barrier after a kernel. The tag sets it apart from users' barriers, which have none.
+const Call kCompletionBarrier{.tag = 4};
 
 }  // namespace
 
@@ -24,15 +24,17 @@ NcclCommunicator::NcclCommunicator(Setup setup, NcclWatchdog& watchdog, HostComm
     : setup_(std::move(setup)), watchdog_(watchdog), host_(host), waiter_(waiter) {}
 
 NcclCommunicator::~NcclCommunicator() {
-  if (ward_) watchdog_.Release(*ward_);
+  if (watched_) watchdog_.Release(*watched_);
 }
 
-// On the caller's stream, two ranks that each send and then receive would wait for each other.
+// A send or receive runs to completion on a separate stream. On the caller's stream, two ranks that
+// each send and then receive would deadlock.
 absl::Status NcclCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
   bool to_end = pager != nullptr || IsTransfer(call.verb);
   RINGMEND_TRY(Execute(call, sequence, to_end));
-  // A peer's aborted kernel can release this one without data. That peer never comes here.
-  return to_end ? host_.ExchangeSignatures(kAllEnded, sequence) : absl::OkStatus();
+  // A peer that aborts its kernel can make this rank's kernel end without valid data. Such a peer
+  // never joins this barrier, so passing it confirms the result.
+  return to_end ? host_.ExchangeSignatures(kCompletionBarrier, sequence) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
@@ -42,7 +44,7 @@ absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
 
 absl::Status NcclCommunicator::CheckErrors() {
   waiter_.Restart();
-  return ward_ ? watchdog_.CheckErrors(*ward_) : absl::OkStatus();
+  return watched_ ? watchdog_.CheckErrors(*watched_) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool& to_end) {
@@ -54,14 +56,14 @@ absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool
   const bool any_lists = (needs & kLists) == kLists;
   to_end = (needs & kToEnd) == kToEnd;
 
-  // Also for a member with nothing to move, since the others may have something.
-  absl::Status status = ward_ ? absl::OkStatus() : Connect(call);
+  // Connect even if this member has no data to move, since the others may have some.
+  absl::Status status = watched_ ? absl::OkStatus() : Connect(call);
   if (status.ok()) {
     status = Launch(call, sequence, PlanFor(call, setup_.members, setup_.index, any_lists), to_end);
   }
   if (status.ok()) return status;
   watchdog_.Abort(status);
-  // Until the abort is over, NCCL may still launch on the caller's tensors.
+  // Until the abort has finished, NCCL may still launch kernels on the caller's tensors.
   absl::Status aborted = watchdog_.AwaitAbort();
   return to_end && !aborted.ok() ? aborted : status;
 }
@@ -71,50 +73,51 @@ absl::Status NcclCommunicator::Connect(const Call& call) {
   RINGMEND_TRY(Take(Nccl::Load(), nccl));
   RINGMEND_TRY(Take(Gpu::Open(call.tensor(0).device.index), gpu_));
   RINGMEND_TRY(Take(gpu_->NewStream(), stream_));
-  RINGMEND_TRY(Take(gpu_->NewEvent(), handover_));
-  ward_ = watchdog_.Enrol(*nccl, *gpu_, waiter_, setup_.options);
+  RINGMEND_TRY(Take(gpu_->NewEvent(), input_ready_));
+  watched_ = watchdog_.Register(*nccl, *gpu_, waiter_, setup_.options);
 
   const auto id = std::make_shared<std::string>();
   if (setup_.index == 0) {
     RINGMEND_TRY(watchdog_.Perform(
-        *ward_, [id](const Nccl& library, void*&) { return Take(library.NewId(), *id); }));
+        *watched_, [id](const Nccl& library, void*&) { return Take(library.NewId(), *id); }));
   }
   RINGMEND_TRY(setup_.share(*id));
   const auto index = static_cast<int>(setup_.index);
   const auto size = static_cast<int>(setup_.members.size());
-  RINGMEND_TRY(watchdog_.Perform(*ward_, [id, index, size](const Nccl& library, void*& comm) {
+  RINGMEND_TRY(watchdog_.Perform(*watched_, [id, index, size](const Nccl& library, void*& comm) {
     return library.Init(*id, index, size, comm);
   }));
-  watchdog_.Watch(*ward_, std::nullopt);
+  watchdog_.Watch(*watched_, std::nullopt);
   return absl::OkStatus();
 }
 
-// Events are recorded here and not by the keeper, since that blocks while a stream's queue is full.
+// Events are recorded here and not on the watchdog's thread, because recording blocks while a
+// stream's queue is full.
 absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::vector<NcclOp> ops,
                                       bool to_end) {
-  RINGMEND_TRY(watchdog_.AwaitFlights(*ward_, kMostFlights));
+  RINGMEND_TRY(watchdog_.AwaitKernels(*watched_, kMaxPendingKernels));
   void* stream = call.tensor(0).stream;
   if (to_end) {
-    RINGMEND_TRY(gpu_->Record(handover_, stream));
+    RINGMEND_TRY(gpu_->Record(input_ready_, stream));
     stream = stream_.get();
-    RINGMEND_TRY(gpu_->Follow(handover_, stream));
+    RINGMEND_TRY(gpu_->Follow(input_ready_, stream));
   }
-  NcclWatchdog::Flight flight{sequence, call.timeout.value_or(setup_.timeout)};
-  RINGMEND_TRY(Mark(stream, flight.start));
-  // Even with no operations: this wait is timed, and shows that the keeper is not stuck in an
-  // abort.
+  NcclWatchdog::Kernel kernel{sequence, call.timeout.value_or(setup_.timeout)};
+  RINGMEND_TRY(RecordEvent(stream, kernel.start));
+  // Go through the watchdog even if there are no operations. This wait has a timeout, and so
+  // detects a watchdog that is stuck in an abort.
   waiter_.Restart();
-  RINGMEND_TRY(
-      watchdog_.Perform(*ward_, [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
-        return library.Launch(comm, ops, stream);
-      }));
-  RINGMEND_TRY(Mark(stream, flight.end));
-  watchdog_.Watch(*ward_, std::move(flight));
-  return to_end ? watchdog_.AwaitFlights(*ward_, 0) : absl::OkStatus();
+  RINGMEND_TRY(watchdog_.Perform(*watched_,
+                                 [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
+                                   return library.Launch(comm, ops, stream);
+                                 }));
+  RINGMEND_TRY(RecordEvent(stream, kernel.end));
+  watchdog_.Watch(*watched_, std::move(kernel));
+  return to_end ? watchdog_.AwaitKernels(*watched_, 0) : absl::OkStatus();
 }
 
-absl::Status NcclCommunicator::Mark(void* stream, Gpu::Handle& event) {
-  event = watchdog_.SpareEvent(*ward_);
+absl::Status NcclCommunicator::RecordEvent(void* stream, Gpu::Handle& event) {
+  event = watchdog_.SpareEvent(*watched_);
   if (!event) RINGMEND_TRY(Take(gpu_->NewEvent(), event));
   return gpu_->Record(event, stream);
 }

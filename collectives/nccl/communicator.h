@@ -14,40 +14,41 @@
 
 namespace ringmend {
 
-// A call begins with the roll call of `host`, so NCCL sees only calls that all members agree on.
-// It must be one that CheckGpuCall accepts. A failure after the roll call aborts all of the
-// keeper's communicators.
+// A call begins with a signature exchange on `host`, so NCCL sees only calls that all members agree
+// on. CheckGpuCall must have accepted the call. A failure after the signature exchange aborts all
+// of the watchdog's communicators.
 class NcclCommunicator final : public Communicator {
  public:
   struct Setup {
     Members members;
     size_t index = 0;
-    absl::Duration timeout;  // For a call that has none.
+    absl::Duration timeout;  // For a call that has no timeout of its own.
     NcclWatchdog::Options options;
-    // Gives every member the `id` that the first one passes.
+    // Broadcasts the first member's NCCL unique `id` to all members.
     std::function<absl::Status(std::string& id)> share;
   };
 
   NcclCommunicator(Setup setup, NcclWatchdog& watchdog, HostCommunicator& host, Waiter& waiter);
   ~NcclCommunicator() override;
 
-  // Returns once the call is ordered on its stream, and a failure after that goes to `on_failure`.
-  // A transfer, and a call for another process (which `pager` tells), run to their end instead,
-  // on all members.
+  // Returns once the call is enqueued on its stream. A later failure is reported to `on_failure`. A
+  // send or receive, and a call for another process (for which `pager` is not null), instead wait
+  // until the kernel has completed on all members.
   absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
 
-  // Runs the call after what its stream holds now, without holding up that stream. OK means that
-  // the outputs are complete and valid.
+  // Runs the call after the work now on its stream, without blocking that stream, and waits for it.
+  // OK means that the outputs are complete and valid.
   absl::Status RunToEnd(const Call& call, uint64_t sequence);
 
-  // OK if no call whose kernel has ended by now has failed, though `on_failure` may be yet to come.
+  // Returns an error if any kernel that has ended by now has failed, even if `on_failure` has not
+  // run yet.
   absl::Status CheckErrors();
 
  private:
   absl::Status Execute(const Call& call, uint64_t sequence, bool& to_end);
   absl::Status Connect(const Call& call);
   absl::Status Launch(const Call& call, uint64_t sequence, std::vector<NcclOp> ops, bool to_end);
-  absl::Status Mark(void* stream, Gpu::Handle& event);
+  absl::Status RecordEvent(void* stream, Gpu::Handle& event);
 
   const Setup setup_;
   NcclWatchdog& watchdog_;
@@ -56,8 +57,8 @@ class NcclCommunicator final : public Communicator {
 
   Gpu* gpu_ = nullptr;
   Gpu::Handle stream_;
-  Gpu::Handle handover_;  // An event, from the caller's stream to this one.
-  std::shared_ptr<NcclWatchdog::Ward> ward_;
+  Gpu::Handle input_ready_;  // Makes `stream_` wait for the caller's stream.
+  std::shared_ptr<NcclWatchdog::WatchedComm> watched_;
 };
 
 }  // namespace ringmend

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
@@ -91,7 +90,7 @@ class CudaGpu final : public Gpu {
   int index() const override { return index_; }
   const std::string& uuid() const override { return uuid_; }
   absl::Status MakeCurrent() override {
-    // Or this thread's queries would spoil a graph that another is capturing.
+    // In a stricter mode, this thread's queries would invalidate another thread's graph capture.
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
     RINGMEND_TRY(driver_.Check("cuThreadExchangeStreamCaptureMode",
                                driver_.cuThreadExchangeStreamCaptureMode(&mode)));
@@ -133,7 +132,7 @@ class CudaGpu final : public Gpu {
   absl::Status Record(const Handle& event, void* stream) override {
     return RINGMEND_CUDA(cuEventRecord, AsEvent(event), AsStream(stream));
   }
-  absl::StatusOr<bool> Happened(const Handle& event) override {
+  absl::StatusOr<bool> QueryEvent(const Handle& event) override {
     const CUresult result = InContext(driver_.cuEventQuery, AsEvent(event));
     if (result == CUDA_ERROR_NOT_READY) return false;
     RINGMEND_TRY(driver_.Check("cuEventQuery", result));
@@ -185,7 +184,7 @@ class CudaGpu final : public Gpu {
     return absl::InvalidArgumentError("the shared GPU memory is smaller than it was said to be");
   }
 
-  void LeakResources() override { condemned_ = true; }
+  void LeakResources() override { leak_resources_ = true; }
 
  private:
   template <typename Function, typename... Arguments>
@@ -206,7 +205,7 @@ class CudaGpu final : public Gpu {
   template <typename Object>
   Handle Own(Object object, CUresult (*release)(Object)) {
     return {reinterpret_cast<void*>(object), [this, object, release](void*) {
-              if (!condemned_) InContext(release, object);
+              if (!leak_resources_) InContext(release, object);
             }};
   }
 
@@ -220,7 +219,7 @@ class CudaGpu final : public Gpu {
   const int index_;
   const std::string uuid_;
   CUctx_st* const context_;
-  std::atomic<bool> condemned_ = false;
+  std::atomic<bool> leak_resources_ = false;
 };
 
 absl::StatusOr<Gpu*> Retain(int index) {
@@ -260,9 +259,8 @@ absl::StatusOr<Gpu*> Gpu::Open(int index) {
 }
 
 absl::StatusOr<Gpu*> Gpu::WithUuid(absl::string_view uuid) {
-  const absl::StatusOr<int> count = Count();
-  RINGMEND_TRY(count.status());
-  for (int index = 0; index < *count; ++index) {
+  RINGMEND_TRY(Driver::Get().status);
+  for (int index = 0; index < Driver::Get().count; ++index) {
     const absl::StatusOr<std::string> own = Driver::Get().UuidOf(index);
     if (own.ok() && *own == uuid) return Open(index);
   }

@@ -16,7 +16,7 @@ inline bool OnGpu(const Call& call) {
   return call.tensor_count() > 0 && call.tensor(0).device.type == DeviceType::kCuda;
 }
 
-// For RINGMEND_TRY: moves a result into `value`.
+// Moves the value of `result` into `value` and returns its status, for use with RINGMEND_TRY.
 template <typename Value>
 absl::Status Take(absl::StatusOr<Value> result, Value& value) {
   if (!result.ok()) return result.status();
@@ -34,43 +34,44 @@ class Gpu {
   // An error from these three is INVALID_ARGUMENT, and says what is missing.
   static absl::StatusOr<int> Count();
   static absl::StatusOr<Gpu*> Open(int index);
-  // Another process may number the same devices differently.
+  // Opens a GPU by UUID, because another process may number the same devices differently.
   static absl::StatusOr<Gpu*> WithUuid(absl::string_view uuid);
 
   virtual ~Gpu() = default;
 
   virtual int index() const = 0;
   virtual const std::string& uuid() const = 0;
-  // For a thread that goes on to call NCCL.
+  // Makes this GPU's context current on the calling thread, which is needed before calling NCCL.
   virtual absl::Status MakeCurrent() = 0;
 
-  // Refuses memory that is not this device's, and a stream that a call cannot be ordered on.
+  // Rejects memory that is not on this device, and a stream that a call cannot be enqueued on.
   virtual absl::Status CheckUsable(const Tensor& tensor) = 0;
 
-  // It does not synchronize with the default stream.
+  // The stream does not synchronize with the default stream.
   virtual absl::StatusOr<Handle> NewStream() = 0;
   virtual absl::Status Synchronize(void* stream) = 0;
 
   virtual absl::StatusOr<Handle> NewEvent() = 0;
   virtual absl::StatusOr<Handle> NewExportableEvent() = 0;
   virtual absl::Status Record(const Handle& event, void* stream) = 0;
-  virtual absl::StatusOr<bool> Happened(const Handle& event) = 0;
-  // Holds `stream` until the event's latest record has happened.
+  virtual absl::StatusOr<bool> QueryEvent(const Handle& event) = 0;
+  // Makes `stream` wait for the latest record of `event`, as cudaStreamWaitEvent does.
   virtual absl::Status Follow(const Handle& event, void* stream) = 0;
 
-  // Freeing it waits for the whole device.
+  // Freeing the memory synchronizes the whole device.
   virtual absl::StatusOr<Handle> Allocate(size_t size) = 0;
   // Either side may be host memory.
   virtual absl::Status Copy(void* to, const void* from, size_t size, void* stream) = 0;
 
-  // For another process. The original must outlive what is imported from it.
+  // CUDA IPC handles for another process. The original must outlive whatever is imported from it.
   virtual absl::StatusOr<std::string> ExportEvent(const Handle& event) = 0;
   virtual absl::StatusOr<Handle> ImportEvent(absl::string_view exported) = 0;
   virtual absl::StatusOr<std::string> ExportMemory(const Handle& memory) = 0;
   // Fails if there are fewer than `size` bytes.
   virtual absl::StatusOr<Handle> ImportMemory(absl::string_view exported, size_t size) = 0;
 
-  // A kernel may never end. From now on handles release nothing, since that could wait for it.
+  // From now on, handles free nothing. Call it when a kernel may never end, since freeing a
+  // resource could wait for that kernel.
   virtual void LeakResources() = 0;
 };
 

@@ -9,11 +9,11 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kAlignment = 256;
-// CUDA packs smaller allocations into one block, and would export all of that.
+// CUDA packs smaller allocations into a shared block, and an IPC handle would expose all of it.
 constexpr size_t kGranule = size_t{2} << 20;
 
 size_t RoundUp(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
-size_t RoomFor(const Tensor& tensor) { return RoundUp(BytesOf(tensor), kAlignment); }
+size_t AlignedSize(const Tensor& tensor) { return RoundUp(BytesOf(tensor), kAlignment); }
 
 }  // namespace
 
@@ -24,10 +24,10 @@ absl::Status GpuStagingBuffer::Reserve(const Call& call) {
   }
   size_t needed = 1;
   for (size_t number = 0; number < call.tensor_count(); ++number) {
-    needed += RoomFor(call.tensor(number));
+    needed += AlignedSize(call.tensor(number));
   }
   if (needed <= size_) return absl::OkStatus();
-  // Freeing waits for the device, so sizes that creep up must not each replace the buffer.
+  // Freeing synchronizes the device, so grow geometrically to replace the buffer only rarely.
   const size_t size = RoundUp(std::max(needed, size_ + size_ / 2), kGranule);
   RINGMEND_TRY(Take(gpu_->Allocate(size), memory_));
   size_ = size;
@@ -37,7 +37,7 @@ absl::Status GpuStagingBuffer::Reserve(const Call& call) {
 absl::StatusOr<Call> GpuStagingBuffer::Load(const Call& call, int rank) {
   RINGMEND_TRY(Reserve(call));
   void* const stream = call.tensor(0).stream;
-  // The call before may have been on another stream.
+  // The previous call's copies may have been on another stream.
   RINGMEND_TRY(gpu_->Follow(copied_, stream));
   Call staged = call;
   auto* place = static_cast<std::byte*>(memory_.get());
@@ -48,7 +48,7 @@ absl::StatusOr<Call> GpuStagingBuffer::Load(const Call& call, int rank) {
         RINGMEND_TRY(gpu_->Copy(place, tensor.data, BytesOf(tensor), stream));
       }
       tensor.data = place;
-      place += RoomFor(tensor);
+      place += AlignedSize(tensor);
     }
   }
   RINGMEND_TRY(gpu_->Record(copied_, stream));
@@ -63,7 +63,7 @@ absl::Status GpuStagingBuffer::Store(const Call& call, int rank) {
     if (Writes(call, rank, number)) {
       RINGMEND_TRY(gpu_->Copy(tensor.data, place, BytesOf(tensor), stream));
     }
-    place += RoomFor(tensor);
+    place += AlignedSize(tensor);
   }
   return gpu_->Record(copied_, stream);
 }

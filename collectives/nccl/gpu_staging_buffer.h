@@ -14,16 +14,16 @@ namespace ringmend {
 // nothing here waits for them.
 class GpuStagingBuffer {
  public:
-  // Copies what `rank` reads in `call`, and returns the same call on the buffer.
+  // Copies in the tensors that `rank` reads, and returns the call with its tensors in the buffer.
   absl::StatusOr<Call> Load(const Call& call, int rank);
-  // Copies back what `rank` writes, once the staged call has run to its end.
+  // Copies back the tensors that `rank` writes. The staged call must have completed.
   absl::Status Store(const Call& call, int rank);
 
-  // These are for after Load. A buffer that was too small has been replaced.
+  // Valid after Load, which replaces the buffer if it was too small.
   Gpu& gpu() const { return *gpu_; }
   const Gpu::Handle& memory() const { return memory_; }
   size_t size() const { return size_; }
-  // Happens when the latest copies are done. It can be exported.
+  // An exportable event that completes when the latest copies are done.
   const Gpu::Handle& copied() const { return copied_; }
 
  private:

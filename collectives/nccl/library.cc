@@ -19,8 +19,8 @@
 namespace ringmend {
 namespace {
 
-// One thread drives several non-blocking communicators here, which old releases cannot take: they
-// keep a call in progress in thread-local state.
+// One thread drives several non-blocking communicators here. Older releases do not support that,
+// because they keep the call in progress in thread-local state.
 constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);
 
 struct Id {

@@ -21,14 +21,17 @@ class Nccl {
 
   virtual ~Nccl() = default;
 
-  // What the members of a new communicator must share. It includes NCCL's version.
+  // Returns the ncclUniqueId that all members pass to Init, together with NCCL's version.
   virtual absl::StatusOr<std::string> NewId() const = 0;
-  // On the thread's current GPU. Even after an error, a `comm` that is not null must be aborted.
+  // Creates a communicator on the thread's current GPU. Even after an error, `comm` must be aborted
+  // if it is not null.
   virtual absl::Status Init(const std::string& id, int index, int size, void*& comm) const = 0;
   virtual absl::Status Launch(void* comm, std::span<const NcclOp> ops, void* stream) const = 0;
-  // Whether the last call has finished, or an error of that call or of any kernel before it.
+  // Returns whether the last Init or Launch has finished, or an error from it or any earlier
+  // kernel.
   virtual absl::StatusOr<bool> Poll(void* comm) const = 0;
-  // Ends their kernels and frees them. It waits for the whole device, and may never return.
+  // Aborts the communicators' kernels and frees the communicators. It synchronizes the whole
+  // device, and may never return.
   virtual void Abort(std::span<void* const> comms) const = 0;
 };
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
+#include "collectives/check.h"
 #include "collectives/layout.h"
 #include "collectives/nccl/gpu.h"
 #include "collectives/signature.h"
@@ -17,7 +17,7 @@ struct Reduction {
   ReduceOp op = ReduceOp::kSum;
 };
 
-// The reduction of NCCL's that gives the same result, if there is one.
+// The NCCL type and op that give the same result, if there are any.
 std::optional<Reduction> Equivalent(DType dtype, ReduceOp op) {
   using enum ReduceOp;
   if (dtype == DType::kBool) {
@@ -90,14 +90,14 @@ class Planner {
 
   void PlanPairwise() {
     for (size_t other = 0; other < members_.size(); ++other) {
-      const auto [gives, takes] = SharesWith(call_, members_, index_, other);
-      if (other == index_ && At(gives) == At(takes)) continue;
-      Add(Verb::kSend, At(gives), nullptr, gives, other);
-      Add(Verb::kRecv, nullptr, At(takes), takes, other);
+      const auto [sends, receives] = PairExtentsWith(call_, members_, index_, other);
+      if (other == index_ && At(sends) == At(receives)) continue;
+      Add(Verb::kSend, At(sends), nullptr, sends, other);
+      Add(Verb::kRecv, nullptr, At(receives), receives, other);
     }
   }
 
-  // Each member is the root for its own part.
+  // One broadcast or reduce for each part, rooted at the member that owns the part.
   void PlanPartByPart() {
     const size_t size = members_.size();
     for (size_t root = 0; root < size; ++root) {
@@ -125,22 +125,18 @@ absl::Status CheckGpuCall(const Call& call) {
     return absl::InvalidArgumentError("sync takes no GPU tensors; copy the state to the host");
   }
   const absl::StatusOr<Gpu*> gpu = Gpu::Open(call.tensor(0).device.index);
-  if (!gpu.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(NameOf(call.verb), ": ", gpu.status().message()));
-  }
+  if (!gpu.ok()) return Refuse(call, gpu.status().message());
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
     const absl::Status status = CheckTensor(call, tensor, **gpu);
-    if (status.ok()) continue;
-    return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": the GPU tensor ",
-                                                   Describe(tensor), ": ", status.message()));
+    if (!status.ok()) {
+      return Refuse(call, "the GPU tensor ", Describe(tensor), ": ", status.message());
+    }
   }
   static const int first = (*gpu)->index();
   if ((*gpu)->index() == first) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": the tensors are on GPU ",
-                                                 (*gpu)->index(), ", but this process uses GPU ",
-                                                 first, ", and can use only one"));
+  return Refuse(call, "the tensors are on GPU ", (*gpu)->index(), ", but this process uses GPU ",
+                first, ", and can use only one");
 }
 
 bool ListsParts(const Call& call) {

@@ -9,7 +9,7 @@
 
 namespace ringmend {
 
-// Its verb, type and op are ones that NCCL has.
+// One NCCL operation. Its verb, type and op are all ones that NCCL supports.
 struct NcclOp {
   Verb verb = Verb::kAllReduce;
   const void* from = nullptr;
@@ -20,16 +20,17 @@ struct NcclOp {
   ReduceOp op = ReduceOp::kSum;
 };
 
-// For a call on a GPU that CheckCall and CheckMemory accept. Refuses, with INVALID_ARGUMENT, what
-// NCCL cannot do exactly, and tensors or a GPU that cannot be used. A process keeps to the GPU of
-// its first call.
+// Checks a GPU call that CheckCall and CheckMemory accept. Returns INVALID_ARGUMENT for what NCCL
+// cannot compute exactly, and for tensors or a GPU that cannot be used. A process may use only the
+// GPU of its first call.
 absl::Status CheckGpuCall(const Call& call);
 
-// Whether a list holds the parts of an all-gather or a reduce-scatter. Members may differ in this.
+// Whether an all-gather or reduce-scatter gives its parts as a list of tensors rather than as one
+// tensor. Members may differ in this.
 bool ListsParts(const Call& call);
 
-// The operations of one NCCL group call, which are none if nothing moves. `any_lists` says whether
-// ListsParts holds on any member.
+// The operations of one NCCL group call, or none if no data moves. `any_lists` says whether
+// ListsParts is true on any member.
 std::vector<NcclOp> PlanFor(const Call& call, const Members& members, size_t index, bool any_lists);
 
 }  // namespace ringmend

@@ -3,13 +3,11 @@
 
 #include <dlfcn.h>
 
-#include <string>
-
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 
-// For a list of functions. A header may define a name as a macro for a versioned one, so the name
-// is expanded before it is quoted.
+// Macros to apply to a list of function names. A header may define a name as a macro for a
+// versioned symbol, so the name is expanded before it is quoted.
 #define RINGMEND_QUOTE(name) #name
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define RINGMEND_DECLARE_SYMBOL(name) decltype(&::name) name = nullptr;
@@ -19,7 +17,7 @@ namespace ringmend {
 
 class Symbols {
  public:
-  // A library of that name that the process has loaded already, such as PyTorch's, is preferred.
+  // If the process has already loaded a library of that name, such as PyTorch's copy, that is used.
   Symbols(const char* what, const char* file) : file_(file), library_(dlopen(file, RTLD_LAZY)) {
     if (library_ != nullptr) return;
     status_ = absl::InvalidArgumentError(

@@ -1,6 +1,6 @@
-// The one thread of a worker that calls NCCL. It launches for other threads, watches the kernels
-// that are in flight, and aborts communicators. No other thread ever waits for it without a bound,
-// since NCCL's abort can hang.
+// The only thread of a worker that calls NCCL. It launches kernels for other threads, polls the
+// kernels in flight for errors and timeouts, and aborts communicators. Every wait for this thread
+// is bounded, since ncclCommAbort can hang.
 #pragma once
 
 #include <cstdint>
@@ -17,71 +17,75 @@
 
 namespace ringmend {
 
-// Thread-safe. The methods that take a ward are for one thread at a time. Its thread starts with
-// the first ward.
+// Thread-safe, except that each WatchedComm is for one thread at a time. The watchdog's thread
+// starts with the first call to Register.
 class NcclWatchdog {
  public:
-  // One NCCL communicator.
-  struct Ward;
+  // One NCCL communicator, and its kernels in flight.
+  struct WatchedComm;
 
-  // The two functions run on the keeper's thread, until Release. Either may be null.
+  // The two callbacks run on the watchdog's thread, and never after Release. Either may be null.
   struct Options {
     uint64_t group = 0;
-    uint64_t name = 0;  // For Reached.
-    // The ranks whose streams have not come to that call.
+    uint64_t name = 0;  // Identifies the communicator to Reached.
+    // Returns the ranks whose streams have not reached call `sequence`.
     std::function<std::vector<int>(uint64_t sequence)> late;
-    // Runs before the kernels are aborted, so before anyone can read what they left.
+    // Runs before the kernels are aborted, and so before anyone can read their invalid outputs.
     std::function<void(const absl::Status& cause)> on_failure;
   };
 
-  // A launched call, between two events on its stream.
-  struct Flight {
+  // A launched call, and the events recorded before and after it on its stream.
+  struct Kernel {
     uint64_t sequence = 0;
     absl::Duration timeout;
     Gpu::Handle start;
     Gpu::Handle end;
   };
 
-  // An NCCL call. It may run after Perform has failed, so it must own what it uses.
+  // A call into NCCL. It may run after Perform has returned an error, so it must own what it uses.
   using Request = std::function<absl::Status(const Nccl& nccl, void*& comm)>;
 
-  // `grace` is about the time that a verdict on a lost worker takes.
+  // `grace` is about how long the failure detector takes to declare a worker lost.
   NcclWatchdog(int rank, absl::Duration grace);
   ~NcclWatchdog();
 
-  // All wards are on one GPU. `waiter` is where this ward's waits sleep.
-  std::shared_ptr<Ward> Enrol(const Nccl& nccl, Gpu& gpu, Waiter& waiter, Options options);
-  // Its last use. Its kernels may still finish.
-  void Release(Ward& ward);
+  // All communicators must be on the same GPU. Waits on this communicator sleep in `waiter`.
+  std::shared_ptr<WatchedComm> Register(const Nccl& nccl, Gpu& gpu, Waiter& waiter,
+                                        Options options);
+  // Ends the caller's use of the communicator. Its kernels may still finish.
+  void Release(WatchedComm& watched);
 
-  // Waits until NCCL has finished the request. Watch, or else Abort, must follow.
-  absl::Status Perform(Ward& ward, Request request);
-  // Takes the flight that the request launched, if it launched one.
-  void Watch(Ward& ward, std::optional<Flight> flight);
-  // OK if no kernel that has ended by now has failed. It waits for no stream.
-  absl::Status CheckErrors(Ward& ward);
-  // Waits until no more than `most` of its flights are left, and the others ended without error.
-  absl::Status AwaitFlights(Ward& ward, size_t most);
-  // An event that a flight is done with, or null.
-  Gpu::Handle SpareEvent(Ward& ward);
+  // Runs `request` on the watchdog's thread, and waits until NCCL has finished it. The caller must
+  // then call Watch or Abort.
+  absl::Status Perform(WatchedComm& watched, Request request);
+  // Starts to watch the kernel that the request launched, if it launched one.
+  void Watch(WatchedComm& watched, std::optional<Kernel> kernel);
+  // Returns an error if any kernel that has ended by now has failed. It waits for no stream.
+  absl::Status CheckErrors(WatchedComm& watched);
+  // Waits until at most `most` kernels are pending, and the others have ended without error.
+  absl::Status AwaitKernels(WatchedComm& watched, size_t most);
+  // Returns an event of a finished kernel for reuse, or null.
+  Gpu::Handle SpareEvent(WatchedComm& watched);
 
-  // Fails every ward that there is now, and ends their kernels. It returns at once.
+  // Fails all current communicators, and has the thread abort their kernels. It returns at once.
   void Abort(const absl::Status& cause);
-  // Waits for that, within a bound. An error says that it is overdue.
+  // Waits a bounded time for that abort to finish, and returns an error if it has not.
   absl::Status AwaitAbort();
-  // Fails the wards of a group. Their kernels have `grace` to finish, and then all are aborted.
+  // Fails the communicators of a group. If their kernels do not finish within `grace`, all
+  // communicators are aborted.
   void FailGroup(uint64_t group, const absl::Status& cause);
-  // Waits for the kernels of one group, or of all. If it is interrupted, they are aborted.
+  // Waits for the kernels of one group, or of all groups. An interrupt aborts them.
   void Drain(std::optional<uint64_t> group);
-  // Frees everything, and ends the thread within a bound.
+  // Frees all communicators, and stops the thread. It waits only a bounded time.
   void Stop();
 
-  // The last call that the stream of the ward with that name has come to.
+  // The sequence number of the last call that the named communicator's stream has reached.
   std::optional<uint64_t> Reached(uint64_t name) const;
 
  private:
   class State;
-  const std::shared_ptr<State> state_;  // Shared with the thread, which may outlive this.
+  // Shared with the thread, which outlives this object if an abort hangs.
+  const std::shared_ptr<State> state_;
 };
 
 }  // namespace ringmend

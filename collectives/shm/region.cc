@@ -9,7 +9,6 @@
 #include <cerrno>
 #include <cstring>
 #include <map>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -17,17 +16,18 @@
 namespace ringmend {
 namespace {
 
-// The regions for kLend, by address.
+// All kLend regions, by address.
 struct Registry {
   std::mutex mutex;
   std::map<const std::byte*, std::pair<size_t, std::weak_ptr<Region>>> regions;
 };
 
-Registry& TheRegistry() {
-  // Never destroyed, since buffers may be freed at exit. A forked child may free them too.
+Registry& GetRegistry() {
+  // Never destroyed, since regions may be freed at exit. The fork handlers let a child free them
+  // too.
   static Registry* const registry = [] {
-    const auto unlock = [] { TheRegistry().mutex.unlock(); };
-    pthread_atfork([] { TheRegistry().mutex.lock(); }, unlock, unlock);
+    const auto unlock = [] { GetRegistry().mutex.unlock(); };
+    pthread_atfork([] { GetRegistry().mutex.lock(); }, unlock, unlock);
     return new Registry;
   }();
   return *registry;
@@ -42,7 +42,8 @@ Region::Region(Fd file, std::byte* data, size_t size)
 
 absl::StatusOr<std::shared_ptr<Region>> Region::Create(size_t size, Use use) {
   size = std::max<size_t>(size, 1);
-  // Pages of a file come only when touched, so the kernel would grant any size and kill us later.
+  // A memfd's pages are allocated on first touch, so the kernel would accept any size and kill the
+  // process later.
   const auto memory = static_cast<size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (size > memory) {
     return absl::ResourceExhaustedError(
@@ -61,12 +62,12 @@ absl::StatusOr<std::shared_ptr<Region>> Region::Create(size_t size, Use use) {
 
 absl::StatusOr<std::shared_ptr<Region>> Region::Adopt(Fd file, Use use) {
   if (!file) return absl::ResourceExhaustedError("too many open files to take shared memory");
-  struct stat facts {};
+  struct stat file_status {};
   const int seals = fcntl(file.get(), F_GET_SEALS);
-  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &facts) != 0) {
+  if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &file_status) != 0) {
     return absl::InvalidArgumentError("the shared memory is not a sealed memfd");
   }
-  const auto size = static_cast<size_t>(facts.st_size);
+  const auto size = static_cast<size_t>(file_status.st_size);
   const int protection = use == Use::kBorrow ? PROT_READ : PROT_READ | PROT_WRITE;
   void* data = mmap(nullptr, size, protection, MAP_SHARED, file.get(), 0);
   if (data == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map shared memory");
@@ -74,16 +75,16 @@ absl::StatusOr<std::shared_ptr<Region>> Region::Adopt(Fd file, Use use) {
   std::shared_ptr<Region> region(new Region(std::move(file), static_cast<std::byte*>(data), size));
   if (use == Use::kBorrow) region->CloseFile();
   if (use == Use::kLend) {
-    Registry& registry = TheRegistry();
+    Registry& registry = GetRegistry();
     const std::lock_guard lock(registry.mutex);
     registry.regions[region->data_] = {size, region};
-    region->listed_ = true;
+    region->registered_ = true;
   }
   return region;
 }
 
 std::shared_ptr<Region> Region::Find(Bytes bytes) {
-  Registry& registry = TheRegistry();
+  Registry& registry = GetRegistry();
   std::unique_lock lock(registry.mutex);
   auto found = registry.regions.upper_bound(bytes.data());
   if (found == registry.regions.begin()) return nullptr;
@@ -91,23 +92,23 @@ std::shared_ptr<Region> Region::Find(Bytes bytes) {
   const auto offset = static_cast<size_t>(bytes.data() - found->first);
   if (offset >= size || bytes.size() > size - offset) return nullptr;
   std::shared_ptr<Region> alive = region.lock();
-  lock.unlock();  // The last reference may be this one, and the destructor locks.
+  lock.unlock();  // This may be the last reference, and ~Region takes the lock.
   return alive && !alive->privatized() ? alive : nullptr;
 }
 
 Region::~Region() {
-  if (listed_) {
-    Registry& registry = TheRegistry();
+  if (registered_) {
+    Registry& registry = GetRegistry();
     const std::lock_guard lock(registry.mutex);
     registry.regions.erase(data_);
   }
-  // Links keep what they have borrowed mapped, in case it is lent again.
+  // Free the pages explicitly, because peers keep a lent region mapped in case it is lent again.
   if (owner_ == getpid()) madvise(data_, size_, MADV_REMOVE);
   munmap(data_, size_);
 }
 
 void Region::Privatize() {
-  if (!listed_) return;
+  if (!registered_) return;
   std::call_once(privatizing_, [this] {
     privatized_ = true;
     // A peer may still be reading the old pages, so they must not turn to zeros.

@@ -1,5 +1,5 @@
-// Memory that processes on one host share. It has no name, so it ends with the last of them, and
-// takes no room in /dev/shm.
+// Memory that processes on one host share. It is an anonymous memfd, so it is freed when the last
+// of them exits, and takes no space in /dev/shm.
 #pragma once
 
 #include <sys/types.h>
@@ -20,31 +20,32 @@ namespace ringmend {
 class Region {
  public:
   enum class Use : uint8_t {
-    kLink,    // Both sides write, and neither needs the file again.
-    kBorrow,  // This process only reads.
-    kLend,    // Find knows it, so links may lend parts of it.
+    kLink,    // A link's segment. Both sides write, and neither needs the file again.
+    kBorrow,  // Memory that a peer has lent (see Link::Lend). This process only reads it.
+    kLend,    // Tensor memory. Find returns it, so that links can lend parts of it.
   };
 
-  // Zeroed. Its pages are freed with it, even if others still map them, when it is for kLend.
+  // The memory is zeroed. The pages of a kLend region are freed when it is destroyed, even if other
+  // processes still map them.
   static absl::StatusOr<std::shared_ptr<Region>> Create(size_t size, Use use);
-  // Maps a region of another process. A file that could shrink is refused, as that means SIGBUS.
+  // Maps another process's region. A file that could shrink is rejected, since access would then
+  // raise SIGBUS.
   static absl::StatusOr<std::shared_ptr<Region>> Adopt(Fd file, Use use);
-  // The region for kLend that holds all of `bytes`, if there is one.
+  // Returns the kLend region that contains all of `bytes`, or null.
   static std::shared_ptr<Region> Find(Bytes bytes);
 
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
   ~Region();
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
-  uint64_t id() const { return id_; }  // No other region of this process ever has it.
+  uint64_t id() const { return id_; }  // Unique within this process, and never reused.
   int fd() const { return file_.get(); }
   void CloseFile() { file_ = {}; }
 
-  // Puts a private copy at the same address. Other processes keep the old pages.
+  // Replaces the mapping with a private copy at the same address. Other processes keep the old
+  // pages.
   void Privatize();
-  // True from before the copy begins.
+  // Becomes true before Privatize starts to copy.
   bool privatized() const { return privatized_; }
 
  private:
@@ -54,10 +55,10 @@ class Region {
   std::byte* const data_;
   const size_t size_;
   const uint64_t id_;
-  bool listed_ = false;
+  bool registered_ = false;
   std::once_flag privatizing_;
   std::atomic<bool> privatized_ = false;
-  std::atomic<pid_t> owner_ = 0;  // The process that frees its pages, if any does.
+  std::atomic<pid_t> owner_ = 0;  // The process that frees the pages, or zero.
 };
 
 }  // namespace ringmend

@@ -10,48 +10,48 @@ namespace ringmend::shm {
 
 inline constexpr size_t kSlots = 8;
 inline constexpr size_t kSlotBytes = size_t{64} << 10;
-// How many of its regions a writer may have the reader keep mapped.
-inline constexpr size_t kShelves = 64;
-// Neighbouring cache lines are fetched in pairs.
-inline constexpr size_t kApart = 128;
+// How many of a writer's lent regions the reader keeps mapped.
+inline constexpr size_t kMappings = 64;
+// Two cache lines, to prevent false sharing: processors fetch neighbouring lines in pairs.
+inline constexpr size_t kCacheLinePair = 128;
 
 enum class Kind : uint16_t {
-  kInline,   // The bytes are in the slot's own cache line.
-  kCopied,   // They are in the slot's buffer.
-  kLent,     // They are in the region on a shelf.
-  kLentNew,  // Likewise, and that region is the next file on the socket.
-  kTray,     // They are in the slot's buffer, where the reader leaves its answer.
+  kInline,     // The bytes are in the slot's own cache line.
+  kCopied,     // They are in the slot's buffer.
+  kLent,       // They are in a lent region that the reader has mapped.
+  kLentNew,    // They are in a lent region whose file descriptor is the next on the socket.
+  kRoundTrip,  // They are in the slot's buffer, which the reader overwrites with its reply.
 };
 
-struct Loan {
+// Where lent bytes are: an offset into one of the regions that the reader keeps mapped.
+struct LentRange {
   uint64_t offset = 0;
-  uint64_t shelf = 0;
+  uint64_t mapping = 0;
 };
 
-struct alignas(kApart) Slot {
-  // The number of messages that the writer has sent, up to and with this one. Storing it
-  // publishes the rest.
+struct alignas(kCacheLinePair) Slot {
+  // The message's sequence number, counted from 1. Storing it publishes the other fields.
   std::atomic<uint64_t> number;
   uint32_t size;
   Kind kind;
-  std::array<std::byte, 48> body;  // The bytes, or a Loan.
+  std::array<std::byte, 48> body;  // The bytes, or a LentRange.
 };
 
-// One direction.
-struct Lane {
+// The ring buffer for one direction.
+struct Queue {
   std::array<Slot, kSlots> slots;
   // The number of messages that the reader has finished with.
-  alignas(kApart) std::atomic<uint64_t> consumed;
-  // Who wants the doorbell. A sleeper sets its flag and then looks for work, while the other end
-  // makes work and then looks at the flag. All four are sequentially consistent, so one of the two
-  // sees the other.
-  alignas(kApart) std::atomic<uint32_t> reader_asleep;
-  alignas(kApart) std::atomic<uint32_t> writer_asleep;
-  alignas(kApart) std::atomic<uint32_t> revoked;
+  alignas(kCacheLinePair) std::atomic<uint64_t> consumed;
+  // Set by an end that wants a wake-up byte on the socket. A sleeper sets its flag and then checks
+  // for work, while the other end publishes work and then checks the flag. All four accesses are
+  // sequentially consistent, so at least one end sees the other's write.
+  alignas(kCacheLinePair) std::atomic<uint32_t> reader_asleep;
+  alignas(kCacheLinePair) std::atomic<uint32_t> writer_asleep;
+  alignas(kCacheLinePair) std::atomic<uint32_t> revoked;
   alignas(4096) std::array<std::array<std::byte, kSlotBytes>, kSlots> buffers;
 };
 
-// All zeros at first. The end that dialled writes to the first lane.
-using Segment = std::array<Lane, 2>;
+// Initially all zeros. The end that dialled writes to the first queue.
+using Segment = std::array<Queue, 2>;
 
 }  // namespace ringmend::shm

@@ -18,12 +18,12 @@ namespace shm {
 namespace {
 
 // Below this, a copy is cheaper than waiting for the reader.
-constexpr size_t kSmallestLoan = size_t{16} << 10;
-constexpr size_t kLargestLoan = size_t{1} << 30;
-constexpr std::array<std::byte, 1> kRing{};
-static_assert(Trays::kBytes <= kSlotBytes);
+constexpr size_t kMinLentBytes = size_t{16} << 10;
+constexpr size_t kMaxLentBytes = size_t{1} << 30;
+constexpr std::array<std::byte, 1> kWakeUpByte{};
+static_assert(RoundTripBuffers::kBytes <= kSlotBytes);
 
-class ShmLink final : public Link, private Trays {
+class ShmLink final : public Link, private RoundTripBuffers {
  public:
   ShmLink(Fd socket, std::shared_ptr<Region> segment, size_t side)
       : socket_(std::move(socket)),
@@ -35,7 +35,7 @@ class ShmLink final : public Link, private Trays {
 
   size_t Write(Bytes bytes) override {
     size_t done = 0;
-    while (done < bytes.size() && HasRoom()) {
+    while (done < bytes.size() && HasFreeSlot()) {
       Slot& slot = out_.slots[sent_ % kSlots];
       const size_t size = std::min(bytes.size() - done, kSlotBytes);
       const bool fits = size <= slot.body.size();
@@ -48,50 +48,51 @@ class ShmLink final : public Link, private Trays {
   }
 
   size_t Lend(Bytes bytes) override {
-    if (bytes.size() < kSmallestLoan || !HasRoom()) return Write(bytes);
-    bytes = bytes.first(std::min(bytes.size(), kLargestLoan));
+    if (bytes.size() < kMinLentBytes || !HasFreeSlot()) return Write(bytes);
+    bytes = bytes.first(std::min(bytes.size(), kMaxLentBytes));
     const std::shared_ptr<Region> region = Region::Find(bytes);
     if (!region) return Write(bytes);
 
-    Loan loan{
+    LentRange range{
         .offset = static_cast<uint64_t>(bytes.data() - region->data()),
-        .shelf = static_cast<uint64_t>(std::ranges::find(lent_, region->id()) - lent_.begin())};
-    const bool known = loan.shelf < kShelves;
+        .mapping = static_cast<uint64_t>(std::ranges::find(lent_, region->id()) - lent_.begin())};
+    const bool known = range.mapping < kMappings;
     if (!known) {
-      if (SendSome(socket_.get(), kRing, region->fd()).value_or(0) == 0) return Write(bytes);
-      loan.shelf = shelved_++ % kShelves;
-      lent_[loan.shelf] = region->id();
+      if (SendSome(socket_.get(), kWakeUpByte, region->fd()).value_or(0) == 0) return Write(bytes);
+      range.mapping = regions_sent_++ % kMappings;
+      lent_[range.mapping] = region->id();
     }
-    std::memcpy(out_.slots[sent_ % kSlots].body.data(), &loan, sizeof loan);
+    std::memcpy(out_.slots[sent_ % kSlots].body.data(), &range, sizeof range);
     Publish(known ? Kind::kLent : Kind::kLentNew, bytes.size());
-    last_loan_ = sent_;
+    last_lent_message_ = sent_;
     return bytes.size();
   }
 
   bool CanLend(Bytes bytes) const override { return Region::Find(bytes) != nullptr; }
 
   bool Flushed() override {
-    if (consumed_ < last_loan_) consumed_ = out_.consumed.load();
-    return consumed_ >= last_loan_;
+    if (consumed_ < last_lent_message_) consumed_ = out_.consumed.load();
+    return consumed_ >= last_lent_message_;
   }
 
-  // An exchange, so that it is ordered before whatever the caller then writes to its memory.
+  // An exchange, not a store, so that it is ordered before the caller's later writes to lent
+  // memory.
   void Revoke() override { out_.revoked.exchange(1); }
 
   Bytes Peek(size_t most) override {
-    if (message_.empty() && HasMessage()) Open();
+    if (message_.empty() && HasMessage()) OpenMessage();
     return message_.first(std::min(most, message_.size()));
   }
 
   bool Consume(size_t size) override {
-    // Unlike a load, this cannot move ahead of the reads of the borrowed memory.
-    if (borrowed_ && in_.revoked.fetch_add(0) != 0) return Corrupt();
+    // A read-modify-write, because a load could be reordered before the reads of the lent memory.
+    if (borrowed_ && in_.revoked.fetch_add(0) != 0) return MarkCorrupt();
     message_ = message_.subspan(size);
     if (message_.empty()) Return();
     return true;
   }
 
-  Trays* trays() override { return this; }
+  RoundTripBuffers* round_trip_buffers() override { return this; }
 
   const char* kind() const override { return "shm"; }
 
@@ -99,9 +100,9 @@ class ShmLink final : public Link, private Trays {
 
   std::optional<pollfd> Arm(Interest interest) override {
     if (interest.read) in_.reader_asleep.store(1);
-    if (interest.write || interest.flush || interest.tray) out_.writer_asleep.store(1);
-    armed_ = !(Broken() || (interest.read && HasMessage()) || (interest.write && HasRoom()) ||
-               (interest.flush && Flushed()) || (interest.tray && TrayIsBack()));
+    if (interest.write || interest.flush || interest.reply) out_.writer_asleep.store(1);
+    armed_ = !(Broken() || (interest.read && HasMessage()) || (interest.write && HasFreeSlot()) ||
+               (interest.flush && Flushed()) || (interest.reply && ReplyIsReady()));
     if (!armed_) return std::nullopt;
     return pollfd{.fd = socket_.get(), .events = POLLIN};
   }
@@ -109,25 +110,25 @@ class ShmLink final : public Link, private Trays {
   void Disarm() override {
     in_.reader_asleep.store(0, std::memory_order_relaxed);
     out_.writer_asleep.store(0, std::memory_order_relaxed);
-    if (armed_) Listen();
+    if (armed_) DrainSocket();
   }
 
  private:
   bool Send(Bytes bytes) override {
-    if (!HasRoom()) return false;
+    if (!HasFreeSlot()) return false;
     std::memcpy(out_.buffers[sent_ % kSlots].data(), bytes.data(), bytes.size());
-    Publish(Kind::kTray, bytes.size());
-    ++trays_out_;
+    Publish(Kind::kRoundTrip, bytes.size());
+    ++uncollected_;
     return true;
   }
 
   std::byte* Take(size_t size) override {
     if (!HasMessage()) return nullptr;
     const Slot& slot = in_.slots[received_ % kSlots];
-    if (slot.kind == Kind::kTray && slot.size == size && message_.empty()) {
+    if (slot.kind == Kind::kRoundTrip && slot.size == size && message_.empty()) {
       return in_.buffers[received_ % kSlots].data();
     }
-    Corrupt();
+    MarkCorrupt();
     return nullptr;
   }
 
@@ -137,18 +138,18 @@ class ShmLink final : public Link, private Trays {
   }
 
   bool Collect(MutableBytes out) override {
-    if (!TrayIsBack()) return false;
-    std::memcpy(out.data(), out_.buffers[(sent_ - trays_out_--) % kSlots].data(), out.size());
+    if (!ReplyIsReady()) return false;
+    std::memcpy(out.data(), out_.buffers[(sent_ - uncollected_--) % kSlots].data(), out.size());
     return true;
   }
 
-  bool TrayIsBack() {
-    if (consumed_ <= sent_ - trays_out_) consumed_ = out_.consumed.load();
-    return trays_out_ > 0 && consumed_ > sent_ - trays_out_;
+  bool ReplyIsReady() {
+    if (consumed_ <= sent_ - uncollected_) consumed_ = out_.consumed.load();
+    return uncollected_ > 0 && consumed_ > sent_ - uncollected_;
   }
 
-  bool HasRoom() {
-    if (trays_out_ == kSlots) return false;
+  bool HasFreeSlot() {
+    if (uncollected_ == kSlots) return false;
     if (sent_ - consumed_ >= kSlots) consumed_ = out_.consumed.load();
     return sent_ - consumed_ < kSlots;
   }
@@ -165,54 +166,56 @@ class ShmLink final : public Link, private Trays {
     Wake(out_.reader_asleep);
   }
 
-  // A full socket holds rings enough.
+  // A failed send is fine: a full socket already holds a wake-up byte.
   void Wake(std::atomic<uint32_t>& asleep) {
-    if (asleep.load() != 0 && asleep.exchange(0) != 0) SendSome(socket_.get(), kRing);
+    if (asleep.load() != 0 && asleep.exchange(0) != 0) SendSome(socket_.get(), kWakeUpByte);
   }
 
-  // Takes rings and files from the socket, and says whether there were any.
-  bool Listen() {
-    std::array<std::byte, 64> rings;
-    const std::optional<size_t> size = ReceiveSome(socket_.get(), rings, &files_);
+  // Reads wake-up bytes and file descriptors from the socket, and returns whether there were any.
+  bool DrainSocket() {
+    std::array<std::byte, 64> wake_ups;
+    const std::optional<size_t> size = ReceiveSome(socket_.get(), wake_ups, &files_);
     if (!size) ended_ = true;
-    if (files_.size() > kSlots + 1) return Corrupt();
+    if (files_.size() > kSlots + 1) return MarkCorrupt();
     return size.value_or(0) > 0;
   }
 
-  void Open() {
+  void OpenMessage() {
     const Slot& slot = in_.slots[received_ % kSlots];
     const size_t size = slot.size;
     const Kind kind = slot.kind;
-    Bytes room = kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[received_ % kSlots]);
+    Bytes available =
+        kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[received_ % kSlots]);
     borrowed_ = kind == Kind::kLent || kind == Kind::kLentNew;
     if (borrowed_) {
-      Loan loan;
-      std::memcpy(&loan, slot.body.data(), sizeof loan);
-      room = Borrow(loan, kind == Kind::kLentNew);
+      LentRange range;
+      std::memcpy(&range, slot.body.data(), sizeof range);
+      available = MapLentRange(range, kind == Kind::kLentNew);
     }
-    if (size == 0 || size > room.size() || kind == Kind::kTray) {
-      Corrupt();
+    if (size == 0 || size > available.size() || kind == Kind::kRoundTrip) {
+      MarkCorrupt();
     } else {
-      message_ = room.first(size);
+      message_ = available.first(size);
     }
   }
 
-  // From the loan's offset to the end of its region.
-  Bytes Borrow(const Loan& loan, bool is_new) {
-    if (loan.shelf >= kShelves) return {};
-    std::shared_ptr<Region>& region = shelves_[loan.shelf];
+  // Returns the peer's memory from the range's offset to the end of its region, or an empty span if
+  // the range is invalid.
+  Bytes MapLentRange(const LentRange& range, bool is_new) {
+    if (range.mapping >= kMappings) return {};
+    std::shared_ptr<Region>& region = mappings_[range.mapping];
     if (is_new) {
       // The file was sent before the slot was published.
-      while (files_.empty() && Listen()) continue;
+      while (files_.empty() && DrainSocket()) continue;
       if (files_.empty()) return {};
       region = Region::Adopt(std::move(files_.front()), Region::Use::kBorrow).value_or(nullptr);
       files_.pop_front();
     }
-    if (!region || loan.offset > region->size()) return {};
-    return {region->data() + loan.offset, region->size() - loan.offset};
+    if (!region || range.offset > region->size()) return {};
+    return {region->data() + range.offset, region->size() - range.offset};
   }
 
-  bool Corrupt() {
+  bool MarkCorrupt() {
     corrupt_ = true;
     message_ = {};
     return false;
@@ -220,24 +223,25 @@ class ShmLink final : public Link, private Trays {
 
   const Fd socket_;
   const std::shared_ptr<Region> segment_;
-  Lane& out_;
-  Lane& in_;
+  Queue& out_;
+  Queue& in_;
   bool armed_ = false;
   bool ended_ = false;
   bool corrupt_ = false;
 
   uint64_t sent_ = 0;
-  uint64_t consumed_ = 0;  // As last read from `out_`.
-  uint64_t last_loan_ = 0;
-  uint64_t trays_out_ = 0;  // The last so many messages are trays that have not been collected.
-  std::array<uint64_t, kShelves> lent_{};  // The id of the region on each of the peer's shelves.
-  size_t shelved_ = 0;
+  uint64_t consumed_ = 0;  // A cached copy of `out_.consumed`.
+  uint64_t last_lent_message_ = 0;
+  // How many of the latest messages are round-trip buffers that have not been collected.
+  uint64_t uncollected_ = 0;
+  std::array<uint64_t, kMappings> lent_{};  // The id of the region in each of the peer's mappings.
+  size_t regions_sent_ = 0;
 
   uint64_t received_ = 0;
-  Bytes message_;  // What is left of the one being read.
+  Bytes message_;  // The unread rest of the current message.
   bool borrowed_ = false;
   std::deque<Fd> files_;
-  std::array<std::shared_ptr<Region>, kShelves> shelves_;
+  std::array<std::shared_ptr<Region>, kMappings> mappings_;
 };
 
 }  // namespace

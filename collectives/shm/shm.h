@@ -1,5 +1,5 @@
 // The link between workers on one host: a ring of slots in shared memory for each direction, and a
-// Unix socket that carries files, wakes a sleeper and tells of the peer's death.
+// Unix socket that carries file descriptors and wake-ups, and closes when the peer dies.
 #pragma once
 
 #include <memory>
@@ -14,10 +14,10 @@ namespace ringmend {
 // Equal for processes that can reach one another's abstract sockets.
 std::string HostId();
 
-// `name` is "@NAME".
+// `name` is an abstract socket address, "@NAME".
 absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, const Secret& secret,
                                                     LinkSink sink);
-// It does not wait for the peer.
+// Returns without waiting for the peer to accept.
 absl::StatusOr<std::unique_ptr<Link>> DialShm(const std::string& name, const LinkHello& hello);
 
 }  // namespace ringmend

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstring>
 #include <string_view>
 #include <system_error>
 #include <utility>
@@ -22,9 +21,9 @@ namespace {
 constexpr size_t kBufferBytes = size_t{128} << 10;
 // A shorter read goes through the buffer, so that one system call fetches header and payload.
 constexpr size_t kReadAhead = size_t{4} << 10;
-constexpr std::array<std::byte, 1> kWelcome{std::byte{'R'}};
+constexpr std::array<std::byte, 1> kHelloAck{std::byte{'R'}};
 
-bool StaysOnHost(int socket) {
+bool PeerIsOnThisHost(int socket) {
   const auto host = [socket](auto name_of) {
     sockaddr_storage storage{};
     auto* address = reinterpret_cast<sockaddr*>(&storage);
@@ -45,22 +44,22 @@ class TcpLink final : public Link {
     const int on = 1;
     setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     // Loopback has no congestion, and where BBR is the default its pacing timers cost a third of
-    // the time. Every kernel has Reno, for every user.
-    if (StaysOnHost(socket_.get())) {
+    // the time. Reno is available on every kernel and to unprivileged users.
+    if (PeerIsOnThisHost(socket_.get())) {
       constexpr std::string_view kReno = "reno";
       setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
     }
   }
 
-  // Closing with unread bytes would reset the connection, and drop what is still to be sent.
+  // Discards unread bytes. Closing with any would reset the connection and drop unsent data.
   ~TcpLink() override { recv(socket_.get(), nullptr, size_t{1} << 30, MSG_TRUNC | MSG_DONTWAIT); }
 
-  size_t Write(Bytes bytes) override { return Moved(SendSome(socket_.get(), bytes)); }
+  size_t Write(Bytes bytes) override { return CountOrMarkBroken(SendSome(socket_.get(), bytes)); }
 
   Bytes Peek(size_t most) override {
     if (unread_.empty()) {
-      const MutableBytes room(buffer_.get(), std::clamp(most, kReadAhead, kBufferBytes));
-      unread_ = room.first(Moved(ReceiveSome(socket_.get(), room)));
+      const MutableBytes space(buffer_.get(), std::clamp(most, kReadAhead, kBufferBytes));
+      unread_ = space.first(CountOrMarkBroken(ReceiveSome(socket_.get(), space)));
     }
     return unread_.first(std::min(most, unread_.size()));
   }
@@ -71,7 +70,9 @@ class TcpLink final : public Link {
   }
 
   size_t Read(MutableBytes out) override {
-    if (unread_.empty() && out.size() > kReadAhead) return Moved(ReceiveSome(socket_.get(), out));
+    if (unread_.empty() && out.size() > kReadAhead) {
+      return CountOrMarkBroken(ReceiveSome(socket_.get(), out));
+    }
     const Bytes view = Peek(out.size());
     std::ranges::copy(view, out.begin());
     Consume(view.size());
@@ -89,7 +90,7 @@ class TcpLink final : public Link {
   }
 
  private:
-  size_t Moved(std::optional<size_t> result) {
+  size_t CountOrMarkBroken(std::optional<size_t> result) {
     if (!result) broken_ = true;
     return result.value_or(0);
   }
@@ -121,15 +122,16 @@ absl::Status Unreachable(int error) {
   return absl::NotFoundError(std::generic_category().message(error));
 }
 
-absl::Status Connect(int socket, const addrinfo& address, absl::Duration patience, Waiter& waiter) {
+absl::Status Connect(int socket, const addrinfo& address, absl::Duration connect_timeout,
+                     Waiter& waiter) {
   if (connect(socket, address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS) {
     return Unreachable(errno);
   }
   pollfd fd{.fd = socket, .events = POLLOUT};
-  for (const absl::Duration deadline = Uptime() + patience; fd.revents == 0;) {
-    const bool last_look = Uptime() > deadline;
+  for (const absl::Duration deadline = Uptime() + connect_timeout; fd.revents == 0;) {
+    const bool last_attempt = Uptime() > deadline;
     RINGMEND_TRY(waiter.Sleep({&fd, 1}));
-    if (last_look && fd.revents == 0) return Unreachable(ETIMEDOUT);
+    if (last_attempt && fd.revents == 0) return Unreachable(ETIMEDOUT);
   }
   int error = 0;
   socklen_t size = sizeof error;
@@ -137,15 +139,16 @@ absl::Status Connect(int socket, const addrinfo& address, absl::Duration patienc
   return error == 0 ? absl::OkStatus() : Unreachable(error);
 }
 
-// A frozen peer accepts and stays silent. Only the waiter ends that wait.
-absl::Status Greet(int socket, const LinkHello& hello, Waiter& waiter) {
+// A frozen peer's kernel accepts the connection, but no answer comes. Only the waiter ends that
+// wait.
+absl::Status Handshake(int socket, const LinkHello& hello, Waiter& waiter) {
   if (SendSome(socket, BytesIn(hello)) != sizeof hello) return Unreachable(ECONNRESET);
   std::array<std::byte, 1> answer{};
   while (ReceiveSome(socket, answer) == 0) {
     pollfd fd{.fd = socket, .events = POLLIN};
     RINGMEND_TRY(waiter.Sleep({&fd, 1}));
   }
-  return answer == kWelcome ? absl::OkStatus() : Unreachable(ECONNRESET);
+  return answer == kHelloAck ? absl::OkStatus() : Unreachable(ECONNRESET);
 }
 
 }  // namespace
@@ -165,26 +168,26 @@ absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& sec
       error = errno;
       continue;
     }
-    const auto welcome = [sink](const LinkHello& hello, Fd socket, Fd /*attached*/) {
-      SendSome(socket.get(), kWelcome);
+    const auto on_hello = [sink](const LinkHello& hello, Fd socket, Fd /*attached*/) {
+      SendSome(socket.get(), kHelloAck);
       sink(hello, std::make_unique<TcpLink>(std::move(socket)));
     };
-    return TcpListener{std::make_unique<Acceptor>(std::move(listener), secret, welcome),
+    return TcpListener{std::make_unique<Acceptor>(std::move(listener), secret, on_hello),
                        ntohs(bound.sin6_port)};
   }
   return absl::ErrnoToStatus(error, absl::StrCat("cannot listen on ", host));
 }
 
 absl::StatusOr<std::unique_ptr<Link>> DialTcp(const std::string& host, int port,
-                                              const LinkHello& hello, absl::Duration patience,
-                                              Waiter& waiter) {
+                                              const LinkHello& hello,
+                                              absl::Duration connect_timeout, Waiter& waiter) {
   const absl::StatusOr<Addresses> addresses = Resolve(host, port);
   if (!addresses.ok()) return addresses.status();
   absl::Status status;
   for (const addrinfo* address = addresses->get(); address; address = address->ai_next) {
     Fd socket = NewSocket(*address);
-    status = socket ? Connect(socket.get(), *address, patience, waiter) : Unreachable(errno);
-    if (status.ok()) status = Greet(socket.get(), hello, waiter);
+    status = socket ? Connect(socket.get(), *address, connect_timeout, waiter) : Unreachable(errno);
+    if (status.ok()) status = Handshake(socket.get(), hello, waiter);
     if (status.ok()) return std::make_unique<TcpLink>(std::move(socket));
     if (!absl::IsNotFound(status)) break;
   }

@@ -1,4 +1,4 @@
-// The link between hosts: a plain socket, read straight into place.
+// The link between hosts: a TCP socket. Large reads go directly into the caller's memory.
 #pragma once
 
 #include <memory>
@@ -17,15 +17,15 @@ struct TcpListener {
   int port = 0;
 };
 
-// On a free port of the first address of `host` that can be bound.
+// Listens on a free port of the first address of `host` that can be bound.
 absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret,
                                       const LinkSink& sink);
 
-// Waits in `waiter` until the peer has answered the hello. Each address of `host` gets `patience`
-// to accept the connection; NOT_FOUND means that none led to that peer. Any other error is the
-// waiter's.
+// Waits in `waiter` until the peer has answered the hello. Each address of `host` gets
+// `connect_timeout` to accept the connection. NOT_FOUND means that no address led to that peer, and
+// any other error comes from the waiter.
 absl::StatusOr<std::unique_ptr<Link>> DialTcp(const std::string& host, int port,
-                                              const LinkHello& hello, absl::Duration patience,
-                                              Waiter& waiter);
+                                              const LinkHello& hello,
+                                              absl::Duration connect_timeout, Waiter& waiter);
 
 }  // namespace ringmend

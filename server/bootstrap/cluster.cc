@@ -9,7 +9,6 @@
 #include <cstdlib>
 #include <fstream>
 #include <memory>
-#include <optional>
 #include <utility>
 
 #include "absl/strings/ascii.h"
@@ -30,33 +29,32 @@ namespace ringmend {
 namespace {
 
 constexpr char kLoopback[] = "127.0.0.1";
-constexpr int kMostRanks = kMaxPeers;
 
 template <typename T>
-absl::StatusOr<T> From(absl::string_view source, absl::StatusOr<T> result) {
+absl::StatusOr<T> WithSource(absl::string_view source, absl::StatusOr<T> result) {
   if (result.ok()) return result;
-  return absl::InvalidArgumentError(absl::StrCat(source, ": ", result.status().message()));
+  return Invalid(source, ": ", result.status().message());
 }
 
-// Empty if it is not set.
+// Returns an environment variable, or an empty string if it is not set.
 std::string Variable(const char* name) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::string(absl::StripAsciiWhitespace(text)) : "";
 }
 
 // Leaves `number` as it is if the variable is not set.
-absl::Status Read(const char* name, int least, int most, int& number) {
+absl::Status ReadNumber(const char* name, int least, int most, int& number) {
   const std::string text = Variable(name);
   if (text.empty() || (absl::SimpleAtoi(text, &number) && number >= least && number <= most)) {
     return absl::OkStatus();
   }
-  return absl::InvalidArgumentError(absl::StrCat(name, ": \"", absl::CHexEscape(text.substr(0, 80)),
-                                                 "\" is not a number from ", least, " to ", most));
+  return Invalid(name, ": \"", absl::CHexEscape(text.substr(0, 80)), "\" is not a number from ",
+                 least, " to ", most);
 }
 
-// PyTorch's store may have MASTER_PORT itself. Without that variable, the port follows from the
-// job's id, which keeps apart jobs that share a host. It stays below the ports that Linux hands
-// out.
+// Returns MASTER_PORT + 1, since PyTorch's store may be using MASTER_PORT itself. Without that
+// variable, the port is a hash of the job's id, so that jobs on one host get different ports. That
+// port is below Linux's ephemeral range.
 absl::StatusOr<int> FirstPort(absl::string_view job_id) {
   constexpr int kLowest = 10000;
   constexpr int kSpacing = 128;
@@ -64,11 +62,11 @@ absl::StatusOr<int> FirstPort(absl::string_view job_id) {
   int choice = 0;
   for (const unsigned char byte : job_id) choice = (choice * 10 + byte) % kChoices;
   int before = kLowest + choice * kSpacing - 1;
-  RINGMEND_TRY(Read("MASTER_PORT", 1, 65534, before));
+  RINGMEND_TRY(ReadNumber("MASTER_PORT", 1, 65534, before));
   return before + 1;
 }
 
-// A launcher that tells each process its rank, but no addresses.
+// The environment variables of a launcher that tells each process its rank, but no addresses.
 struct RankVariables {
   const char* launcher;
   const char* rank;
@@ -88,30 +86,29 @@ bool Present(const RankVariables& names) {
 
 absl::Status ReadRank(const RankVariables& names, Place& place) {
   place.source = names.launcher;
-  RINGMEND_TRY(Read(names.size, 1, kMostRanks, place.size));
-  return Read(names.rank, 0, place.size - 1, place.rank);
+  RINGMEND_TRY(ReadNumber(names.size, 1, kMaxPeers, place.size));
+  return ReadNumber(names.rank, 0, place.size - 1, place.rank);
 }
 
 absl::Status ReadRendezvous(const RankVariables& names, Place& place) {
   int local_size = 0;
-  RINGMEND_TRY(Read(names.local_size, 1, kMostRanks, local_size));
+  RINGMEND_TRY(ReadNumber(names.local_size, 1, kMaxPeers, local_size));
   const bool one_host = place.size == 1 || local_size == place.size;
   place.many_hosts = !one_host && local_size > 0;
   const std::string master = one_host ? kLoopback : Variable("MASTER_ADDR");
   if (master.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(names.launcher, " does not say where the other ranks are: set MASTER_ADDR to ",
-                     "the host of rank 0, or RINGMEND_CLUSTER to a host file"));
+    return Invalid(names.launcher, " does not say where the other ranks are: set MASTER_ADDR to ",
+                   "the host of rank 0, or RINGMEND_CLUSTER to a host file");
   }
   const absl::StatusOr<int> port = FirstPort(Variable(names.job_id));
   if (!port.ok()) return port.status();
   const absl::string_view host = absl::StripSuffix(absl::StripPrefix(master, "["), "]");
   place.rendezvous = Address{std::string(host), *port}.ToString();
-  return From("MASTER_ADDR", ParseAddress(place.rendezvous)).status();
+  return WithSource("MASTER_ADDR", ParseAddress(place.rendezvous)).status();
 }
 
 absl::Status ReadTfConfig(Place& place) {
-  absl::StatusOr<TfCluster> cluster = From("TF_CONFIG", ParseTfConfig(Variable("TF_CONFIG")));
+  absl::StatusOr<TfCluster> cluster = WithSource("TF_CONFIG", ParseTfConfig(Variable("TF_CONFIG")));
   if (!cluster.ok()) return cluster.status();
   place = {.source = "TF_CONFIG",
            .rank = cluster->rank,
@@ -121,36 +118,35 @@ absl::Status ReadTfConfig(Place& place) {
   return absl::OkStatus();
 }
 
-// The variables of a step, since those of a job are also set in a batch script, which is no rank.
+// Use the step's variables. The job's are also set in the batch script, which is not a rank.
 constexpr char kSlurmNodes[] = "SLURM_STEP_NODELIST";
 constexpr char kSlurmTasks[] = "SLURM_STEP_TASKS_PER_NODE";
 
 absl::Status ReadSlurmRank(Place& place) {
   place.source = "Slurm";
-  RINGMEND_TRY(Read("SLURM_STEP_NUM_TASKS", 1, kMostRanks, place.size));
-  return Read("SLURM_PROCID", 0, kMostRanks - 1, place.rank);
+  RINGMEND_TRY(ReadNumber("SLURM_STEP_NUM_TASKS", 1, kMaxPeers, place.size));
+  return ReadNumber("SLURM_PROCID", 0, kMaxPeers - 1, place.rank);
 }
 
 absl::Status ReadSlurmPeers(Place& place) {
-  const auto nodes = From(kSlurmNodes, ExpandNodeList(Variable(kSlurmNodes)));
+  const auto nodes = WithSource(kSlurmNodes, ExpandNodeList(Variable(kSlurmNodes)));
   if (!nodes.ok()) return nodes.status();
-  const auto counts = From(kSlurmTasks, ExpandTaskCounts(Variable(kSlurmTasks)));
+  const auto counts = WithSource(kSlurmTasks, ExpandTaskCounts(Variable(kSlurmTasks)));
   if (!counts.ok()) return counts.status();
   if (counts->size() != nodes->size()) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        kSlurmNodes, " has ", nodes->size(), " nodes, but ", kSlurmTasks, " has ", counts->size()));
+    return Invalid(kSlurmNodes, " has ", nodes->size(), " nodes, but ", kSlurmTasks, " has ",
+                   counts->size());
   }
   const absl::StatusOr<int> port = FirstPort(Variable("SLURM_STEP_ID") + Variable("SLURM_JOB_ID"));
   if (!port.ok()) return port.status();
   int own_node = -1;
-  RINGMEND_TRY(Read("SLURM_NODEID", 0, kMostRanks, own_node));
+  RINGMEND_TRY(ReadNumber("SLURM_NODEID", 0, kMaxPeers, own_node));
 
   for (int node = 0; node < std::ssize(*nodes); ++node) {
     for (int task = 0; task < (*counts)[node]; ++task) {
       if (std::ssize(place.peers) == place.rank && own_node >= 0 && own_node != node) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("Slurm put task ", place.rank, " on node ", own_node, ", not ", node,
-                         ": start the step with srun --distribution=block"));
+        return Invalid("Slurm put task ", place.rank, " on node ", own_node, ", not ", node,
+                       ": start the step with srun --distribution=block");
       }
       place.peers.push_back(
           absl::StrCat(nodes->size() == 1 ? kLoopback : (*nodes)[node], ":", *port + task));
@@ -160,7 +156,7 @@ absl::Status ReadSlurmPeers(Place& place) {
   return absl::OkStatus();
 }
 
-// A launcher that starts another comes after it: srun may start mpirun, and either one torchrun.
+// The innermost launcher is checked first: srun may start mpirun, and either may start torchrun.
 absl::Status ReadLauncher(bool wants_peers, Place& place) {
   for (const RankVariables& names : {kTorchrun, kOpenMpi}) {
     if (!Present(names)) continue;
@@ -172,7 +168,7 @@ absl::Status ReadLauncher(bool wants_peers, Place& place) {
     RINGMEND_TRY(ReadSlurmRank(place));
     return wants_peers ? ReadSlurmPeers(place) : absl::OkStatus();
   }
-  return Read("JOB_COMPLETION_INDEX", 0, kMostRanks - 1, place.rank);  // Kubernetes.
+  return ReadNumber("JOB_COMPLETION_INDEX", 0, kMaxPeers - 1, place.rank);  // Kubernetes.
 }
 
 absl::StatusOr<std::vector<std::string>> ReadHostFile(const std::string& path) {
@@ -184,7 +180,8 @@ absl::StatusOr<std::vector<std::string>> ReadHostFile(const std::string& path) {
   return ParseHostFile(text);
 }
 
-// The one rank whose address has this host's name, with or without a domain; otherwise -1.
+// Returns the rank whose address has this host's name, with or without a domain, or -1 unless there
+// is exactly one.
 int RankByHostName(const std::vector<std::string>& peers) {
   std::array<char, HOST_NAME_MAX + 1> own{};
   gethostname(own.data(), own.size() - 1);
@@ -197,10 +194,10 @@ int RankByHostName(const std::vector<std::string>& peers) {
   return static_cast<int>(std::ranges::find_if(peers, is_own) - peers.begin());
 }
 
-// The peers that the user listed; none if neither setting is there.
+// Reads the peers from the `peers` or `cluster` setting, if either is set.
 absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
   if (texts.contains("peers") && texts.contains("cluster")) {
-    return absl::InvalidArgumentError("cluster: peers is set as well; use one of them");
+    return Invalid("cluster: peers is set as well; use one of them");
   }
   if (texts.contains("peers")) {
     place.source = "the peers setting";
@@ -208,7 +205,7 @@ absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
         absl::StrSplit(absl::StripSuffix(absl::StripAsciiWhitespace(texts.at("peers")), ","), ',');
   } else if (texts.contains("cluster")) {
     place.source = "the host file " + absl::Utf8SafeCHexEscape(texts.at("cluster"));
-    auto peers = From(place.source, ReadHostFile(texts.at("cluster")));
+    auto peers = WithSource(place.source, ReadHostFile(texts.at("cluster")));
     if (!peers.ok()) return peers.status();
     place.peers = *std::move(peers);
   }
@@ -216,28 +213,29 @@ absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
   return absl::OkStatus();
 }
 
-// Takes a port, unless `listen` has one, and trades addresses with the other ranks.
-absl::Status Meet(const SettingTexts& texts, Place& place, std::shared_ptr<void>& reservation) {
-  Meeting meeting = {.address = place.rendezvous,
+// Reserves a port, unless `listen` names one, and exchanges addresses with the other ranks.
+absl::Status RunRendezvous(const SettingTexts& texts, Place& place,
+                           std::shared_ptr<void>& reservation) {
+  Meeting options = {.address = place.rendezvous,
                      .noun = "rank",
                      .index = place.rank,
                      .count = place.size,
                      .many_hosts = place.many_hosts};
   if (texts.contains("listen")) {
     const auto listen =
-        From("listen", ParseAddress(absl::StripAsciiWhitespace(texts.at("listen"))));
+        WithSource("listen", ParseAddress(absl::StripAsciiWhitespace(texts.at("listen"))));
     if (!listen.ok()) return listen.status();
-    if (listen->host != "0.0.0.0" && listen->host != "::") meeting.own_host = listen->host;
-    meeting.own_ports = {listen->port};
+    if (listen->host != "0.0.0.0" && listen->host != "::") options.own_host = listen->host;
+    options.own_ports = {listen->port};
   } else {
     absl::StatusOr<ReservedPort> port = ReservedPort::Take();
     if (!port.ok()) return port.status();
-    meeting.own_ports = {port->number()};
+    options.own_ports = {port->number()};
     reservation = std::make_shared<ReservedPort>(*std::move(port));
   }
-  const absl::StatusOr<Roster> roster = Rendezvous(meeting, texts);
-  if (!roster.ok()) return roster.status();
-  for (const std::vector<std::string>& addresses : *roster) place.peers.push_back(addresses[0]);
+  const absl::StatusOr<Roster> table = Rendezvous(options, texts);
+  if (!table.ok()) return table.status();
+  for (const std::vector<std::string>& addresses : *table) place.peers.push_back(addresses[0]);
   return absl::OkStatus();
 }
 
@@ -252,9 +250,8 @@ absl::StatusOr<Place> FindPlace(const SettingTexts& texts) {
     Place launched;
     RINGMEND_TRY(ReadLauncher(/*wants_peers=*/false, launched));
     if (launched.size > 0 && launched.size != place.size) {
-      return absl::InvalidArgumentError(absl::StrCat(launched.source, " started ", launched.size,
-                                                     " ranks, but ", place.source, " has ",
-                                                     place.size));
+      return Invalid(launched.source, " started ", launched.size, " ranks, but ", place.source,
+                     " has ", place.size);
     }
     place.rank = launched.rank >= 0 ? launched.rank : RankByHostName(place.peers);
   }
@@ -264,7 +261,7 @@ absl::StatusOr<Place> FindPlace(const SettingTexts& texts) {
 
 absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
   SettingTexts texts = WithEnvironment(given);
-  // An argument outranks a variable, also one for the other way to list peers.
+  // An argument overrides the environment, even if one gives `peers` and the other `cluster`.
   if (given.contains("peers") != given.contains("cluster")) {
     texts.erase(given.contains("peers") ? "cluster" : "peers");
   }
@@ -272,7 +269,7 @@ absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
   if (!place.ok()) return place.status();
   texts.erase("cluster");
   std::shared_ptr<void> reservation;
-  if (!place->rendezvous.empty()) RINGMEND_TRY(Meet(texts, *place, reservation));
+  if (!place->rendezvous.empty()) RINGMEND_TRY(RunRendezvous(texts, *place, reservation));
   if (place->rank >= 0) texts.emplace("rank", absl::StrCat(place->rank));
   if (!place->peers.empty()) texts.emplace("peers", absl::StrJoin(place->peers, ","));
 

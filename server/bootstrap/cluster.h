@@ -9,24 +9,27 @@
 
 namespace ringmend {
 
-// What the settings and the launcher's variables say, before anyone has been asked.
+// This process's place in the job, as far as the settings and the launcher's environment variables
+// tell without any network traffic.
 struct Place {
-  std::string
-      source;     // "torchrun", "the host file hosts.txt", ...; empty if nothing says anything.
+  // Where this came from: "torchrun", "the host file hosts.txt" and so on. Empty if there is no
+  // source.
+  std::string source;
   int rank = -1;  // Negative if it is not known.
   int size = 0;
-  std::vector<std::string> peers;  // Empty if the launcher does not tell them.
+  std::vector<std::string> peers;  // Empty if the launcher provides no addresses.
   std::vector<std::string> tasks;  // From TF_CONFIG.
-  std::string rendezvous;          // HOST:PORT at which rank 0 then collects them.
-  bool many_hosts = false;         // Of such a job.
+  std::string rendezvous;          // In that case, the HOST:PORT where rank 0 collects them.
+  bool many_hosts = false;         // Whether the rendezvous spans several hosts.
 };
 
 // Takes the first of these that is present: the settings `peers` and `cluster`, and the variables
 // of torchrun, Open MPI, TF_CONFIG and Slurm. Later ones only supply a missing rank.
 absl::StatusOr<Place> FindPlace(const SettingTexts& texts);
 
-// The settings of a worker: `given`, then the RINGMEND_ variables, then FindPlace. If the ranks
-// have to meet, it waits for that, for `join-timeout` at most, and heeds InterruptRequested.
+// Returns a worker's settings from, in order of precedence, `given`, the RINGMEND_ variables and
+// FindPlace. If a rendezvous is needed, it blocks for at most `join-timeout`, or until
+// InterruptRequested.
 absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given);
 
 }  // namespace ringmend

@@ -26,12 +26,6 @@ using Json = nlohmann::json;
 constexpr size_t kMaxNameBytes = 253;  // The limit of DNS.
 constexpr int kLastPort = 65535;
 constexpr int kFirstUnprivilegedPort = 1024;
-constexpr int kMostRanks = kMaxPeers;
-
-template <typename... Pieces>
-absl::Status Invalid(const Pieces&... pieces) {
-  return absl::InvalidArgumentError(absl::StrCat(pieces...));
-}
 
 std::string Quoted(absl::string_view text) {
   constexpr size_t kShown = 80;
@@ -46,8 +40,8 @@ absl::Status CheckSize(absl::string_view text) {
                                         : absl::OkStatus();
 }
 
-// Digits alone.
-std::optional<int> Number(absl::string_view text, int least, int most) {
+// Accepts only digits: no sign and no spaces.
+std::optional<int> ParseNumber(absl::string_view text, int least, int most) {
   int number = 0;
   const bool read =
       std::ranges::all_of(text, absl::ascii_isdigit) && absl::SimpleAtoi(text, &number);
@@ -60,10 +54,10 @@ bool IsName(absl::string_view name, absl::string_view punctuation = "-._") {
   });
 }
 
-// Gives ranks their addresses, and sees that no two get the same.
+// Collects the ranks' addresses, and rejects duplicates.
 class PeerList {
  public:
-  // `where` is the line or field that has `endpoint`, which is HOST or HOST:PORT.
+  // `endpoint` is HOST or HOST:PORT. `where` names its line or field in errors.
   absl::Status Add(absl::string_view endpoint, int slots, const std::string& where);
   std::vector<std::string>& peers() { return peers_; }
 
@@ -84,9 +78,9 @@ absl::Status PeerList::Add(absl::string_view endpoint, int slots, const std::str
                 : IsName(host);
   const std::optional<int> port = colon == absl::string_view::npos
                                       ? kDefaultPort
-                                      : Number(endpoint.substr(colon + 1), 1, kLastPort);
+                                      : ParseNumber(endpoint.substr(colon + 1), 1, kLastPort);
   if (!named || !port) return Invalid(where, ": ", Quoted(endpoint), " is not HOST or HOST:PORT");
-  // In MPICH's host files, that number counts ranks.
+  // In MPICH's host files, the number after the colon is a count of ranks and not a port.
   if (*port < kFirstUnprivilegedPort) {
     return Invalid(where, ": the port of ", Quoted(endpoint), " is below 1024; if it is a number ",
                    "of ranks, write slots=", *port);
@@ -110,9 +104,9 @@ absl::StatusOr<std::vector<std::string>> ExpandRanges(absl::string_view ranges) 
   std::vector<std::string> numbers;
   for (const absl::string_view range : absl::StrSplit(ranges, ',')) {
     const absl::string_view start = range.substr(0, range.find('-'));
-    const std::optional<int> first = Number(start, 0, kLargest);
+    const std::optional<int> first = ParseNumber(start, 0, kLargest);
     const std::optional<int> last =
-        start == range ? first : Number(range.substr(start.size() + 1), 0, kLargest);
+        start == range ? first : ParseNumber(range.substr(start.size() + 1), 0, kLargest);
     if (!first || !last || *last < *first || start.size() > kMaxNameBytes) {
       return Invalid(Quoted(range), " is not a number or an ascending range");
     }
@@ -148,7 +142,7 @@ absl::StatusOr<std::vector<std::string>> ExpandItem(absl::string_view& list) {
   return names;
 }
 
-// The words after the host, in which Open MPI also allows a maximum.
+// Parses the words after the host: "slots=N", and Open MPI's "max_slots=N".
 absl::StatusOr<int> SlotsIn(absl::string_view rest, const std::string& where) {
   const std::string spaced = absl::StrReplaceAll(rest, {{"=", " = "}});
   const std::vector<absl::string_view> words = absl::StrSplit(spaced, ' ', absl::SkipEmpty());
@@ -161,7 +155,7 @@ absl::StatusOr<int> SlotsIn(absl::string_view rest, const std::string& where) {
     if (!known || count || i + 2 >= words.size() || words[i + 1] != "=") {
       return Invalid(where, ": unexpected ", Quoted(words[i]), "; write HOST[:PORT] [slots=N]");
     }
-    count = Number(words[i + 2], 1, kMostRanks);
+    count = ParseNumber(words[i + 2], 1, kMaxPeers);
     if (!count) {
       return Invalid(where, ": ", key, " is ", Quoted(words[i + 2]), ", not a number from 1 to ",
                      kMaxPeers);
@@ -170,8 +164,9 @@ absl::StatusOr<int> SlotsIn(absl::string_view rest, const std::string& where) {
   return slots.value_or(most.value_or(1));
 }
 
-// Without the marks and unbreakable spaces that editors and web pages leave in text.
-std::string Plain(absl::string_view text) {
+// Removes byte-order marks, and normalizes the non-breaking spaces, tabs and line endings that
+// editors and web pages leave in text.
+std::string NormalizeWhitespace(absl::string_view text) {
   return absl::StrReplaceAll(
       text, {{"\xef\xbb\xbf", ""}, {"\xc2\xa0", " "}, {"\t", " "}, {"\r\n", "\n"}, {"\r", "\n"}});
 }
@@ -211,7 +206,7 @@ absl::StatusOr<int> RankOfTask(const Json& config, const std::vector<std::string
   const std::string written = index.is_string() ? index.get<std::string>() : index.dump();
   const int count = static_cast<int>(Field(Field(config, "cluster"), job).size());
   const std::optional<int> task =
-      Number(absl::StripSuffix(absl::StripAsciiWhitespace(written), ".0"), 0, count - 1);
+      ParseNumber(absl::StripSuffix(absl::StripAsciiWhitespace(written), ".0"), 0, count - 1);
   if (!task) {
     return Invalid("task.index is ", Quoted(written), ", but cluster.", job, " has ", count,
                    count == 1 ? " task" : " tasks", ", counted from 0");
@@ -240,8 +235,8 @@ absl::StatusOr<std::vector<int>> ExpandTaskCounts(absl::string_view counts) {
     const absl::string_view head = item.substr(0, item.find('('));
     absl::string_view tail = head == item ? "(x1)" : item.substr(head.size());
     const bool formed = absl::ConsumePrefix(&tail, "(x") && absl::ConsumeSuffix(&tail, ")");
-    const std::optional<int> tasks = Number(head, 0, kMostRanks);
-    const std::optional<int> nodes = Number(tail, 1, kMostRanks);
+    const std::optional<int> tasks = ParseNumber(head, 0, kMaxPeers);
+    const std::optional<int> nodes = ParseNumber(tail, 1, kMaxPeers);
     if (!formed || !tasks || !nodes) return Invalid(Quoted(item), " is not N or N(xM)");
     expanded.insert(expanded.end(), *nodes, *tasks);
     total += *tasks * *nodes;
@@ -255,7 +250,7 @@ absl::StatusOr<std::vector<std::string>> ParseHostFile(absl::string_view text) {
   if (absl::StrContains(text, '\0')) return Invalid("line 1: this is not UTF-8; save it as that");
   PeerList list;
   int number = 0;
-  for (absl::string_view line : absl::StrSplit(Plain(text), '\n')) {
+  for (absl::string_view line : absl::StrSplit(NormalizeWhitespace(text), '\n')) {
     ++number;
     line = absl::StripAsciiWhitespace(line.substr(0, line.find('#')));
     if (line.empty()) continue;
@@ -273,7 +268,8 @@ absl::StatusOr<TfCluster> ParseTfConfig(absl::string_view json) {
   RINGMEND_TRY(CheckSize(json));
   Json config;
   try {
-    config = Json::parse(Plain(json), nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    config = Json::parse(NormalizeWhitespace(json), nullptr, /*allow_exceptions=*/true,
+                         /*ignore_comments=*/true);
   } catch (const Json::exception& error) {
     const absl::string_view what = error.what();
     return Invalid("not JSON:", absl::CHexEscape(what.substr(what.find(']') + 1, 200)));

@@ -1,5 +1,5 @@
-// The texts in which people and schedulers describe a cluster. Nothing here touches the system.
-// Every failure is INVALID_ARGUMENT, and names the line, field or item at fault.
+// Parsers for host files, Slurm's lists and TF_CONFIG. They do no I/O. Every failure is
+// INVALID_ARGUMENT, and names the line, field or item at fault.
 #pragma once
 
 #include <cstddef>

@@ -24,14 +24,15 @@
 namespace ringmend {
 namespace {
 
-constexpr absl::Duration kFirstPause = absl::Milliseconds(5);
-constexpr absl::Duration kLongestPause = absl::Milliseconds(400);
-constexpr absl::Duration kCallLimit = absl::Seconds(5);
-// A member that has not asked for this long has died, and one that was restarted takes its place.
-constexpr absl::Duration kSilence = absl::Seconds(3);
+constexpr absl::Duration kMinRetryDelay = absl::Milliseconds(5);
+constexpr absl::Duration kMaxRetryDelay = absl::Milliseconds(400);
+constexpr absl::Duration kRpcTimeout = absl::Seconds(5);
+// A member that has sent no request for this long is presumed dead, and a restarted one may replace
+// it.
+constexpr absl::Duration kMemberTimeout = absl::Seconds(3);
 constexpr absl::Duration kLongestBetweenReports = absl::Seconds(30);
 
-gpr_timespec In(absl::Duration delay) {
+gpr_timespec DeadlineIn(absl::Duration delay) {
   return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
                       gpr_time_from_nanos(absl::ToInt64Nanoseconds(delay), GPR_TIMESPAN));
 }
@@ -44,7 +45,8 @@ bool IsWellFormed(const v1::Attendee& attendee) {
          std::ranges::all_of(attendee.addresses(), valid);
 }
 
-// The address that packets to `numeric_host` would come from; empty without a route. None is sent.
+// Returns the local address that packets to `numeric_host` would come from, or an empty string if
+// there is no route. No packet is sent.
 std::string SourceAddressFor(const std::string& numeric_host) {
   const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
@@ -62,64 +64,64 @@ std::string SourceAddressFor(const std::string& numeric_host) {
   return text.data();
 }
 
-// The list that member 0 keeps.
-class Register final : public v1::Rendezvous::Service {
+// The service on member 0, which collects every member's addresses.
+class RendezvousService final : public v1::Rendezvous::Service {
  public:
-  Register(const Meeting& meeting, const Settings& settings)
-      : meeting_(meeting), settings_(settings), entries_(meeting.count) {}
+  RendezvousService(const Meeting& options, const Settings& settings)
+      : options_(options), settings_(settings), entries_(options.count) {}
 
   grpc::Status Meet(grpc::ServerContext* context, const v1::MeetRequest* request,
                     v1::MeetReply* reply) override {
     const grpc::Status admitted = Authorize(settings_, *context);
-    return admitted.ok() ? Enter(*request, *reply) : admitted;
+    return admitted.ok() ? Register(*request, *reply) : admitted;
   }
 
-  grpc::Status Enter(const v1::MeetRequest& request, v1::MeetReply& reply);
+  grpc::Status Register(const v1::MeetRequest& request, v1::MeetReply& reply);
 
   // Whether every member has been given the full list, or has died.
-  bool Served() {
+  bool AllServed() {
     const std::lock_guard lock(mutex_);
-    return std::ranges::all_of(entries_, [](const Entry& e) { return e.served || e.Silent(); });
+    return std::ranges::all_of(entries_, [](const Entry& e) { return e.served || e.TimedOut(); });
   }
 
  private:
   struct Entry {
-    bool Silent() const { return Uptime() - heard > kSilence; }
+    bool TimedOut() const { return Uptime() - last_request > kMemberTimeout; }
 
     v1::Attendee attendee;
-    absl::Duration heard = -absl::InfiniteDuration();
+    absl::Duration last_request = -absl::InfiniteDuration();
     bool served = false;
   };
 
-  const Meeting& meeting_;
+  const Meeting& options_;
   const Settings& settings_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
   bool complete_ = false;
 };
 
-grpc::Status Register::Enter(const v1::MeetRequest& request, v1::MeetReply& reply) {
+grpc::Status RendezvousService::Register(const v1::MeetRequest& request, v1::MeetReply& reply) {
   const auto refuse = [](const auto&... words) {
     return grpc::Status(grpc::FAILED_PRECONDITION, absl::StrCat(words...));
   };
-  if (request.count() != meeting_.count) {
-    return refuse("the job there has ", meeting_.count, " ", meeting_.noun, "s, not ",
+  if (request.count() != options_.count) {
+    return refuse("the job there has ", options_.count, " ", options_.noun, "s, not ",
                   request.count());
   }
-  if (request.index() < 0 || request.index() >= meeting_.count ||
+  if (request.index() < 0 || request.index() >= options_.count ||
       !IsWellFormed(request.attendee())) {
     return refuse("the request is malformed");
   }
   const std::lock_guard lock(mutex_);
   Entry& entry = entries_[request.index()];
   if (!std::ranges::equal(entry.attendee.addresses(), request.attendee().addresses()) &&
-      (complete_ || !entry.Silent())) {
-    return refuse(meeting_.noun, " ", request.index(), " is already there, from ",
+      (complete_ || !entry.TimedOut())) {
+    return refuse(options_.noun, " ", request.index(), " is already there, from ",
                   entry.attendee.addresses(0));
   }
   entry.attendee = request.attendee();
-  entry.heard = Uptime();
-  for (int index = 0; index < meeting_.count; ++index) {
+  entry.last_request = Uptime();
+  for (int index = 0; index < options_.count; ++index) {
     if (entries_[index].attendee.addresses().empty()) reply.add_absent(index);
   }
   if (!reply.absent().empty()) return grpc::Status::OK;
@@ -128,75 +130,80 @@ grpc::Status Register::Enter(const v1::MeetRequest& request, v1::MeetReply& repl
   return grpc::Status::OK;
 }
 
-// One member's attempts. A step that returns NOT_FOUND is tried again, and says what it waits for.
+// One member's side of the rendezvous. A step that returns NOT_FOUND is retried, and its message
+// says what it is waiting for.
 class Member {
  public:
-  Member(const Meeting& meeting, Settings settings, Address venue)
-      : meeting_(meeting), settings_(std::move(settings)), venue_(std::move(venue)) {
-    request_.set_index(meeting.index);
-    request_.set_count(meeting.count);
+  Member(const Meeting& options, Settings settings, Address server_address)
+      : options_(options),
+        settings_(std::move(settings)),
+        server_address_(std::move(server_address)) {
+    request_.set_index(options.index);
+    request_.set_count(options.count);
   }
   ~Member() {
-    if (server_) server_->Shutdown(In(kLongestPause));
+    if (server_) server_->Shutdown(DeadlineIn(kMaxRetryDelay));
   }
 
   absl::StatusOr<Roster> Run();
 
  private:
-  absl::Status Introduce();
+  absl::Status FindOwnAddresses();
   absl::Status Serve();
-  absl::Status Ask(v1::MeetReply& reply);
+  absl::Status CallServer(v1::MeetReply& reply);
   absl::StatusOr<Roster> Step();
   std::string NameAbsent() const {
-    return absl::StrReplaceAll(NameRanks(absent_), {{"rank", meeting_.noun}});
+    return absl::StrReplaceAll(NameRanks(absent_), {{"rank", options_.noun}});
   }
 
-  const Meeting& meeting_;
+  const Meeting& options_;
   const Settings settings_;
-  const Address venue_;
+  const Address server_address_;
   v1::MeetRequest request_;
   std::vector<int> absent_ = {0};
   std::unique_ptr<v1::Rendezvous::Stub> stub_;
-  Register register_{meeting_, settings_};
+  RendezvousService service_{options_, settings_};
   std::unique_ptr<grpc::Server> server_;
 };
 
-absl::Status Member::Introduce() {
-  const absl::StatusOr<std::vector<std::string>> hosts = Resolve(venue_.host);
+absl::Status Member::FindOwnAddresses() {
+  const absl::StatusOr<std::vector<std::string>> hosts = Resolve(server_address_.host);
   if (!hosts.ok()) return hosts.status();
   const bool local = std::ranges::all_of(*hosts, IsLoopback);
-  if (meeting_.many_hosts && local && venue_.host != "localhost" && !IsLoopback(venue_.host)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        venue_.host, " resolves to the loopback address ", hosts->front(), " here, where other ",
-        "hosts cannot reach it: give it its real address in /etc/hosts, or use that address"));
+  if (options_.many_hosts && local && server_address_.host != "localhost" &&
+      !IsLoopback(server_address_.host)) {
+    return Invalid(
+        server_address_.host, " resolves to the loopback address ", hosts->front(),
+        " here, where other ",
+        "hosts cannot reach it: give it its real address in /etc/hosts, or use that address");
   }
-  std::string own = meeting_.own_host;
+  std::string own = options_.own_host;
   for (const std::string& host : *hosts) {
     if (own.empty() && IsLoopback(host) == local) own = SourceAddressFor(host);
   }
   if (own.empty()) return absl::NotFoundError("there is no route to it");
-  for (const int port : meeting_.own_ports) {
+  for (const int port : options_.own_ports) {
     request_.mutable_attendee()->add_addresses(Address{own, port}.ToString());
   }
   return absl::OkStatus();
 }
 
 absl::Status Member::Serve() {
-  // Its own entry comes first, so that no one else can take it.
+  // Register this member before listening, so that no other process can claim index 0.
   v1::MeetReply ignored;
-  register_.Enter(request_, ignored);
+  service_.Register(request_, ignored);
   grpc::ServerBuilder builder;
   RINGMEND_TRY(Listen(settings_, settings_.listen, builder));
-  server_ = builder.RegisterService(&register_).BuildAndStart();
+  server_ = builder.RegisterService(&service_).BuildAndStart();
   if (server_) return absl::OkStatus();
   return absl::FailedPreconditionError("cannot listen on " + settings_.listen);
 }
 
-absl::Status Member::Ask(v1::MeetReply& reply) {
-  if (!stub_) stub_ = v1::Rendezvous::NewStub(MakeChannel(settings_, venue_.ToString()));
+absl::Status Member::CallServer(v1::MeetReply& reply) {
+  if (!stub_) stub_ = v1::Rendezvous::NewStub(MakeChannel(settings_, server_address_.ToString()));
   grpc::ClientContext context;
   Sign(settings_, context);
-  context.set_deadline(In(kCallLimit));
+  context.set_deadline(DeadlineIn(kRpcTimeout));
   grpc::CompletionQueue queue;
   grpc::Status status;
   const auto call = stub_->AsyncMeet(&context, request_, &queue);
@@ -204,7 +211,8 @@ absl::Status Member::Ask(v1::MeetReply& reply) {
   void* tag = nullptr;
   bool ok = false;
   bool interrupted = false;
-  while (queue.AsyncNext(&tag, &ok, In(kInterruptInterval)) == grpc::CompletionQueue::TIMEOUT) {
+  while (queue.AsyncNext(&tag, &ok, DeadlineIn(kInterruptInterval)) ==
+         grpc::CompletionQueue::TIMEOUT) {
     interrupted = interrupted || InterruptRequested();
     if (interrupted) context.TryCancel();
   }
@@ -212,48 +220,48 @@ absl::Status Member::Ask(v1::MeetReply& reply) {
   if (status.ok()) return absl::OkStatus();
   if (status.error_code() == grpc::FAILED_PRECONDITION ||
       status.error_code() == grpc::UNAUTHENTICATED) {
-    return absl::FailedPreconditionError(absl::StrCat("the rendezvous at ", venue_.ToString(),
-                                                      " refused this ", meeting_.noun, ": ",
-                                                      Explain(status)));
+    return absl::FailedPreconditionError(absl::StrCat("the rendezvous at ",
+                                                      server_address_.ToString(), " refused this ",
+                                                      options_.noun, ": ", Explain(status)));
   }
-  stub_.reset();  // A channel that has failed waits before it connects again.
+  stub_.reset();  // A failed channel backs off before it reconnects, so use a new one.
   return absl::NotFoundError(Explain(status));
 }
 
 absl::StatusOr<Roster> Member::Step() {
-  if (!request_.has_attendee()) RINGMEND_TRY(Introduce());
+  if (!request_.has_attendee()) RINGMEND_TRY(FindOwnAddresses());
   v1::MeetReply reply;
-  if (meeting_.index == 0) {
+  if (options_.index == 0) {
     if (!server_) RINGMEND_TRY(Serve());
-    register_.Enter(request_, reply);
+    service_.Register(request_, reply);
   } else {
-    RINGMEND_TRY(Ask(reply));
+    RINGMEND_TRY(CallServer(reply));
   }
   if (!reply.absent().empty()) {
     absent_.assign(reply.absent().begin(), reply.absent().end());
     return absl::NotFoundError("");
   }
-  if (reply.attendees_size() != meeting_.count ||
+  if (reply.attendees_size() != options_.count ||
       !std::ranges::all_of(reply.attendees(), IsWellFormed) ||
-      reply.attendees(meeting_.index).addresses_size() != request_.attendee().addresses_size()) {
+      reply.attendees(options_.index).addresses_size() != request_.attendee().addresses_size()) {
     return absl::NotFoundError("its answer is malformed");
   }
-  Roster roster;
+  Roster table;
   for (const v1::Attendee& each : reply.attendees()) {
-    roster.emplace_back(each.addresses().begin(), each.addresses().end());
+    table.emplace_back(each.addresses().begin(), each.addresses().end());
   }
-  return roster;
+  return table;
 }
 
 absl::StatusOr<Roster> Member::Run() {
   const absl::Duration start = Uptime();
   absl::Duration next_report = absl::Seconds(1);
-  absl::StatusOr<Roster> roster;
-  while (absl::IsNotFound((roster = Step()).status())) {
+  absl::StatusOr<Roster> table;
+  while (absl::IsNotFound((table = Step()).status())) {
     const absl::Duration waited = Uptime() - start;
-    const absl::string_view why = roster.status().message();
-    const std::string where =
-        absl::StrCat("to the rendezvous at ", venue_.ToString(), why.empty() ? "" : ": ", why);
+    const absl::string_view why = table.status().message();
+    const std::string where = absl::StrCat("to the rendezvous at ", server_address_.ToString(),
+                                           why.empty() ? "" : ": ", why);
     if (waited >= settings_.join_timeout) {
       return Blaming(absl::DeadlineExceededError(
                          absl::StrCat(NameAbsent(), " did not come within ",
@@ -261,46 +269,46 @@ absl::StatusOr<Roster> Member::Run() {
                      absent_);
     }
     if (waited >= next_report) {
-      Log(meeting_.index, absl::StrCat("waiting for ", NameAbsent(), " to come ", where));
+      Log(options_.index, absl::StrCat("waiting for ", NameAbsent(), " to come ", where));
       next_report = waited + std::min(3 * waited, kLongestBetweenReports);
     }
-    absl::SleepFor(std::clamp(waited / 4, kFirstPause, kLongestPause));
+    absl::SleepFor(std::clamp(waited / 4, kMinRetryDelay, kMaxRetryDelay));
     if (InterruptRequested()) return Interrupted();
   }
-  // A member is served the next time it asks, so this takes no longer than kSilence.
-  while (roster.ok() && server_ && !register_.Served()) {
-    absl::SleepFor(kFirstPause);
+  // Keep serving until every member has the list. Each gets it with its next request or is presumed
+  // dead, so this takes at most kMemberTimeout.
+  while (table.ok() && server_ && !service_.AllServed()) {
+    absl::SleepFor(kMinRetryDelay);
     if (InterruptRequested()) return Interrupted();
   }
-  return roster;
+  return table;
 }
 
 }  // namespace
 
-absl::StatusOr<Roster> Rendezvous(const Meeting& meeting, const SettingTexts& texts) {
-  if (meeting.index < 0 || meeting.index >= meeting.count) {
-    return absl::InvalidArgumentError(absl::StrCat(meeting.noun, " ", meeting.index,
-                                                   " is out of range, as the job has ",
-                                                   meeting.noun, "s 0 to ", meeting.count - 1));
+absl::StatusOr<Roster> Rendezvous(const Meeting& options, const SettingTexts& texts) {
+  if (options.index < 0 || options.index >= options.count) {
+    return Invalid(options.noun, " ", options.index, " is out of range, as the job has ",
+                   options.noun, "s 0 to ", options.count - 1);
   }
-  if (meeting.count == 1) {
-    const std::string host = meeting.own_host.empty() ? "127.0.0.1" : meeting.own_host;
-    Roster roster(1);
-    for (const int port : meeting.own_ports) roster[0].push_back(Address{host, port}.ToString());
-    return roster;
+  if (options.count == 1) {
+    const std::string host = options.own_host.empty() ? "127.0.0.1" : options.own_host;
+    Roster table(1);
+    for (const int port : options.own_ports) table[0].push_back(Address{host, port}.ToString());
+    return table;
   }
-  const absl::StatusOr<Address> venue = ParseAddress(meeting.address);
-  if (!venue.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat("rendezvous: ", venue.status().message()));
+  const absl::StatusOr<Address> server_address = ParseAddress(options.address);
+  if (!server_address.ok()) {
+    return Invalid("rendezvous: ", server_address.status().message());
   }
-  // As for a job of one worker at that address.
+  // Build the settings of a one-worker job at that address, so that the same access rules apply.
   SettingTexts access = texts;
   access.insert_or_assign("rank", std::string("0"));
-  access["peers"] = access["listen"] = venue->ToString();
+  access["peers"] = access["listen"] = server_address->ToString();
   access.erase("min-workers");
   absl::StatusOr<Settings> settings = ParseSettings(access);
   if (!settings.ok()) return settings.status();
-  return Member(meeting, *std::move(settings), *venue).Run();
+  return Member(options, *std::move(settings), *server_address).Run();
 }
 
 }  // namespace ringmend

@@ -1,5 +1,5 @@
-// How processes that know only one address learn each other's. The first of them serves at that
-// address until all have the list, and has no special part afterwards.
+// Lets processes that know only one address learn each other's. Member 0 runs a server at that
+// address until every member has the list, and has no special role afterwards.
 #pragma once
 
 #include <string>
@@ -15,16 +15,16 @@ struct Meeting {
   std::string noun;     // What a member is called in messages: "rank" or "node".
   int index = 0;
   int count = 1;
-  bool many_hosts = false;  // Then a name that stands for loopback is a mistake.
-  std::string own_host;     // If empty, this host's address on its way to `address`.
+  bool many_hosts = false;  // If so, a host name that resolves to loopback is an error.
+  std::string own_host;     // If empty, the source address of the route to `address`.
   std::vector<int> own_ports;
 };
 
-// For each member, HOST:PORT for each of its ports. None is empty.
+// For each member, the HOST:PORT of each of its ports. Every member has at least one.
 using Roster = std::vector<std::vector<std::string>>;
 
-// `texts` supply the token, TLS and `join-timeout`, which apply as they do between workers.
-// It heeds InterruptRequested, and starts gRPC's threads unless there is only one member.
-absl::StatusOr<Roster> Rendezvous(const Meeting& meeting, const SettingTexts& texts);
+// `texts` supply the token, TLS and `join-timeout`, which apply as they do between workers. It
+// returns early on InterruptRequested. It starts gRPC's threads unless there is only one member.
+absl::StatusOr<Roster> Rendezvous(const Meeting& options, const SettingTexts& texts);
 
 }  // namespace ringmend

@@ -1,4 +1,4 @@
-// HOST:PORT, and what a host's name stands for.
+// Parses HOST:PORT addresses, and resolves host names.
 #pragma once
 
 #include <string>
@@ -17,10 +17,11 @@ struct Address {
   std::string ToString() const;
 };
 
-// Accepts every address in a validated Settings.
+// Succeeds for every address in a validated Settings.
 absl::StatusOr<Address> ParseAddress(absl::string_view text);
 
-// The distinct numeric addresses of `host`; never none. It blocks for as long as the resolver does.
+// The distinct numeric addresses of `host`, of which there is at least one. It blocks for as long
+// as the resolver does.
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host);
 
 bool IsLoopback(absl::string_view numeric_host);

@@ -11,7 +11,7 @@ absl::StatusOr<ReservedPort> ReservedPort::Take() {
   ReservedPort port;
   port.socket_ = Fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int fd = port.socket_.get();
-  // The wildcard address, because PyTorch's store needs its port on all of them.
+  // Binds the wildcard address, because PyTorch's store needs its port on every interface.
   sockaddr_in address{.sin_family = AF_INET};
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   socklen_t size = sizeof address;

@@ -1,4 +1,4 @@
-// Free ports that stay free.
+// Reserves a free TCP port until a server listens on it.
 #pragma once
 
 #include "absl/status/statusor.h"

@@ -5,14 +5,12 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
-#include <memory>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -31,11 +29,6 @@ constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
 
 constexpr std::array<absl::string_view, 2> kOnFailureNames = {"abort", "continue"};
 constexpr std::array<absl::string_view, 4> kTransportNames = {"auto", "shm", "tcp", "grpc"};
-
-template <typename... Pieces>
-absl::Status Invalid(const Pieces&... pieces) {
-  return absl::InvalidArgumentError(absl::StrCat(pieces...));
-}
 
 std::string Quoted(absl::string_view text) {
   return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLongestQuote)), "\"");
@@ -105,7 +98,7 @@ absl::Status ParseHostPort(absl::string_view text, Settings& settings) {
   return address.status();
 }
 
-// No error shows the text.
+// Errors never include the text, which is secret.
 absl::Status ParseToken(absl::string_view text, Settings& settings) {
   if (text.empty()) return Invalid("the token is empty");
   if (text.size() > kLongestToken) return Invalid("the token is over ", kLongestToken, " bytes");
@@ -116,7 +109,7 @@ absl::Status ParseToken(absl::string_view text, Settings& settings) {
   return absl::OkStatus();
 }
 
-// Its first `most` bytes, without a byte-order mark.
+// Returns the file's first `most` bytes, without a byte-order mark.
 absl::StatusOr<std::string> ReadFile(absl::string_view path, size_t most) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(std::string(path).c_str(), "re"),
                                                    std::fclose);
@@ -167,7 +160,7 @@ absl::Status ParseInsecure(absl::string_view text, Settings& settings) {
   return Invalid(Quoted(text), " is neither true nor false");
 }
 
-// For a setting that is used up in finding others.
+// For a setting that only serves to find other settings, and has no field of its own.
 absl::Status ParseNothing(absl::string_view /*text*/, Settings& /*settings*/) {
   return absl::OkStatus();
 }
@@ -180,7 +173,7 @@ std::string ShowInsecure(const Settings& settings) { return settings.insecure ? 
 enum class Scope : uint8_t {
   kJob,      // Every worker, and their clients.
   kWorker,   // A daemon and its client.
-  kSecret,   // The same, but it is never shown.
+  kSecret,   // A daemon and its client, and errors never show the value.
   kProcess,  // Nobody.
 };
 

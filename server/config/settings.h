@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
@@ -22,7 +23,7 @@ inline constexpr size_t kMaxPeers = 4096;
 struct Settings {
   int rank = -1;
   std::vector<std::string> peers;  // HOST:PORT by rank.
-  std::vector<std::string> tasks;  // What the cluster calls each rank; often empty.
+  std::vector<std::string> tasks;  // Each rank's TF_CONFIG task name, if there are any.
   std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
   OnFailure on_failure = OnFailure::kAbort;
   Transport transport = Transport::kAuto;
@@ -39,8 +40,14 @@ struct Settings {
   bool insecure = false;
   std::string metrics;  // HOST:PORT, or empty for none.
   std::string trace_dir;
-  std::shared_ptr<void> reservation;  // Keeps the port of `listen` free, if it was not given.
+  std::shared_ptr<void> reservation;  // Holds the port of `listen`, if it was chosen automatically.
 };
+
+// An INVALID_ARGUMENT error whose message is the concatenation of `pieces`.
+template <typename... Pieces>
+absl::Status Invalid(const Pieces&... pieces) {
+  return absl::InvalidArgumentError(absl::StrCat(pieces...));
+}
 
 struct SettingSpec {
   absl::string_view name;        // "failure-timeout", which is also the flag.
@@ -52,22 +59,22 @@ struct SettingSpec {
 
 absl::Span<const SettingSpec> SettingSpecs();
 
-// "rank 2 (HOST:PORT)", with its task if it has one.
+// Returns text such as "rank 2 (HOST:PORT)", with the task name if the rank has one.
 std::string NameWorker(const Settings& settings, int rank, absl::string_view address);
 
-// "RINGMEND_FAILURE_TIMEOUT" for "failure-timeout".
+// Returns the environment variable of a setting: "RINGMEND_FAILURE_TIMEOUT" for "failure-timeout".
 std::string VariableOf(absl::string_view name);
 
 // Setting names and their values as text.
 using SettingTexts = std::map<std::string, std::string>;
 
-// `given`, plus what the environment says about the settings that it leaves out.
+// Returns `given`, plus the environment's values for the settings that `given` omits.
 SettingTexts WithEnvironment(SettingTexts given);
 
 // Fills in defaults and validates. An error names the setting. The environment is not read.
 absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts);
 
-// The same for a tool that only calls workers, and so needs no rank or peers.
+// Like ParseSettings, for a tool that only calls workers and so needs no rank or peers.
 absl::StatusOr<Settings> ParseCallerSettings(const SettingTexts& texts);
 
 // The settings that every worker of a job must share, in a canonical spelling.

@@ -39,11 +39,11 @@ class Array {
 
   std::shared_ptr<void> owner_;
   DType dtype_;
-  int64_t size_;  // Of an element.
+  int64_t size_;  // The size of an element.
   int64_t count_;
   int64_t stride_ = 1;
   char* data_ = nullptr;
-  char* begin_ = nullptr;  // Of the whole allocation, less its guards.
+  char* begin_ = nullptr;  // The start of the allocation, after its leading guard bytes.
   char* end_ = nullptr;
 };
 

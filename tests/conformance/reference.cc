@@ -29,7 +29,8 @@ uint64_t IntegerInput(const Recipe& recipe, int rank, int64_t index) {
   uint64_t noise = Noise(recipe, rank, index);
   // Some elements are mostly true and some mostly false, so that `all` and `any` both vary.
   if (recipe.dtype == DType::kBool) return (noise % 8 == 0) == (index % 2 == 0) ? 1 : 0;
-  if (recipe.op == ReduceOp::kProd) noise |= 1;  // Or most small products would wrap to zero.
+  // Otherwise most products of small integers would wrap to zero.
+  if (recipe.op == ReduceOp::kProd) noise |= 1;
   const size_t spare = 64 - 8 * SizeOf(recipe.dtype);
   return IsSigned(recipe.dtype) ? static_cast<int64_t>(noise) >> spare : (noise << spare) >> spare;
 }
@@ -76,7 +77,7 @@ Complex Apply(const Recipe& recipe, Complex a, Complex b) {
   return recipe.op == ReduceOp::kProd ? a * b : a + b;
 }
 
-// The nearest number with that many significant bits; of two, the even one.
+// Rounds to that many significant bits, with ties to even.
 float Rounded(double value, int bits) {
   int exponent = 0;
   const double fraction = std::frexp(static_cast<float>(value), &exponent);

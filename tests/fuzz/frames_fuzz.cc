@@ -1,4 +1,4 @@
-// What a peer sends on a link: the records of a call, the slots of a shm link, and grpc frames.
+// Fuzzes what a peer sends on a link: signature records, the slots of a shm link, and grpc frames.
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -20,8 +20,8 @@
 namespace ringmend::test {
 namespace {
 
-// A peer that answers with what it was sent, with the fuzzer's bytes xor-ed in. So zeros make a
-// peer that agrees, and the fuzzer need not guess a digest.
+// A peer that echoes what it was sent, xor-ed with the fuzzer's bytes. All zeros thus give a peer
+// that made the same call, and the fuzzer need not guess a digest.
 class MirrorLink final : public Link {
  public:
   MirrorLink(Input& input, std::deque<std::byte>& sent) : input_(input), sent_(sent) {}
@@ -47,7 +47,7 @@ class MirrorLink final : public Link {
     unread_ = unread_.subspan(size);
     return true;
   }
-  bool Broken() override { return true; }  // It counts only once nothing moves.
+  bool Broken() override { return true; }  // The engine checks this only once no bytes move.
   std::optional<pollfd> Arm(Interest /*interest*/) override { return std::nullopt; }
 
  private:
@@ -90,7 +90,7 @@ void FuzzRecords(Input& input) {
   Require(status.ok() || absl::IsUnavailable(status) || absl::IsFailedPrecondition(status));
 }
 
-// The link dials this function, which then writes the slots as it pleases.
+// Acts as the peer of a real shm link, and writes the fuzzer's bytes into its slots.
 void FuzzSlots(Input& input) {
   constexpr size_t kLentBytes = 4096;
   static const std::string kName = "@ringmend-fuzz-" + std::to_string(getpid());
@@ -102,30 +102,31 @@ void FuzzSlots(Input& input) {
   std::deque<Fd> files;
   ReceiveSome(socket.get(), WritableBytesIn(hello), &files);
   const auto region = Region::Adopt(std::move(files.at(0)), Region::Use::kLink).value();
-  shm::Lane& lane = reinterpret_cast<shm::Segment*>(region->data())->at(1);
+  shm::Queue& queue = reinterpret_cast<shm::Segment*>(region->data())->at(1);
 
   for (uint64_t number = 1; !input.empty() && !link->Broken(); ++number) {
     if (input.Byte() % 2 == 1) SendSome(socket.get(), BytesIn('!'), kLent->fd());
-    shm::Slot& slot = lane.slots[(number - 1) % shm::kSlots];
+    shm::Slot& slot = queue.slots[(number - 1) % shm::kSlots];
     for (const MutableBytes field : {WritableBytesIn(slot.size), WritableBytesIn(slot.kind),
-                                     MutableBytes(slot.body).first(sizeof(shm::Loan))}) {
+                                     MutableBytes(slot.body).first(sizeof(shm::LentRange))}) {
       std::ranges::copy(input.Take(field.size()), field.begin());
     }
     slot.number = number;
-    if (slot.kind == shm::Kind::kTray && input.Byte() % 2 == 0) {
-      const size_t due = 1 + input.Byte() * (Trays::kBytes - 1) / UINT8_MAX;
-      std::byte* tray = link->trays()->Take(due);
-      Require((tray != nullptr) == (slot.size == due));
-      if (tray == nullptr) continue;
-      std::memset(tray, 1, due);
-      link->trays()->Return();
+    if (slot.kind == shm::Kind::kRoundTrip && input.Byte() % 2 == 0) {
+      const size_t due = 1 + input.Byte() * (RoundTripBuffers::kBytes - 1) / UINT8_MAX;
+      std::byte* buffer = link->round_trip_buffers()->Take(due);
+      Require((buffer != nullptr) == (slot.size == due));
+      if (buffer == nullptr) continue;
+      std::memset(buffer, 1, due);
+      link->round_trip_buffers()->Return();
       continue;
     }
     const Bytes view = link->Peek(SIZE_MAX);
     if (view.empty()) continue;
     const bool lent = slot.kind == shm::Kind::kLent || slot.kind == shm::Kind::kLentNew;
     Require(view.size() <= (lent ? kLentBytes : shm::kSlotBytes));
-    Require(std::ranges::count(view.last(1), view.back()) == 1);  // It is mapped.
+    // Faults unless the view's last byte is mapped.
+    Require(std::ranges::count(view.last(1), view.back()) == 1);
     link->Consume(view.size());
   }
 }

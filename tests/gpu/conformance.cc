@@ -38,7 +38,7 @@ Floats Share(int from, int to, size_t count) {
 
 class Calls : public testing::Test {
  protected:
-  // The concatenation of `part(r)` over all ranks.
+  // Concatenates `part(r)` over all ranks r.
   template <typename Part>
   Floats Joined(Part part) const {
     Floats all;
@@ -213,11 +213,11 @@ TEST_F(Strict, ACallWaitsForItsOwnStreamAndNoOther) {
     return Me().gpu.Copy(to.all().data, from.all().data, 6 * sizeof(float), to.all().stream).ok();
   };
 
-  Gate own(Me().stream.get());
-  const Gate other(busy.get());
+  StreamBlocker own(Me().stream.get());
+  const StreamBlocker other(busy.get());
   ASSERT_TRUE(copy(x, input));
   const Work work = group.AllReduceAsync(x.all());
-  // An embedded worker only launches it, but a daemon runs it to its end.
+  // An embedded worker only launches the call, but a daemon waits for it to complete.
   EXPECT_EQ(work.Done(Me().embedded ? absl::Seconds(30) : absl::Milliseconds(100)), Me().embedded);
   own.Open();
   ASSERT_TRUE(Ok(work.Wait()));
@@ -244,7 +244,7 @@ TEST_F(Strict, GroupsThatShareAStreamLaunchInTheOrderOfIssue) {
   Group alone = group.Subgroup({rank}).value();
   const Array x(Floats(3, 1));
   std::vector<Work> works;
-  // The whole group's thread is held up, and the others' are not.
+  // The world group's thread is blocked, while the other groups' threads are not.
   if (rank == 0) std::this_thread::sleep_for(std::chrono::milliseconds(50));
   works.push_back(group.BarrierAsync());
   works.push_back(group.AllReduceAsync(x.all()));
@@ -264,10 +264,10 @@ TEST_F(Strict, ClosingASubgroupLetsItsKernelsFinish) {
   const Array x(Share(rank, 0, 9));
   ASSERT_TRUE(Ok(ends.AllReduce(x.all(), ReduceOp::kMin)));
   ASSERT_EQ(x.Read(), Share(0, 0, 9));
-  Gate gate(Me().stream.get());
+  StreamBlocker blocker(Me().stream.get());
   const std::jthread opener([&] {
     if (rank != 0) std::this_thread::sleep_for(std::chrono::milliseconds(300));
-    gate.Open();
+    blocker.Open();
   });
   ASSERT_TRUE(Ok(ends.AllReduce(x.all())));
   ends.Close();

@@ -1,4 +1,5 @@
-// Jobs of real processes with GPU tensors: on the double, and on real GPUs where there are any.
+// Jobs of real processes with GPU tensors: on the test double of CUDA and NCCL, and on real GPUs
+// where there are any.
 #include "collectives/nccl/gpu.h"
 
 #include <gtest/gtest.h>
@@ -16,23 +17,23 @@ namespace {
 
 const SettingTexts kContinue = {{"on-failure", "continue"}};
 
-struct Rig {
+struct Backend {
   bool real;
   Hosting hosting;
 };
 
-std::ostream& operator<<(std::ostream& out, const Rig& rig) {
-  return out << (rig.real ? "real_" : "double_") << rig.hosting;
+std::ostream& operator<<(std::ostream& out, const Backend& backend) {
+  return out << (backend.real ? "real_" : "double_") << backend.hosting;
 }
 
 // What one rank does differently.
-struct Quirk {
+struct RankOverrides {
   Command words;
   std::string faults;
   Environment daemon;
 };
 
-class Job : public testing::TestWithParam<Rig> {
+class Job : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
     if (!GetParam().real) return;
@@ -41,22 +42,22 @@ class Job : public testing::TestWithParam<Rig> {
     if (!usable.ok()) GTEST_SKIP() << usable.message();
   }
 
-  // Ranks without a quirk of their own get that of rank -1.
-  Cluster& Start(const Command& words, std::map<int, Quirk> quirks = {},
+  // Ranks without an entry in `overrides` use the entry for rank -1.
+  Cluster& Start(const Command& words, std::map<int, RankOverrides> overrides = {},
                  const SettingTexts& settings = {}, int ranks = 3) {
     job_.emplace(
         ClusterOptions{.ranks = ranks, .hosting = GetParam().hosting, .settings = settings});
     for (int rank = 0; rank < ranks; ++rank) {
-      Quirk quirk = quirks[quirks.contains(rank) ? rank : -1];
-      const Environment variables = VariablesOf(rank, ranks, quirk.faults);
-      quirk.daemon.insert(variables.begin(), variables.end());
-      if (job_->HasDaemon(rank)) job_->StartDaemon(rank, quirk.daemon);
-      job_->StartTrainer(rank, Command{Program("gpu_rank")} + words + quirk.words, variables);
+      RankOverrides own = overrides[overrides.contains(rank) ? rank : -1];
+      const Environment variables = VariablesOf(rank, ranks, own.faults);
+      own.daemon.insert(variables.begin(), variables.end());
+      if (job_->HasDaemon(rank)) job_->StartDaemon(rank, own.daemon);
+      job_->StartTrainer(rank, Command{Program("gpu_rank")} + words + own.words, variables);
     }
     return *job_;
   }
 
-  // Also that the double saw no rule broken.
+  // Also checks that the test double reported no violation.
   void ExpectSuccess() {
     EXPECT_TRUE(job_->Finishes());
     for (int rank = 0; rank < job_->size(); ++rank) {
@@ -145,10 +146,10 @@ TEST_P(Job, SurvivorsFinishTheCallAfterAKillDuringAKernel) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Job,
-                         testing::Values(Rig{false, Hosting::kEmbedded},
-                                         Rig{false, Hosting::kDaemon},
-                                         Rig{true, Hosting::kEmbedded},
-                                         Rig{true, Hosting::kDaemon}),
+                         testing::Values(Backend{false, Hosting::kEmbedded},
+                                         Backend{false, Hosting::kDaemon},
+                                         Backend{true, Hosting::kEmbedded},
+                                         Backend{true, Hosting::kDaemon}),
                          testing::PrintToStringParamName());
 
 using Daemon = Job;
@@ -168,10 +169,11 @@ TEST_P(Daemon, WithoutAGpuSaysSo) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Daemon,
-                         testing::Values(Rig{false, Hosting::kDaemon}, Rig{true, Hosting::kDaemon}),
+                         testing::Values(Backend{false, Hosting::kDaemon},
+                                         Backend{true, Hosting::kDaemon}),
                          testing::PrintToStringParamName());
 
-// What only the double can be made to do.
+// Faults that only the test double can inject.
 using Fault = Job;
 
 TEST_P(Fault, AKernelThatHangsTimesOut) {
@@ -187,8 +189,8 @@ TEST_P(Fault, ALateErrorIsNeverTakenForAResult) {
   EXPECT_TRUE(job.trainer(2).Exits(1));
 }
 
-// As where one rank alone saves the result. No stuck peer holds up its barrier.
-TEST_P(Fault, ABarrierDoesNotVouchForAFailedKernel) {
+// Models a job in which one rank alone saves the result, so no stuck peer delays its barrier.
+TEST_P(Fault, ABarrierAfterAFailedKernelFails) {
   Cluster& job =
       Start({"loop"}, {{-1, {.words = {"unread"}}}, {0, {.faults = "fail=1,fail-after=300000"}}});
   EXPECT_TRUE(job.trainer(0).Exits(1));
@@ -218,8 +220,8 @@ TEST_P(Fault, KillWhileTheCommunicatorIsMade) {
   EXPECT_TRUE(job.OthersLose(1));
 }
 
-// The keeper's thread is then nearly always in a poll when the next call is handed to it.
-TEST_P(Fault, AnEarlierPollDoesNotPassForALaunch) {
+// With slow polls, the watchdog's thread is nearly always polling when the next call reaches it.
+TEST_P(Fault, AnEarlierPollIsNotTakenForALaunch) {
   Start({"--gtest_filter=Calls.*"}, {{-1, {.faults = "slow-poll=2000"}}}, {}, /*ranks=*/2);
   ExpectSuccess();
 }
@@ -243,8 +245,8 @@ TEST_P(Fault, ADaemonMayNumberTheGpusDifferently) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Fault,
-                         testing::Values(Rig{false, Hosting::kEmbedded},
-                                         Rig{false, Hosting::kDaemon}),
+                         testing::Values(Backend{false, Hosting::kEmbedded},
+                                         Backend{false, Hosting::kDaemon}),
                          testing::PrintToStringParamName());
 
 TEST(NoGpuTest, TheErrorSaysWhatIsMissing) {

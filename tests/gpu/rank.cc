@@ -49,20 +49,20 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
-struct Lane {
+struct GroupStream {
   Group& group;
   void* stream;
   Array values;
 };
 
-// A wrong sum is what an aborted kernel leaves, and then the very next call must fail.
-void CheckSum(const Lane& lane, const Outcome& outcome) {
+// An aborted kernel may leave a wrong sum, but then the very next call must fail.
+void CheckSum(const GroupStream& entry, const Outcome& outcome) {
   float sum = 0;
   for (const int rank : outcome.members) sum += static_cast<float>(rank + 1);
-  const std::vector<float> values = lane.values.Read();
+  const std::vector<float> values = entry.values.Read();
   if (std::ranges::count(values, sum) == std::ssize(values)) return;
   Print("read garbage");
-  Must(lane.group.Barrier());
+  Must(entry.group.Barrier());
   std::_Exit(kWrongResult);
 }
 
@@ -70,35 +70,36 @@ void Loop(const std::set<std::string>& words) {
   Rank& rank = Me();
   const std::vector<float> input(kLoopElements + words.count("longer"),
                                  static_cast<float>(rank.group.rank() + 1));
-  std::vector<Lane> lanes = {{rank.group, rank.stream.get(), Array(input)}};
+  std::vector<GroupStream> streams = {{rank.group, rank.stream.get(), Array(input)}};
   const Gpu::Handle stream = Must(rank.gpu.NewStream());
   std::optional<Group> subgroup;
   if (words.contains("sub")) {
     const Members members = rank.group.members();
     subgroup = Must(rank.group.Subgroup({members.begin(), members.end()}));
-    lanes.push_back({*subgroup, stream.get(), Array(input, stream.get())});
+    streams.push_back({*subgroup, stream.get(), Array(input, stream.get())});
   }
 
-  std::vector<std::unique_ptr<Gate>> gates;
+  std::vector<std::unique_ptr<StreamBlocker>> blockers;
   for (int round = 1; round <= 3 || !words.contains("thrice"); ++round) {
     std::vector<Work> works;
-    for (const Lane& lane : lanes) {
-      const Tensor& tensor = lane.values.all();
-      Must(rank.gpu.Copy(tensor.data, input.data(), BytesOf(tensor), lane.stream));
-      if (round == 2 && words.contains("stall"))
-        gates.push_back(std::make_unique<Gate>(lane.stream));
-      works.push_back(lane.group.AllReduceAsync(tensor));
+    for (const GroupStream& entry : streams) {
+      const Tensor& tensor = entry.values.all();
+      Must(rank.gpu.Copy(tensor.data, input.data(), BytesOf(tensor), entry.stream));
+      if (round == 2 && words.contains("stall")) {
+        blockers.push_back(std::make_unique<StreamBlocker>(entry.stream));
+      }
+      works.push_back(entry.group.AllReduceAsync(tensor));
     }
-    // A call that runs to its end does not say when it has been launched.
+    // A call that runs to completion does not report its launch, so give it time.
     works.back().Done(absl::Milliseconds(500));
     if (round <= 2) Print(absl::StrCat("launched ", round));
     Members members;
-    for (size_t index = 0; index < lanes.size(); ++index) {
+    for (size_t index = 0; index < streams.size(); ++index) {
       const Outcome outcome = Must(works[index].Wait());
       if (words.contains("unread")) {
-        Must(lanes[index].group.Barrier());
+        Must(streams[index].group.Barrier());
       } else {
-        CheckSum(lanes[index], outcome);
+        CheckSum(streams[index], outcome);
       }
       members = outcome.members;
     }
@@ -131,7 +132,7 @@ void Array::CopyTo(void* host) const {
   Must(Me().gpu.Synchronize(tensor_.stream));
 }
 
-Gate::Gate(void* stream) {
+StreamBlocker::StreamBlocker(void* stream) {
   using Flag = std::shared_ptr<std::atomic<bool>>;
   const auto launch = reinterpret_cast<int (*)(void*, void (*)(void*), void*)>(
       dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuLaunchHostFunc"));

@@ -46,10 +46,10 @@ class Array {
 };
 
 // Holds up a stream, as a long kernel would, until it is opened or destroyed.
-class Gate {
+class StreamBlocker {
  public:
-  explicit Gate(void* stream);
-  ~Gate() { Open(); }
+  explicit StreamBlocker(void* stream);
+  ~StreamBlocker() { Open(); }
   void Open() { *open_ = true; }
 
  private:

@@ -21,7 +21,7 @@ struct Layout {
 };
 
 // What one member's thread works with.
-struct Player {
+struct TestMember {
   int rank;
   int size;
   HostCommunicator& communicator;
@@ -30,7 +30,7 @@ struct Player {
   absl::Status Run(const Call& call) { return communicator.Run(call, ++sequence, nullptr); }
 };
 
-void Play(const Layout& layout, const std::function<void(Player&)>& script) {
+void RunOnEachMember(const Layout& layout, const std::function<void(TestMember&)>& script) {
   const int size = static_cast<int>(layout.hosts.size());
   std::vector<int> ranks(size);
   std::iota(ranks.begin(), ranks.end(), 0);
@@ -53,8 +53,8 @@ void Play(const Layout& layout, const std::function<void(Player&)>& script) {
            /*shm=*/layout.kind != LinkKind::kTcp, /*may_spin=*/size == 2,
            Pipeline{.segment_bytes = size_t{64} << 10, .window = 1 + ranks.size() % 3}},
           open, waiter);
-      Player player{rank, size, communicator};
-      script(player);
+      TestMember member{rank, size, communicator};
+      script(member);
     });
   }
 }
@@ -74,14 +74,14 @@ class Algorithms : public testing::TestWithParam<Layout> {};
 INSTANTIATE_TEST_SUITE_P(
     , Algorithms,
     testing::Values(Layout{LinkKind::kShm, {0}}, Layout{LinkKind::kShm, {0, 0}},
-                    Layout{LinkKind::kTcp, {0, 0, 0}}, Layout{LinkKind::kRagged, {0, 0, 0, 0}},
-                    Layout{LinkKind::kRagged, {0, 1, 2, 3}},
+                    Layout{LinkKind::kTcp, {0, 0, 0}}, Layout{LinkKind::kFragmenting, {0, 0, 0, 0}},
+                    Layout{LinkKind::kFragmenting, {0, 1, 2, 3}},
                     Layout{LinkKind::kShm, {0, 1, 0, 1, 0}}, Layout{LinkKind::kTcp, {0, 0, 2, 0}}));
 
-// Counts of 8-byte elements: none, riding, one segment, and more than a block.
+// Counts of 8-byte elements: none, an eager call, one segment, and more than a block.
 constexpr std::array<size_t, 4> kCounts = {0, 3, 4099, 140'001};
 
-void ReduceAndBroadcast(Player& self, size_t count) {
+void ReduceAndBroadcast(TestMember& self, size_t count) {
   const std::vector<int64_t> input = Series(count * self.size, self.rank);
   const std::vector<int64_t> sum = Series(input.size(), self.size * (self.size - 1) / 2, self.size);
   const int root = self.size - 1;
@@ -94,7 +94,7 @@ void ReduceAndBroadcast(Player& self, size_t count) {
   }
 }
 
-void MoveParts(Player& self, size_t count) {
+void MoveParts(TestMember& self, size_t count) {
   const auto width = static_cast<int64_t>(count);
   std::vector<int64_t> own = Series(count, self.rank * width);
   std::vector<int64_t> all(count * self.size);
@@ -115,7 +115,7 @@ void MoveParts(Player& self, size_t count) {
 }
 
 TEST_P(Algorithms, GiveExactResults) {
-  Play(GetParam(), [](Player& self) {
+  RunOnEachMember(GetParam(), [](TestMember& self) {
     for (const size_t count : kCounts) {
       ReduceAndBroadcast(self, count);
       MoveParts(self, count);
@@ -124,7 +124,7 @@ TEST_P(Algorithms, GiveExactResults) {
 }
 
 TEST_P(Algorithms, ReduceSharedStridedAndPackedTensorsInOneCall) {
-  Play(GetParam(), [](Player& self) {
+  RunOnEachMember(GetParam(), [](TestMember& self) {
     constexpr int64_t kCount = 50'000;
     const auto region = Region::Create(kCount * sizeof(float), Region::Use::kLend).value();
     const std::span shared(reinterpret_cast<float*>(region->data()), kCount);
@@ -146,7 +146,7 @@ TEST_P(Algorithms, ReduceSharedStridedAndPackedTensorsInOneCall) {
 }
 
 TEST_P(Algorithms, AgreeOnHowToReduceWhoeverHasASharedBuffer) {
-  Play(GetParam(), [](Player& self) {
+  RunOnEachMember(GetParam(), [](TestMember& self) {
     constexpr int64_t kCount = 300'001;
     const auto region = Region::Create(kCount * sizeof(int64_t), Region::Use::kLend).value();
     std::vector<int64_t> ordinary(kCount);
@@ -166,7 +166,7 @@ TEST_P(Algorithms, AgreeOnHowToReduceWhoeverHasASharedBuffer) {
 }
 
 TEST_P(Algorithms, RoundBFloat16Once) {
-  Play(GetParam(), [](Player& self) {
+  RunOnEachMember(GetParam(), [](TestMember& self) {
     // 256 + 1 is a tie, and would round back to 256 at every step. The exact sums 258 and 260 are
     // 0x4381 and 0x4382, and 259 rounds to the even one.
     constexpr std::array<uint16_t, 5> kSums = {0x4380, 0x4380, 0x4381, 0x4382, 0x4382};
@@ -180,7 +180,7 @@ TEST_P(Algorithms, RoundBFloat16Once) {
 }
 
 TEST(SignatureExchange, ShowsBothVersionsToAllAndWritesNothing) {
-  Play({LinkKind::kRagged, {0, 0, 0}}, [](Player& self) {
+  RunOnEachMember({LinkKind::kFragmenting, {0, 0, 0}}, [](TestMember& self) {
     std::vector<float> values(self.rank == 2 ? 100'000 : 4, 1);
     EXPECT_EQ(self.Run({.verb = Verb::kAllReduce, .outputs = {View(values)}}),
               absl::FailedPreconditionError(
@@ -191,7 +191,7 @@ TEST(SignatureExchange, ShowsBothVersionsToAllAndWritesNothing) {
 }
 
 TEST(SignatureExchange, FindsThePairThatDisagreesInAnUnevenExchange) {
-  Play({LinkKind::kShm, {0, 0, 0}}, [](Player& self) {
+  RunOnEachMember({LinkKind::kShm, {0, 0, 0}}, [](TestMember& self) {
     std::vector<std::vector<int32_t>> lists(6, std::vector<int32_t>(2));
     if (self.rank == 1) lists[2].resize(5);
     const absl::Status status =

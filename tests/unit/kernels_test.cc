@@ -1,5 +1,5 @@
-// Holds the kernels, on every instruction set that this processor has, to the bits of a reference
-// that handles one element at a time.
+// Checks that the kernels, on every instruction set that this processor has, give the same bits as
+// a scalar reference.
 #include "collectives/kernels.h"
 
 #include <algorithm>
@@ -44,7 +44,7 @@ struct Half {
         bias(dtype == DType::kFloat16 ? 15 : 127),
         infinity((2 * bias + 1) << mantissa_bits) {}
 
-  // Takes infinity's bits for the power of two after the largest number, as rounding does.
+  // Treats infinity's bits as the power of two after the largest number, as rounding does.
   double Magnitude(int bits) const {
     const int exponent = bits >> mantissa_bits;
     const int mantissa = bits % (1 << mantissa_bits) + (exponent > 0 ? 1 << mantissa_bits : 0);

@@ -17,13 +17,14 @@
 
 namespace ringmend::test {
 
-enum class LinkKind : uint8_t { kShm, kTcp, kRagged };
+enum class LinkKind : uint8_t { kShm, kTcp, kFragmenting };
 using LinkPair = std::array<std::unique_ptr<Link>, 2>;
 
 // Moves a random number of bytes at a time, so that elements and headers are split everywhere.
-class RaggedLink final : public Link {
+class FragmentingLink final : public Link {
  public:
-  RaggedLink(std::unique_ptr<Link> link, unsigned seed) : link_(std::move(link)), random_(seed) {}
+  FragmentingLink(std::unique_ptr<Link> link, unsigned seed)
+      : link_(std::move(link)), random_(seed) {}
 
   size_t Write(Bytes bytes) override { return link_->Write(bytes.first(Some(bytes.size()))); }
   Bytes Peek(size_t most) override { return link_->Peek(Some(most)); }
@@ -63,8 +64,8 @@ inline LinkPair NewLinkPair(LinkKind kind) {
   const std::unique_ptr<Acceptor> acceptor = ListenShm(name, hello.secret, sink).value();
   LinkPair pair = {DialShm(name, hello).value(), accepted.get_future().get()};
   if (kind == LinkKind::kShm) return pair;
-  return {std::make_unique<RaggedLink>(std::move(pair[0]), 1),
-          std::make_unique<RaggedLink>(std::move(pair[1]), 2)};
+  return {std::make_unique<FragmentingLink>(std::move(pair[0]), 1),
+          std::make_unique<FragmentingLink>(std::move(pair[1]), 2)};
 }
 
 }  // namespace ringmend::test

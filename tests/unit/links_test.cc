@@ -95,7 +95,7 @@ TEST(ShmLink, AReadOfRevokedMemoryDoesNotCount) {
 TEST(ShmLink, LendsMoreRegionsThanItKeepsMapped) {
   const LinkPair pair = NewLinkPair(LinkKind::kShm);
   std::vector<std::shared_ptr<Region>> regions;
-  for (size_t i = 0; i < shm::kShelves + 3; ++i) regions.push_back(Filled(static_cast<int>(i)));
+  for (size_t i = 0; i < shm::kMappings + 3; ++i) regions.push_back(Filled(static_cast<int>(i)));
   for (size_t turn = 0; turn < 2 * regions.size(); ++turn) {
     const size_t i = turn % regions.size();
     ASSERT_EQ(pair[0]->Lend({regions[i]->data(), kLoan}), kLoan);
@@ -105,11 +105,11 @@ TEST(ShmLink, LendsMoreRegionsThanItKeepsMapped) {
   }
 }
 
-TEST(ShmLink, ATrayComesBackWithWhatThePeerLeftOnIt) {
+TEST(ShmLink, ARoundTripBufferReturnsWithThePeersReply) {
   const LinkPair pair = NewLinkPair(LinkKind::kShm);
-  Trays& near = *pair[0]->trays();
-  Trays& far = *pair[1]->trays();
-  // Enough to go round the slots twice, with as many out as they allow.
+  RoundTripBuffers& near = *pair[0]->round_trip_buffers();
+  RoundTripBuffers& far = *pair[1]->round_trip_buffers();
+  // Fill all the slots, twice, so that the ring buffer wraps around.
   for (int round = 0; round < 2; ++round) {
     int value = 0;
     EXPECT_EQ(far.Take(sizeof value), nullptr);
@@ -117,9 +117,9 @@ TEST(ShmLink, ATrayComesBackWithWhatThePeerLeftOnIt) {
     ASSERT_EQ(value, shm::kSlots);
     EXPECT_FALSE(near.Collect(WritableBytesIn(value)));
     for (size_t i = 0; i < shm::kSlots; ++i) {
-      std::byte* tray = far.Take(sizeof value);
-      ASSERT_NE(tray, nullptr);
-      *reinterpret_cast<int*>(tray) += 100;
+      std::byte* buffer = far.Take(sizeof value);
+      ASSERT_NE(buffer, nullptr);
+      *reinterpret_cast<int*>(buffer) += 100;
       far.Return();
     }
     EXPECT_FALSE(near.Send(BytesIn(value))) << "it would overwrite an answer";
@@ -131,26 +131,28 @@ TEST(ShmLink, ATrayComesBackWithWhatThePeerLeftOnIt) {
   }
 }
 
-TEST(ShmLink, BreaksOnAnythingButTheTrayThatIsDue) {
-  for (const bool as_tray : {false, true}) {
+TEST(ShmLink, BreaksOnAnythingButTheExpectedRoundTripBuffer) {
+  for (const bool as_round_trip : {false, true}) {
     const LinkPair pair = NewLinkPair(LinkKind::kShm);
     const int value = 1;
-    ASSERT_TRUE(as_tray ? pair[0]->trays()->Send(BytesIn(value)) : pair[0]->Write(BytesIn(value)));
-    EXPECT_EQ(pair[1]->trays()->Take(as_tray ? 2 * sizeof value : sizeof value), nullptr);
+    ASSERT_TRUE(as_round_trip ? pair[0]->round_trip_buffers()->Send(BytesIn(value))
+                              : pair[0]->Write(BytesIn(value)));
+    EXPECT_EQ(pair[1]->round_trip_buffers()->Take(as_round_trip ? 2 * sizeof value : sizeof value),
+              nullptr);
     EXPECT_TRUE(pair[1]->Broken());
   }
 }
 
-TEST(ShmLink, BreaksOnATrayWhereBytesAreDue) {
+TEST(ShmLink, BreaksOnARoundTripBufferWhereBytesAreExpected) {
   const LinkPair pair = NewLinkPair(LinkKind::kShm);
   int value = 1;
-  ASSERT_TRUE(pair[0]->trays()->Send(BytesIn(value)));
+  ASSERT_TRUE(pair[0]->round_trip_buffers()->Send(BytesIn(value)));
   EXPECT_EQ(pair[1]->Read(WritableBytesIn(value)), 0);
   EXPECT_TRUE(pair[1]->Broken());
-  EXPECT_FALSE(pair[0]->trays()->Collect(WritableBytesIn(value)));
+  EXPECT_FALSE(pair[0]->round_trip_buffers()->Collect(WritableBytesIn(value)));
 }
 
-TEST(TcpLink, IsNotPacedOnLoopback) {
+TEST(TcpLink, UsesRenoOnLoopback) {
   for (const auto& link : NewLinkPair(LinkKind::kTcp)) {
     std::array<char, 16> name{};
     socklen_t size = name.size();

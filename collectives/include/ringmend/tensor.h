@@ -66,7 +66,8 @@ constexpr DType DTypeOf() {
   }
 }
 
-// GCC takes the unused room of a Shape for an uninitialised value wherever a Tensor is moved.
+// GCC falsely warns that a Shape's unused inline capacity is uninitialised wherever a Tensor is
+// moved.
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"

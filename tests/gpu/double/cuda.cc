@@ -28,7 +28,7 @@ namespace {
 
 constexpr size_t kPage = 4096;
 
-// What all processes that have an event or an allocation see of it.
+// The state of an event or allocation that is shared between processes.
 struct Header {
   std::atomic<uint64_t> recorded;
   std::atomic<uint64_t> happened;
@@ -174,7 +174,7 @@ void Drain(const Stream& stream) {
   });
 }
 
-// Like the real one, it waits for the whole device.
+// Like the real driver's free, it synchronizes the whole device.
 CUresult Unmap(CUdeviceptr address, bool imported) {
   CurrentDevice();
   const auto [base, shared] = Find(address);
@@ -186,8 +186,9 @@ CUresult Unmap(CUdeviceptr address, bool imported) {
   for (const Stream* stream : streams) Drain(*stream);
   if (imported) --shared.header().importers;
   // Not fatal, since the other process may be dead.
-  if (!imported && shared.header().importers > 0)
+  if (!imported && shared.header().importers > 0) {
     std::fputs("double: freed while it is mapped\n", stderr);
+  }
   lock.lock();
   process.memory.erase(base);
   munmap(const_cast<std::byte*>(base), shared.size);

@@ -25,13 +25,13 @@ namespace ringmend::gpu_double {
 // Unless `holds`, prints "double: RULE" and ends the process.
 void Require(bool holds, const char* rule);
 
-// The number of the fault with that name, one if it has none, or zero if it is not listed.
+// Returns N for the fault "name=N", 1 if it is listed without a number, and 0 if it is not listed.
 int Fault(const std::string& name);
 
-// The device of the thread's context, which there must be.
+// The device of the thread's current context, which must exist.
 int CurrentDevice();
 
-// Where a kernel finds these bytes, which must be device memory.
+// Translates device memory to an address that a simulated kernel can access.
 std::byte* Resolve(const void* address, size_t size);
 
 void Enqueue(CUstream stream, std::function<void()> task);

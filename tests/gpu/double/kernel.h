@@ -11,7 +11,7 @@ namespace ringmend::gpu_double {
 
 enum class Kind : int { kAllReduce, kBroadcast, kReduce, kAllGather, kReduceScatter, kSend, kRecv };
 
-// Both ends of a message must agree on all of it.
+// Describes a message. Its sender and receiver must agree on every field.
 struct Label {
   Kind kind;
   ncclDataType_t type;
@@ -38,7 +38,7 @@ struct Mesh {
 // False if it was aborted, or a peer is gone.
 bool Run(const std::vector<Operation>& operations, const Mesh& mesh);
 
-// What a kernel that did not finish leaves.
+// Fills the outputs with garbage, as a kernel that did not finish may.
 void Scribble(const std::vector<Operation>& operations, const Mesh& mesh);
 
 }  // namespace ringmend::gpu_double

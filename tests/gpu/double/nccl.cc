@@ -20,7 +20,7 @@ struct ncclComm {
   std::thread::id owner = std::this_thread::get_id();
   bool blocking = false;
   bool gone = false;
-  // A call's thread runs until its caller has asked for its state, and has been told it.
+  // An asynchronous call's thread runs until the caller has polled and received its result.
   std::thread call;
   std::atomic<bool> call_over = false;
   std::atomic<ncclResult_t> error = ncclSuccess;
