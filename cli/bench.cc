@@ -75,8 +75,7 @@ absl::Status RunBench(const BenchOptions& options) {
   absl::StatusOr<Group> group = Init();
   RINGMEND_TRY(group.status());
   if (options.device == "cuda") {
-    Gpu* gpu = nullptr;
-    RINGMEND_TRY(Take(ChooseBenchGpu(group->index()), gpu));
+    RINGMEND_ASSIGN(Gpu * gpu, ChooseBenchGpu(group->index()));
     RingmendBackend inner(*std::move(group), /*shared=*/false, {DeviceType::kCuda, gpu->index()});
     GpuBackend backend(inner, *gpu);
     return Sweep(options, backend, std::cout);

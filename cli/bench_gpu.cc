@@ -19,8 +19,7 @@ int IntFromEnvironment(const char* variable, int fallback) {
 }  // namespace
 
 absl::StatusOr<Gpu*> ChooseBenchGpu(int index) {
-  int count = 0;
-  RINGMEND_TRY(Take(Gpu::Count(), count));
+  RINGMEND_ASSIGN(int count, Gpu::Count());
   if (IntFromEnvironment("LOCAL_WORLD_SIZE", 1) > count) {
     if (index == 0) Log(index, "ranks share a GPU, so the times say nothing about NCCL's speed");
     setenv("NCCL_HOSTID", absl::StrCat("rank", index).c_str(), /*replace=*/0);
@@ -32,7 +31,9 @@ absl::StatusOr<Gpu*> ChooseBenchGpu(int index) {
 
 absl::StatusOr<std::shared_ptr<void>> GpuBackend::Allocate(size_t bytes) {
   absl::StatusOr<std::shared_ptr<void>> host = BenchBackend::Allocate(bytes);
-  if (host.ok()) RINGMEND_TRY(Take(gpu_.Allocate(bytes), device_buffers_[host->get()]));
+  if (host.ok()) {
+    RINGMEND_ASSIGN(device_buffers_[host->get()], gpu_.Allocate(bytes));
+  }
   return host;
 }
 

@@ -11,17 +11,15 @@
 #include <cstdlib>
 #include <future>
 #include <iostream>
-#include <map>
 #include <system_error>
-#include <vector>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "cli/launch/process.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/fd.h"
+#include "collectives/base/job_event.h"
 #include "ringmend/v1/status.grpc.pb.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/address.h"
@@ -94,6 +92,7 @@ Finding OpenFiles(int ranks) {
 void CheckVariables(Report& report) {
   Environment stray = OwnEnvironment();
   stray.erase("RINGMEND_WORKER");
+  stray.erase(kLauncherVariable);
   for (const SettingSpec& spec : SettingSpecs()) stray.erase(VariableOf(spec.name));
   for (const auto& [name, value] : stray) {
     if (!name.starts_with("RINGMEND_")) continue;
@@ -209,7 +208,7 @@ Finding OwnAddress(const Settings& settings) {
   return status.ok() ? Finding{Level::kOk, "can listen on " + settings.listen} : Problem(status);
 }
 
-void CheckJob(SettingTexts texts, const Place& place, Report& report) {
+void CheckJob(SettingTexts texts, const LaunchInfo& place, Report& report) {
   const bool meets = !place.rendezvous.empty();
   const bool listens = meets ? place.rank == 0 : place.rank >= 0;
   if (place.peers.empty()) {
@@ -246,7 +245,7 @@ int RunDoctor(const SettingTexts& given) {
   report.Add("gpu", Gpu());
   CheckVariables(report);
   const SettingTexts texts = WithEnvironment(given);
-  const absl::StatusOr<Place> place = FindPlace(texts);
+  const absl::StatusOr<LaunchInfo> place = FindLaunchInfo(texts);
   if (place.ok()) {
     report.Add("open files", OpenFiles(place->size));
     CheckJob(texts, *place, report);

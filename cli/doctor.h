@@ -1,4 +1,4 @@
-// `ringmend doctor`: what would keep a job from starting on this host, and how to mend it.
+// `ringmend doctor`: what would keep a job from starting on this host, and how to fix it.
 #pragma once
 
 #include "server/config/settings.h"

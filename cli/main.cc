@@ -179,7 +179,7 @@ int Bench(const BenchOptions& options, LaunchOptions launch, bool ranks_given,
   if (const std::string problem = CheckBenchOptions(options); !problem.empty()) {
     return ReportStatus("bench", absl::InvalidArgumentError(problem));
   }
-  const absl::StatusOr<Place> place = FindPlace(WithEnvironment({}));
+  const absl::StatusOr<LaunchInfo> place = FindLaunchInfo(WithEnvironment({}));
   if (std::getenv("RINGMEND_RANK") != nullptr || std::getenv("RINGMEND_WORKER") != nullptr ||
       (!ranks_given && (!place.ok() || !place->source.empty()))) {
     for (const auto& [name, text] : launch.settings) {

@@ -8,10 +8,8 @@
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include <vector>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "collectives/base/errors.h"
@@ -141,17 +139,15 @@ class StatusFormatter {
 absl::StatusOr<std::vector<std::string>> AddressesToTry(const std::string& address,
                                                         const SettingTexts& texts) {
   if (!address.empty()) {
-    const absl::StatusOr<Address> parsed = ParseAddress(address);
-    if (!parsed.ok()) return parsed.status();
-    return std::vector{parsed->ToString()};
+    RINGMEND_ASSIGN(const Address parsed, ParseAddress(address));
+    return std::vector{parsed.ToString()};
   }
-  absl::StatusOr<Place> place = FindPlace(texts);
-  if (!place.ok()) return place.status();
-  if (place->peers.empty()) {
+  RINGMEND_ASSIGN(LaunchInfo place, FindLaunchInfo(texts));
+  if (place.peers.empty()) {
     return absl::InvalidArgumentError("give a worker's HOST:PORT, or --peers or --cluster");
   }
-  place->peers.resize(std::min(place->peers.size(), kMaxPeersTried));
-  return place->peers;
+  place.peers.resize(std::min(place.peers.size(), kMaxPeersTried));
+  return place.peers;
 }
 
 // Calls `method` on each of `addresses` until one answers. That one is moved to the front, so that
@@ -193,17 +189,15 @@ absl::Status SaveTrace(const Settings& settings, std::vector<std::string>& addre
 
 absl::Status ShowStatus(const StatusOptions& options) {
   const SettingTexts texts = WithEnvironment(options.settings);
-  const absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
-  if (!settings.ok()) return settings.status();
-  absl::StatusOr<std::vector<std::string>> addresses = AddressesToTry(options.address, texts);
-  if (!addresses.ok()) return addresses.status();
-  if (!options.trace.empty()) return SaveTrace(*settings, *addresses, options.trace);
+  RINGMEND_ASSIGN(const Settings settings, ParseCallerSettings(texts));
+  RINGMEND_ASSIGN(std::vector<std::string> addresses, AddressesToTry(options.address, texts));
+  if (!options.trace.empty()) return SaveTrace(settings, addresses, options.trace);
 
   const bool is_terminal = isatty(STDOUT_FILENO) != 0;
   const StatusFormatter formatter(is_terminal && std::getenv("NO_COLOR") == nullptr);
   for (;; absl::SleepFor(kWatchInterval)) {
     v1::StatusResponse status;
-    RINGMEND_TRY(CallFirstReachable(*settings, *addresses, &Stub::Status, status));
+    RINGMEND_TRY(CallFirstReachable(settings, addresses, &Stub::Status, status));
     if (options.watch && !options.json) std::cout << (is_terminal ? "\x1b[H\x1b[2J" : "\n");
     std::cout << (options.json ? AsJson(status) : formatter.Format(status)) << std::flush;
     if (!options.watch || !std::cout) return absl::OkStatus();

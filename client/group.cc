@@ -142,9 +142,8 @@ absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks) {
 absl::StatusOr<Buffer> Group::Empty(Shape shape, DType dtype) {
   if (!impl_->fork_guard().in_same_process()) return ForkGuard::ForkedChildError();
   RINGMEND_TRY(CheckShape(shape, dtype));
-  auto region = Region::Create(CountOf(shape) * SizeOf(dtype), Region::Use::kLend);
-  if (!region.ok()) return region.status();
-  return Buffer(*region, Tensor((*region)->data(), dtype, std::move(shape)));
+  RINGMEND_ASSIGN(auto region, Region::Create(CountOf(shape) * SizeOf(dtype), Region::Use::kLend));
+  return Buffer(region, Tensor(region->data(), dtype, std::move(shape)));
 }
 
 void Group::Close() { impl_->Close(); }

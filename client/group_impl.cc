@@ -1,8 +1,5 @@
 #include "client/group_impl.h"
 
-#include <thread>
-#include <utility>
-
 #include "client/work_state.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
@@ -76,9 +73,8 @@ absl::StatusOr<Group> Group::Impl::Subgroup(std::vector<int> ranks) {
   if (!fork_guard_.in_same_process()) return ForkGuard::ForkedChildError();
   const std::lock_guard lock(job_->mutex);
   if (job_->closed) return absl::CancelledError("the group is closed");
-  absl::StatusOr<std::unique_ptr<Backend>> backend = backend_->Subgroup(std::move(ranks));
-  if (!backend.ok()) return backend.status();
-  auto impl = std::make_shared<Impl>(*std::move(backend), job_);
+  RINGMEND_ASSIGN(std::unique_ptr<Backend> backend, backend_->Subgroup(std::move(ranks)));
+  auto impl = std::make_shared<Impl>(std::move(backend), job_);
   std::erase_if(job_->subgroups, [](const auto& subgroup) { return subgroup.expired(); });
   job_->subgroups.push_back(impl);
   return Group(std::move(impl));

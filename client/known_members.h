@@ -1,7 +1,6 @@
 // The members of a group as its caller knows them under on-failure=continue.
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <mutex>

@@ -21,10 +21,6 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
 add_compile_definitions(RINGMEND_VERSION="${PROJECT_VERSION}")
-if(RINGMEND_SANITIZE)
-  add_compile_options(-fsanitize=${RINGMEND_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -UNDEBUG)
-  add_link_options(-fsanitize=${RINGMEND_SANITIZE})
-endif()
 
 # ringmend_library(NAME [FOLDER DIR | SOURCES ...] [PUBLIC ...] [PRIVATE ...]): a static library,
 # of the given sources or else of all those in DIR, which defaults to the current folder.

@@ -3,25 +3,12 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <utility>
-#include <vector>
 
 #include "collectives/base/socket.h"
 
 namespace ringmend {
-namespace {
-
 // The limit on connections that have not sent a whole hello. Beyond it, the oldest is dropped.
 constexpr size_t kMaxPendingConnections = 128;
-
-// Compares in constant time, so that timing does not reveal where the secrets differ.
-bool ConstantTimeEqual(const Secret& a, const Secret& b) {
-  volatile unsigned difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
-  return difference == 0;
-}
-
-}  // namespace
 
 Acceptor::Acceptor(Fd listener, const Secret& secret, Handler handler)
     : listener_(std::move(listener)),
@@ -67,7 +54,7 @@ bool Acceptor::ReadHello(PendingConnection& connection) {
   if (!size || connection.attached.size() > 1) return true;
   connection.received += *size;
   if (*size < rest.size()) return false;
-  if (ConstantTimeEqual(connection.hello.secret, secret_)) {
+  if (SecretsEqual(connection.hello.secret, secret_)) {
     handler_(connection.hello, std::move(connection.socket),
              connection.attached.empty() ? Fd() : std::move(connection.attached.front()));
   }

@@ -1,7 +1,6 @@
 #include "collectives/check.h"
 
 #include <algorithm>
-#include <string>
 #include <vector>
 
 #include "collectives/base/errors.h"

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "collectives/link.h"
+#include "collectives/base/bytes.h"
 #include "ringmend/tensor.h"
 
 namespace ringmend {

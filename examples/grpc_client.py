@@ -28,20 +28,20 @@ def main() -> None:
         daemon = services.CollectivesStub(channel)
         # This rank is in the job for as long as the stream is open.
         attachment = daemon.Attach(messages.AttachRequest(), metadata=metadata)
-        seat = next(attachment)
+        attached = next(attachment)
 
         call = messages.CallSpec(
-            session=seat.session,
+            session=attached.session,
             verb="all_reduce",
             op="sum",
             tensors=[messages.TensorSpec(dtype="float32", shape=[3])],
         )
-        request = messages.RunRequest(call=call, data=struct.pack("<3f", 1, 2, seat.rank))
+        request = messages.RunRequest(call=call, data=struct.pack("<3f", 1, 2, attached.rank))
         responses = list(daemon.Run(iter([request]), metadata=metadata))
         total = struct.unpack("<3f", b"".join(response.data for response in responses))
-        print(f"rank {seat.rank}: {total} from ranks {list(responses[0].members)}")
+        print(f"rank {attached.rank}: {total} from ranks {list(responses[0].members)}")
 
-        daemon.Close(messages.CloseRequest(session=seat.session), metadata=metadata)
+        daemon.Close(messages.CloseRequest(session=attached.session), metadata=metadata)
 
 
 if __name__ == "__main__":

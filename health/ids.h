@@ -1,6 +1,7 @@
-// Numbers that must not be mistaken for one another.
+// Identifiers and counters, each with a type of its own so that they cannot be mixed up.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 
 namespace ringmend {
@@ -15,6 +16,14 @@ enum class Epoch : uint64_t {};
 enum class Sequence : uint64_t {};
 // The same on all members of a group. The whole job is zero.
 enum class GroupId : uint64_t {};
+
+// One process that has held a rank. A replacement has the same rank and a new incarnation.
+struct Identity {
+  Rank rank{};
+  Incarnation incarnation{};
+
+  friend auto operator<=>(const Identity&, const Identity&) = default;
+};
 
 constexpr int ToInt(Rank rank) { return static_cast<int>(rank); }
 constexpr Epoch Next(Epoch epoch) { return Epoch{static_cast<uint64_t>(epoch) + 1}; }

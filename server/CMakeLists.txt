@@ -3,6 +3,9 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull)
 
+# Optimizing would double the time that the gRPC headers take to compile.
+add_compile_options($<$<BOOL:${RINGMEND_SANITIZE}>:-O0>)
+
 # One library for each folder, which depends only on those before it.
 ringmend_library(ringmend_config FOLDER config PUBLIC ringmend_base)
 ringmend_library(ringmend_rpc FOLDER rpc

@@ -1,13 +1,7 @@
 #include "server/worker.h"
 
-#include <algorithm>
-#include <numeric>
-#include <utility>
-
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "collectives/base/errors.h"
-#include "collectives/signature.h"
+#include "collectives/base/job_event.h"
 #include "server/group/abort_policy.h"
 #include "server/group/continue_policy.h"
 
@@ -32,193 +26,208 @@ absl::Status CheckSubset(const std::vector<int>& ranks, const Members& parent, i
 
 }  // namespace
 
-Worker::Worker(Settings settings) : site_(std::move(settings)) {
-  site_.leave = [this](const std::string& reason) { Abort(reason); };
-  site_.fail = [this](const absl::Status& cause) { FailJob(cause); };
+Worker::Worker(Settings settings)
+    : settings_(std::move(settings)),
+      inspector_(Inspector::Create(settings_, *control_, connections_, recorder_,
+                                   [this] { return Status(); })) {
+  connections_.SetControlPlane(*control_);
 }
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(Settings settings,
-                                                      const std::vector<grpc::Service*>& services) {
+                                                      std::vector<grpc::Service*> services) {
   std::unique_ptr<Worker> worker(new Worker(std::move(settings)));
-  Site& site = worker->site_;
-  const absl::Status listening = site.connections.Listen();
-  std::vector<grpc::Service*> served = services;
-  served.push_back(worker->inspector_->service());
-  // An address that cannot be bound is better explained by this.
-  auto control = Control::Start(site.settings, site.connections.card(), *worker, served);
-  if (!control.ok()) return control.status();
-  site.control = *std::move(control);
-  RINGMEND_TRY(listening);
+  services.push_back(worker->inspector_->service());
+  // If the address cannot be bound both of these fail, and the first explains it better.
+  RINGMEND_TRY(worker->control_->Serve(services));
+  RINGMEND_TRY(worker->listening_);
   RINGMEND_TRY(worker->inspector_->Start());
   return worker;
 }
 
 Worker::~Worker() {
   inspector_->Stop();
-  std::map<GroupId, std::shared_ptr<ProcessGroup>> groups;
-  {
-    absl::MutexLock lock(&mutex_);
-    groups.swap(groups_);
+  if (MembershipDriver* driver = membership()) {
+    driver->Leave({});
+    driver->AwaitExit();
   }
-  if (site_.control) site_.control->Flush();
-  // Links go first, so that stopping the server delivers what they still hold.
-  for (const auto& [id, process_group] : groups) process_group->Disband();
-  site_.gpus.Stop();
-  site_.connections.StopListening();
-  site_.control.reset();
+  control_->Flush();
+  mutex_.lock();
+  const auto groups = std::exchange(groups_, {});
+  mutex_.unlock();
+  // Close the links before the server stops, so that stopping delivers what they still hold.
+  for (const auto& [id, group] : groups) group->Close();
+  nccl_.watchdog().Stop();
+  connections_.StopListening();
+  control_->Stop();
 }
 
 absl::Status Worker::Join() {
-  absl::StatusOr<std::vector<PeerInfo>> cards = site_.control->Join(joining_);
-  if (!cards.ok()) return cards.status();
-  RINGMEND_TRY(site_.connections.CheckReach(*cards));
-  site_.cards = *std::move(cards);
+  RINGMEND_ASSIGN(const PeerTable peers, control_->Join(joining_));
+  RINGMEND_TRY(connections_.CheckTransport(*peers));
+  point_to_point_.SetPeers(peers);
 
-  std::vector<int> ranks(site_.cards.size());
-  std::iota(ranks.begin(), ranks.end(), 0);
+  const PeerInfo& own = connections_.own();
+  std::set<int> ranks = {settings_.rank};
+  bool is_replacement = true;
+  for (const PeerInfo& peer : *peers) {
+    ranks.insert(ToInt(peer.rank));
+    is_replacement &= peer.identity() != own.identity();
+  }
   std::shared_ptr<ProcessGroup> world;
   {
-    absl::MutexLock lock(&mutex_);
-    world = AddGroup(kWorld, Members(std::move(ranks)));
+    const MutexLock lock(mutex_);
+    peers_ = peers;
+    if (settings_.on_failure == OnFailure::kContinue) {
+      membership_ =
+          std::make_unique<MembershipDriver>(settings_, control_->prober(), control_->messenger(),
+                                             own, peers, [this] { WakeGroups(); });
+    }
+    world = AddGroup(kWorld, Members({ranks.begin(), ranks.end()}));
   }
-  RINGMEND_TRY(world->WarmUp());
-  site_.control->SetReady();
+  // Makes the prober repeat the verdicts that it reached before there was a driver to take them.
+  if (membership() != nullptr) control_->prober().SetMembers(peers);
+  if (!is_replacement) RINGMEND_TRY(world->WarmUp());
+  control_->SetServing(true);
   return absl::OkStatus();
 }
 
 std::shared_ptr<ProcessGroup> Worker::AddGroup(GroupId id, Members members) {
-  std::shared_ptr<ProcessGroup> process_group;
-  if (site_.settings.on_failure == OnFailure::kContinue) {
-    process_group = mending_ = std::make_shared<MendingTeam>(site_);
-  } else {
-    process_group = std::make_shared<StrictTeam>(site_, id, std::move(members));
-  }
-  if (const auto node = group_failures_.extract(id)) process_group->Abort(node.mapped());
-  if (!failure_.ok()) process_group->Abort(failure_);
-  return groups_[id] = process_group;
+  const auto make_policy = [this, peers = peers_, driver = membership_.get()](
+                               ProcessGroup& group) -> std::unique_ptr<FailurePolicy> {
+    JobControl& job = *this;
+    if (driver != nullptr) {
+      return std::make_unique<ContinuePolicy>(group, settings_, *driver, control_->prober(),
+                                              connections_, job);
+    }
+    return std::make_unique<AbortPolicy>(group, settings_, peers, control_->prober(),
+                                         closed_groups_, job);
+  };
+  const auto group =
+      std::make_shared<ProcessGroup>(id, std::move(members), settings_, control_->messenger(),
+                                     connections_, nccl_, point_to_point_, recorder_, make_policy);
+  if (const auto node = group_failures_.extract(id)) group->Abort(node.mapped());
+  if (!failure_.ok()) group->Abort(failure_);
+  return groups_[id] = group;
 }
 
 std::shared_ptr<ProcessGroup> Worker::Find(GroupId group) {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   const auto found = groups_.find(group);
   return found == groups_.end() || completed_.contains(group) ? nullptr : found->second;
 }
 
 absl::StatusOr<std::shared_ptr<ProcessGroup>> Worker::Subgroup(GroupId parent,
                                                                std::vector<int> ranks) {
-  const std::shared_ptr<ProcessGroup> process_group = Find(parent);
-  if (!process_group) return Closed();
-  if (mending())
+  const std::shared_ptr<ProcessGroup> parent_group = Find(parent);
+  if (!parent_group) return Closed();
+  if (membership() != nullptr) {
     return absl::InvalidArgumentError("subgroup: on-failure=continue has no subgroups");
+  }
   std::ranges::sort(ranks);
-  RINGMEND_TRY(CheckSubset(ranks, process_group->members(), site_.settings.rank));
+  RINGMEND_TRY(CheckSubset(ranks, parent_group->members(), settings_.rank));
   auto hash = static_cast<uint64_t>(parent);
   for (const int rank : ranks) hash = Mix(hash, rank);
 
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   RINGMEND_TRY(failure_);
-  if (gone_) return Closed();
+  if (left_) return Closed();
   return AddGroup(GroupId{Mix(hash, subgroups_[hash]++)}, Members(std::move(ranks)));
 }
 
 void Worker::Close(GroupId group) {
-  site_.gpus.watchdog().Drain(group == kWorld ? std::nullopt
-                                              : std::optional(static_cast<uint64_t>(group)));
-  Finish finish{.all = group == kWorld};
+  CloseNotice notice{.all = group == kWorld};
+  nccl_.watchdog().Drain(notice.all ? std::nullopt : std::optional(static_cast<uint64_t>(group)));
   std::shared_ptr<ProcessGroup> subgroup;
   bool announce = false;
   {
-    absl::MutexLock lock(&mutex_);
-    for (const auto& [id, process_group] : groups_) {
-      if (!finish.all && id != group) continue;
-      process_group->Abort(Closed());
-      finish.completed[id] = completed_[id] = process_group->completed();
+    const MutexLock lock(mutex_);
+    for (const auto& [id, open] : groups_) {
+      if (!notice.all && id != group) continue;
+      open->Abort(Closed());
+      notice.completed[id] = completed_[id] = open->completed();
     }
-    // The world's links stay until the worker stops.
-    if (finish.all) {
-      finish.completed = completed_;
+    // The world's links stay open until the worker stops.
+    if (notice.all) {
+      notice.completed = completed_;
     } else if (auto node = groups_.extract(group)) {
       subgroup = node.mapped();
     }
-    announce = !gone_ && (finish.all || subgroup);
-    gone_ = gone_ || finish.all;
+    announce = !left_ && (notice.all || subgroup);
+    left_ = left_ || notice.all;
   }
-  if (const auto world = mending(); world && announce) return world->membership().Leave(kFinished);
-  if (announce) site_.control->AnnounceFinish(finish);
-  if (subgroup) subgroup->Disband();
+  MembershipDriver* driver = membership();
+  if (announce) driver != nullptr ? driver->Leave({}) : control_->prober().AnnounceClose(notice);
+  if (subgroup) subgroup->Close();
 }
 
 void Worker::Abort(const std::string& reason) {
   {
-    absl::MutexLock lock(&mutex_);
-    if (std::exchange(gone_, true)) return;
+    const MutexLock lock(mutex_);
+    if (std::exchange(left_, true)) return;
   }
-  const absl::Status cause = absl::CancelledError(absl::StrCat("this rank has left: ", reason));
-  FailJob(cause);
-  if (const auto world = mending()) return world->membership().Leave(reason);
-  site_.control->AnnounceLoss(Rank{site_.settings.rank}, reason);
-}
-
-absl::Status Worker::failure() const {
-  absl::MutexLock lock(&mutex_);
-  return failure_.ok() && mending_ ? mending_->membership().eviction() : failure_;
-}
-
-std::shared_ptr<MendingTeam> Worker::mending() const {
-  absl::MutexLock lock(&mutex_);
-  return mending_;
-}
-
-WorkerStatus Worker::Status() const {
-  WorkerStatus worker_status{.failure = failure()};
-  if (const std::shared_ptr<MendingTeam> process_group = mending()) {
-    worker_status.epoch =
-        process_group->membership().Use([](Membership& machine) { return machine.view()->epoch; });
-  }
-  absl::MutexLock lock(&mutex_);
-  worker_status.gone = gone_;
-  for (const auto& [id, process_group] : groups_) worker_status.groups.push_back(process_group);
-  return worker_status;
+  FailJob(absl::CancelledError(absl::StrCat("this rank has left: ", reason)));
+  if (MembershipDriver* driver = membership()) return driver->Leave({Exit::kAborted, reason});
+  control_->prober().AnnounceLoss(Rank{settings_.rank}, reason).IgnoreError();
 }
 
 void Worker::FailJob(const absl::Status& cause) {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.ok()) return;
   failure_ = cause;
   std::vector<std::string> pending;
-  for (const auto& [id, process_group] : groups_) {
-    if (std::string call = process_group->Pending(); !call.empty())
-      pending.push_back(std::move(call));
+  for (const auto& [id, group] : groups_) {
+    if (std::string call = group->Pending(); !call.empty()) pending.push_back(std::move(call));
   }
-  // Before any call can fail, since a launcher may end this process as soon as one does.
-  Log(site_.settings.rank, absl::StrCat(cause.message(), pending.empty() ? "" : "; pending: ",
-                                        absl::StrJoin(pending, ", ")));
+  // Report before any call can fail, since a launcher may end this process as soon as one does.
+  Log(settings_.rank, absl::StrCat(cause.message(), pending.empty() ? "" : "; pending: ",
+                                   absl::StrJoin(pending, ", ")));
+  SendBlame(cause);
   joining_.Abort(cause);
-  for (const auto& [id, process_group] : groups_) process_group->Abort(cause);
-  site_.gpus.watchdog().Abort(cause);
+  for (const auto& [id, group] : groups_) group->Abort(cause);
+  nccl_.watchdog().Abort(cause);
 }
 
-void Worker::OnLost(Rank rank, const absl::Status& cause) {
-  if (site_.settings.on_failure == OnFailure::kContinue) {
-    if (const auto world = mending()) world->membership().OnLost(rank, cause);
-    return;
-  }
-  {
-    absl::MutexLock lock(&mutex_);
-    if (gone_) return;
-  }
-  FailJob(cause);
+void Worker::WakeGroups() {
+  const MutexLock lock(mutex_);
+  for (const auto& [id, group] : groups_) group->waiter().Wake();
 }
 
-void Worker::OnFinished(Rank rank, const Finish& finish) {
-  site_.finishes.Add(rank, finish);
-  site_.wait_queue.Wake();
-  absl::MutexLock lock(&mutex_);
-  for (const auto& [id, process_group] : groups_) process_group->Wake();
+absl::Status Worker::failure() const {
+  const MutexLock lock(mutex_);
+  return failure_.ok() && membership_ ? membership_->eviction() : failure_;
+}
+
+MembershipDriver* Worker::membership() const {
+  const MutexLock lock(mutex_);
+  return membership_.get();
+}
+
+WorkerStatus Worker::Status() const {
+  WorkerStatus status{.failure = failure()};
+  const MutexLock lock(mutex_);
+  if (membership_) status.epoch = membership_->view()->epoch;
+  status.left = left_;
+  for (const auto& [id, group] : groups_) status.groups.push_back(group);
+  return status;
+}
+
+void Worker::OnLost(const Loss& loss, const absl::Status& cause) {
+  if (settings_.on_failure == OnFailure::kContinue) {
+    if (MembershipDriver* driver = membership()) driver->OnLost(loss);
+  } else if (!Status().left) {
+    FailJob(cause);
+  }
+}
+
+void Worker::OnClosed(const PeerInfo& peer, const CloseNotice& notice) {
+  closed_groups_.Add(peer, notice);
+  point_to_point_.WakeAll();
+  WakeGroups();
 }
 
 void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
-  absl::MutexLock lock(&mutex_);
+  SendBlame(cause);
+  const MutexLock lock(mutex_);
   if (const auto found = groups_.find(group); found != groups_.end()) {
     found->second->Abort(cause);
   } else {
@@ -226,21 +235,26 @@ void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
   }
 }
 
-void Worker::OnLetter(Rank from, const std::string& letter) {
-  if (site_.gpus.Deliver(letter)) return site_.wait_queue.Wake();
-  if (const auto world = mending()) return world->membership().OnLetter(letter);
-  if (site_.match_queue.Deliver(ToInt(from), letter)) site_.wait_queue.Wake();
+void Worker::OnTick() {
+  if (MembershipDriver* driver = membership()) driver->OnTick();
+}
+
+void Worker::OnMessage(Rank from, PeerMessage message) {
+  if (auto* envelope = std::get_if<Envelope>(&message)) {
+    matches_.Deliver({ToInt(from), std::move(*envelope)});
+  } else if (MembershipDriver* driver = membership()) {
+    driver->OnMessage(std::get<Message>(message));
+  }
 }
 
 void Worker::OnLink(const LinkHello& hello, std::unique_ptr<Link> link) {
-  site_.connections.Park(hello, std::move(link));
+  connections_.AddIncoming(hello, std::move(link));
 }
 
 Sequence Worker::Begun(GroupId group) {
-  if (const auto reached = site_.gpus.watchdog().Reached(static_cast<uint64_t>(group))) {
+  if (const auto reached = nccl_.watchdog().Reached(static_cast<uint64_t>(group)))
     return Sequence{*reached};
-  }
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   if (const auto found = groups_.find(group); found != groups_.end()) return found->second->begun();
   const auto closed = completed_.find(group);
   return closed == completed_.end() ? Sequence{} : closed->second;

@@ -83,8 +83,7 @@ class NcclBackend final : public BenchBackend {
 absl::Status Run(const BenchOptions& options) {
   absl::StatusOr<Group> group = Init();
   RINGMEND_TRY(group.status());
-  Gpu* gpu = nullptr;
-  RINGMEND_TRY(Take(ChooseBenchGpu(group->index()), gpu));
+  RINGMEND_ASSIGN(Gpu * gpu, ChooseBenchGpu(group->index()));
   RINGMEND_TRY(gpu->MakeCurrent());
   NcclBackend nccl(*group);
   RINGMEND_TRY(nccl.Start());

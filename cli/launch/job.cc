@@ -1,14 +1,11 @@
 #include "cli/launch/job.h"
 
-#include <unistd.h>
-
 #include <cerrno>
-#include <utility>
 
 #include "absl/strings/escaping.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/job_event.h"
 #include "server/bootstrap/rendezvous.h"
 
 namespace ringmend {
@@ -45,26 +42,24 @@ Environment SharedEnvironment(const SettingTexts& texts) {
 
 // Adds `rank` and `peers` to `texts`.
 absl::Status Job::Place(SettingTexts& texts) {
-  Meeting meeting = {.address = options_.rendezvous,
-                     .noun = "node",
-                     .index = options_.node_rank,
-                     .count = options_.nodes,
-                     .many_hosts = true};
+  RendezvousOptions rendezvous = {.address = options_.rendezvous,
+                                  .noun = "node",
+                                  .index = options_.node_rank,
+                                  .count = options_.nodes,
+                                  .many_hosts = true};
   for (int i = 0; i <= options_.ranks; ++i) {
-    absl::StatusOr<ReservedPort> port = ReservedPort::Take();
-    if (!port.ok()) return port.status();
-    meeting.own_ports.push_back(port->number());
-    ports_.push_back(*std::move(port));
+    RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
+    rendezvous.own_ports.push_back(port.number());
+    ports_.push_back(std::move(port));
   }
-  const absl::StatusOr<Roster> roster = Rendezvous(meeting, texts);
-  if (!roster.ok()) return roster.status();
+  RINGMEND_ASSIGN(const AddressTable addresses, Rendezvous(rendezvous, texts));
   std::vector<std::string> peers;
   for (int node = 0; node < options_.nodes; ++node) {
     if (node == options_.node_rank) texts["rank"] = absl::StrCat(peers.size());
-    peers.insert(peers.end(), (*roster)[node].begin(), (*roster)[node].end() - 1);
+    peers.insert(peers.end(), addresses[node].begin(), addresses[node].end() - 1);
   }
   texts["peers"] = peers_ = absl::StrJoin(peers, ",");
-  master_ = ParseAddress(roster->front().back()).value();
+  master_ = ParseAddress(addresses.front().back()).value();
   return absl::OkStatus();
 }
 
@@ -87,6 +82,8 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   if (!id.ok()) return id.status();
   if (!token.ok()) return token.status();
   job.id_ = *id;
+  RINGMEND_ASSIGN(job.event_listener_,
+                  ListenUnix(job.environment_[kLauncherVariable] = "@ringmend-" + *id));
   if (options.nodes == 1 && job.settings_.token.empty()) job.environment_[kTokenVariable] = *token;
   return job;
 }

@@ -25,6 +25,9 @@ class Job {
   // This node has options().ranks ranks, from this one on.
   int first_rank() const { return settings_.rank; }
 
+  // The socket to which workers send their JobEvents.
+  int event_listener() const { return event_listener_.get(); }
+
   // Commands and environments. The caller connects input and output.
   SpawnOptions Daemon(int rank) const;
   SpawnOptions Trainer(int rank) const;
@@ -40,6 +43,7 @@ class Job {
   std::vector<ReservedPort> ports_;  // One for each rank, and then one that may be MASTER_PORT.
   Address master_;
   std::string id_;
+  Fd event_listener_;
   std::string peers_;
   Environment environment_;  // What all processes share.
 };

@@ -1,56 +1,49 @@
-// What the workers of a job say about each other.
+// Receives the JobEvents of this node's workers, and answers the supervisor's questions from them.
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
 #include <optional>
 
-#include "absl/strings/string_view.h"
-#include "absl/synchronization/mutex.h"
-#include "absl/time/time.h"
+#include "collectives/base/job_event.h"
+#include "collectives/base/message_socket.h"
 
 namespace ringmend {
 
 // The order in which processes exit does not tell who failed first: a frozen rank never exits, and
-// one that raises an exception leaves the job well before its interpreter has shut down. Workers
-// know, and they log it. Their log reaches the launcher in both hostings, through any wrapper.
+// one that raises an exception leaves the job well before its interpreter has shut down.
 //
-// Any thread may call it.
+// All times are values of Uptime(). Not thread-safe.
 class JobEvents {
  public:
-  // Takes lines of standard error. Those that no worker wrote are ignored.
-  void Hear(absl::string_view text);
+  // `listener` is the socket that kLauncherVariable names.
+  explicit JobEvents(int listener) : listener_(listener) {}
+
+  // Takes the events that have been sent so far. It does not block.
+  void Poll();
 
   // The first rank that a worker blamed.
-  std::optional<int> culprit() const;
+  std::optional<int> culprit() const { return culprit_; }
+  // Whether a worker sent an event of this kind about `rank` after `time`.
+  bool NamedSince(JobEvent::Kind kind, int rank, absl::Duration time) const;
 
-  // Whether workers went on waiting for `rank` to join after `moment`.
-  bool AwaitedSince(int rank, absl::Time moment) const;
-
-  // Whether a worker blamed `rank` after `moment`.
-  bool BlamedSince(int rank, absl::Time moment) const;
-
-  // Under on-failure=continue: whether the job has last made calls without `rank`, and how often it
-  // has taken in a replacement for it.
-  struct Standing {
-    bool out = false;
-    int admissions = 0;
+  // Under on-failure=continue.
+  struct Membership {
+    bool removed = false;  // The job's latest calls have committed without this rank.
+    int admissions = 0;    // How many replacements for it have been admitted.
   };
-  Standing StandingOf(int rank) const;
+  Membership MembershipOf(int rank) const;
 
  private:
-  // One line might be old news that sat in a pipe, so it takes two, some time apart.
-  struct Mentions {
-    absl::Time latest = absl::InfinitePast();
-    absl::Time previous = absl::InfinitePast();
-  };
+  void Add(const JobEvent& event);
 
-  mutable absl::Mutex mutex_;
-  std::optional<int> culprit_ ABSL_GUARDED_BY(mutex_);
-  std::map<int, absl::Time> blamed_ ABSL_GUARDED_BY(mutex_);
-  // By rank and epoch: whether it came in or went out. Lines of different workers have no order.
-  std::map<int, std::map<uint64_t, bool>> changes_ ABSL_GUARDED_BY(mutex_);
-  std::map<int, Mentions> awaited_ ABSL_GUARDED_BY(mutex_);
+  const int listener_;
+  std::list<MessageSocket> connections_;  // Accepted, with their event still to come.
+  std::optional<int> culprit_;
+  std::map<std::pair<JobEvent::Kind, int>, absl::Duration> latest_;  // By kind and rank.
+  // By rank and epoch: whether it was admitted or removed. Workers' events arrive in any order.
+  std::map<int, std::map<uint64_t, bool>> changes_;
 };
 
 }  // namespace ringmend

@@ -68,9 +68,8 @@ std::string Prefixed(absl::string_view text, absl::string_view prefix, char last
 
 }  // namespace
 
-Relay::Relay(std::function<void(absl::string_view)> watcher)
-    : watcher_(std::move(watcher)),
-      one_screen_(SameFile(STDOUT_FILENO, STDERR_FILENO)),
+Relay::Relay()
+    : same_target_(SameFile(STDOUT_FILENO, STDERR_FILENO)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       thread_(&Relay::Run, this) {}
 
@@ -93,58 +92,58 @@ absl::StatusOr<int> Relay::Open(int target, std::string prefix) {
   return ends[1];
 }
 
-void Relay::Say(absl::string_view message) {
+void Relay::Print(absl::string_view message) {
   absl::MutexLock lock(&mutex_);
   absl::StrAppend(&messages_, "ringmend run: ", message, "\n");
-  ++unserved_;
+  ++pending_requests_;
   eventfd_write(wake_, 1);
 }
 
 void Relay::Drain() {
   absl::MutexLock lock(&mutex_);
   draining_ = true;
-  ++unserved_;
+  ++pending_requests_;
   eventfd_write(wake_, 1);
 }
 
 void Relay::Run() {
   for (bool ending = false; !ending;) {
-    Pump(absl::InfiniteDuration());
+    ReadReady(absl::InfiniteDuration());
     absl::ReleasableMutexLock lock(&mutex_);
     eventfd_t ignored = 0;
     eventfd_read(wake_, &ignored);
     sources_.splice(sources_.end(), opened_);
     const std::string messages = std::exchange(messages_, "");
     const bool draining = std::exchange(draining_, false);
-    const int requests = unserved_;
+    const int requests = pending_requests_;
     ending = ending_;
     lock.Release();
 
     if (draining) {
-      for (int reads = 0; reads < kLastReads && Pump(absl::ZeroDuration());) ++reads;
+      for (int reads = 0; reads < kLastReads && ReadReady(absl::ZeroDuration());) ++reads;
       for (Source& source : sources_) Close(source);
     }
     if (!messages.empty()) {
-      Pump(absl::ZeroDuration());
+      ReadReady(absl::ZeroDuration());
       EndLine(STDERR_FILENO);
       Write(STDERR_FILENO, messages);
     }
-    unserved_ -= requests;
+    pending_requests_ -= requests;
   }
 }
 
 // Reads once from each pipe that has something. Returns whether any had.
-bool Relay::Pump(absl::Duration patience) {
+bool Relay::ReadReady(absl::Duration limit) {
   sources_.remove_if([](const Source& source) { return source.pipe < 0; });
   std::vector<pollfd> waits;
   for (const Source& source : sources_) {
     waits.push_back({.fd = source.pipe, .events = POLLIN});
-    patience = std::min(patience, source.held_until - absl::Now());
+    limit = std::min(limit, source.held_until - absl::Now());
   }
   waits.push_back({.fd = wake_, .events = POLLIN});
-  const timespec limit =
-      absl::ToTimespec(std::clamp(patience, absl::ZeroDuration(), absl::Hours(1)));
-  ppoll(waits.data(), waits.size(), &limit, nullptr);
+  const timespec timeout =
+      absl::ToTimespec(std::clamp(limit, absl::ZeroDuration(), absl::Hours(1)));
+  ppoll(waits.data(), waits.size(), &timeout, nullptr);
 
   const absl::Time now = absl::Now();
   bool any = false;
@@ -154,7 +153,7 @@ bool Relay::Pump(absl::Duration patience) {
       any = true;
       Read(source);
     } else if (now >= source.held_until) {
-      Pass(source, source.held.size());
+      Forward(source, source.held.size());
     }
   }
   return any;
@@ -167,18 +166,17 @@ void Relay::Read(Source& source) {
   const absl::string_view text(bytes.data(), size);
   absl::StrAppend(&source.held, text);
   if (const size_t end = text.rfind('\n'); end != absl::string_view::npos) {
-    Pass(source, source.held.size() - text.size() + end + 1);
+    Forward(source, source.held.size() - text.size() + end + 1);
   }
-  if (source.held.size() >= kHoldBytes) Pass(source, source.held.size());
+  if (source.held.size() >= kHoldBytes) Forward(source, source.held.size());
   if (!source.held.empty()) {
     source.held_until = std::min(source.held_until, absl::Now() + kHoldTime);
   }
 }
 
 // Passes on the first `size` bytes that are held.
-void Relay::Pass(Source& source, size_t size) {
+void Relay::Forward(Source& source, size_t size) {
   absl::string_view text(source.held.data(), size);
-  if (source.target == STDERR_FILENO) watcher_(text);
   if (size > 0 && LineOwner(source.target) != &source) {
     EndLine(source.target);
     // If another process cut into this one's line, that line has had its newline.
@@ -203,7 +201,7 @@ void Relay::EndLine(int target) {
 }
 
 void Relay::Close(Source& source) {
-  Pass(source, source.held.size());
+  Forward(source, source.held.size());
   if (LineOwner(source.target) == &source) EndLine(source.target);
   if (source.pipe >= 0) close(std::exchange(source.pipe, -1));
 }

@@ -1,22 +1,17 @@
 #include "cli/launch/supervisor.h"
 
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
-#include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "cli/launch/job_events.h"
 #include "cli/launch/relay.h"
+#include "collectives/base/errors.h"
 
 namespace ringmend {
 namespace {
@@ -29,13 +24,13 @@ constexpr absl::Duration kStopTime = absl::Seconds(30);
 // For a daemon, or a child of a trainer, to notice by itself that the trainer has gone.
 constexpr absl::Duration kLingerTime = absl::Seconds(1);
 // Tools such as timeout(1) deliver one interrupt twice, to the process and then to its group.
-constexpr absl::Duration kEchoTime = absl::Milliseconds(500);
+constexpr absl::Duration kRepeatTime = absl::Milliseconds(500);
 
-// A moment that comes once.
-class Alarm {
+// A one-shot timer. Setting it again can only make it earlier.
+class Deadline {
  public:
   void SetIn(absl::Duration delay) { when_ = std::min(when_, absl::Now() + delay); }
-  bool Rings() {
+  bool Expired() {
     if (absl::Now() < when_) return false;
     when_ = absl::InfiniteFuture();
     return true;
@@ -50,16 +45,17 @@ struct Child {
   void Signal(int signal) const {
     if (running) kill(-pid, signal);
   }
-  void Dismiss(int signal) {
-    dismissed |= running;
+  void Terminate(int signal) {
+    terminated |= running;
     Signal(frozen ? SIGKILL : signal);
   }
 
   pid_t pid = -1;
   bool running = false;
   bool frozen = false;
-  absl::Time frozen_at;
-  bool dismissed = false;  // We ended it, so how it ended says nothing about it.
+  absl::Duration frozen_at;
+  bool terminated =
+      false;  // The supervisor signalled it, so its exit status is not its own failure.
   int wait_status = 0;
 };
 
@@ -72,12 +68,12 @@ struct Failure {
 struct Rank {
   Child trainer;
   Child daemon;
-  absl::Time trainer_ended = absl::InfiniteFuture();
-  Alarm dismiss_daemon;
+  absl::Duration trainer_ended = absl::InfiniteDuration();
+  Deadline terminate_daemon;
 
   // Under on-failure=continue.
-  Alarm dismiss_trainer;
-  bool vacant = false;  // Its trainer has failed, and has not been replaced.
+  Deadline terminate_trainer;
+  bool awaits_replacement = false;  // Its trainer has failed, and has not been replaced.
   // For a replacement: how many had been admitted to this rank before it started.
   std::optional<int> admissions_before;
 };
@@ -88,11 +84,12 @@ using Ranks = std::map<int, Rank>;  // Those of this node.
 std::optional<Failure> FaultOf(const Rank& processes, int rank) {
   const Child& trainer = processes.trainer;
   const Child& daemon = processes.daemon;
-  // A trainer fails when its daemon does, and the other way round, but that takes no signal.
+  // A trainer and its daemon make each other exit with an error. So a freeze or a signal, which
+  // neither can cause in the other, is the better explanation.
   if (daemon.frozen) return Failure{rank, "its daemon froze", EXIT_FAILURE};
   if (trainer.frozen) return Failure{rank, "its trainer froze", EXIT_FAILURE};
-  const bool trainer_failed = !trainer.dismissed && trainer.wait_status != 0;
-  const bool daemon_failed = !daemon.dismissed && daemon.wait_status != 0;
+  const bool trainer_failed = !trainer.terminated && trainer.wait_status != 0;
+  const bool daemon_failed = !daemon.terminated && daemon.wait_status != 0;
   if (daemon_failed && WIFSIGNALED(daemon.wait_status)) {
     return Failure{rank, "its daemon " + DescribeExit(daemon.wait_status),
                    ExitCodeOf(daemon.wait_status)};
@@ -105,9 +102,7 @@ std::optional<Failure> FaultOf(const Rank& processes, int rank) {
 class Supervisor {
  public:
   Supervisor(const Job& job, pid_t parent)
-      : job_(job),
-        parent_(parent),
-        relay_([this](absl::string_view text) { events_.Hear(text); }) {}
+      : job_(job), parent_(parent), events_(job.event_listener()) {}
 
   [[noreturn]] void Run();
 
@@ -116,7 +111,7 @@ class Supervisor {
   absl::Status Start(Child& child, SpawnOptions options, const std::string& prefix,
                      bool prefix_stdout);
 
-  void Step(absl::Duration patience);
+  void Step(absl::Duration limit);
   bool StepUntil(absl::Duration limit, absl::FunctionRef<bool()> done);
   void Reap();
   void OnSignal(int signal);
@@ -125,42 +120,42 @@ class Supervisor {
   void OnTick();
   void Fail(const Failure& failure);
   void StopTrainers(int signal);
-  void EndLeftovers();
+  void EndRemainingProcesses();
 
   // Under on-failure=continue, a rank's failure is the job's only if the job never went on without
   // it.
   bool Continues() const { return job_.settings().on_failure == OnFailure::kContinue; }
-  void Mend();
+  void ManageReplacements();
   void Replace(int rank);
   bool IsMember(int rank) const;
-  bool GoesOn() const;
+  bool JobIsRunning() const;
   bool MayReplace() const;
 
   std::vector<int> RunningTrainers() const;
   void AwaitRelay();
-  int Conclude(const Ranks& ranks);
-  int Blame(const Failure& failure);
+  int ReportResult(const Ranks& ranks);
+  int ReportFailure(const Failure& failure);
 
   const Job& job_;
   const pid_t parent_;
   Ranks ranks_;
-  std::optional<Failure> first_seen_;
+  std::optional<Failure> first_failure_;
   std::vector<Failure> losses_;  // Under on-failure=continue: of members, oldest first.
   int respawned_ = 0;
-  Alarm dismiss_replacements_;
+  Deadline terminate_replacements_;
   int stop_signal_ = 0;  // The user's, if it came before any failure.
   bool asked_to_stop_ = false;
   std::optional<absl::Time> first_interrupt_;
-  Alarm stop_trainers_;
-  Alarm kill_trainers_;
+  Deadline stop_trainers_;
+  Deadline kill_trainers_;
   JobEvents events_;
   Relay relay_;
 };
 
 void Supervisor::Run() {
-  // A token that was drawn for the job is known to no one, so no one could ask.
+  // Without a token from the user, the job has a random one, and `ringmend status` is refused.
   if (!job_.settings().token.empty()) {
-    relay_.Say("to see how the job is doing: ringmend status " + job_.settings().listen);
+    relay_.Print("to see how the job is doing: ringmend status " + job_.settings().listen);
   }
   absl::Status started;
   for (int i = 0; i < job_.options().ranks && started.ok(); ++i) {
@@ -168,21 +163,23 @@ void Supervisor::Run() {
   }
   int exit_code = 0;
   if (started.ok()) {
-    const auto vacant = [](const Ranks::value_type& rank) { return rank.second.vacant; };
-    while (!RunningTrainers().empty() || (MayReplace() && std::ranges::any_of(ranks_, vacant))) {
+    const auto awaits_replacement = [](const Ranks::value_type& rank) {
+      return rank.second.awaits_replacement;
+    };
+    while (!RunningTrainers().empty() ||
+           (MayReplace() && std::ranges::any_of(ranks_, awaits_replacement))) {
       Step(kTick);
     }
     const Ranks at_the_end = ranks_;
-    EndLeftovers();
-    // The workers' word on who failed may still be in a pipe.
+    EndRemainingProcesses();
     relay_.Drain();
     AwaitRelay();
-    exit_code = Conclude(at_the_end);
+    exit_code = ReportResult(at_the_end);
   } else {
     KillChildren();
     ranks_.clear();
     relay_.Drain();
-    relay_.Say(started.message());
+    relay_.Print(started.message());
     exit_code = absl::IsNotFound(started) ? 127 : 126;  // As a shell does.
   }
   AwaitRelay();
@@ -192,8 +189,8 @@ void Supervisor::Run() {
 
 // Waits for whoever reads our output, as any program does, but not for long once asked to stop.
 void Supervisor::AwaitRelay() {
-  Alarm give_up;
-  while (!relay_.idle() && !give_up.Rings()) {
+  Deadline give_up;
+  while (!relay_.idle() && !give_up.Expired()) {
     if (asked_to_stop_) give_up.SetIn(kLingerTime);
     Step(absl::Milliseconds(1));
   }
@@ -214,30 +211,29 @@ absl::Status Supervisor::StartRank(int rank) {
 
 absl::Status Supervisor::Start(Child& child, SpawnOptions options, const std::string& prefix,
                                bool prefix_stdout) {
-  const absl::StatusOr<int> output = relay_.Open(STDOUT_FILENO, prefix_stdout ? prefix : "");
-  if (!output.ok()) return output.status();
-  const absl::Cleanup close_output = [&] { close(*output); };
-  const absl::StatusOr<int> error = relay_.Open(STDERR_FILENO, prefix);
-  if (!error.ok()) return error.status();
-  const absl::Cleanup close_error = [&] { close(*error); };
+  RINGMEND_ASSIGN(const int output, relay_.Open(STDOUT_FILENO, prefix_stdout ? prefix : ""));
+  const absl::Cleanup close_output = [&] { close(output); };
+  RINGMEND_ASSIGN(const int error, relay_.Open(STDERR_FILENO, prefix));
+  const absl::Cleanup close_error = [&] { close(error); };
 
-  options.output = *output;
-  options.error = *error;
+  options.output = output;
+  options.error = error;
   const absl::StatusOr<pid_t> pid = Spawn(options);
   if (pid.ok()) child = {.pid = *pid, .running = true};
   return pid.status();
 }
 
-void Supervisor::Step(absl::Duration patience) {
+void Supervisor::Step(absl::Duration limit) {
   const sigset_t signals = SupervisedSignals();
-  const timespec limit = absl::ToTimespec(patience);
-  const int signal = sigtimedwait(&signals, nullptr, &limit);
+  const timespec timeout = absl::ToTimespec(limit);
+  const int signal = sigtimedwait(&signals, nullptr, &timeout);
   if (getppid() != parent_) {
     KillChildren();
     _exit(EXIT_FAILURE);
   }
   if (signal > 0 && signal != SIGCHLD) OnSignal(signal);
   Reap();
+  events_.Poll();
   OnTick();
 }
 
@@ -259,11 +255,12 @@ void Supervisor::Reap() {
       if (child.pid != pid || !child.running) continue;
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
         child.frozen = WIFSTOPPED(status);
-        child.frozen_at = absl::Now();
+        child.frozen_at = Uptime();
         continue;
       }
       child.running = false;
       child.wait_status = status;
+      events_.Poll();  // It has sent all of its events by now.
       is_trainer ? OnTrainerEnded(rank) : OnDaemonEnded(rank);
     }
   }
@@ -282,10 +279,10 @@ void Supervisor::OnSignal(int signal) {
     for (const auto& [rank, processes] : ranks_) processes.trainer.Signal(signal);
     return;
   }
-  if (!first_seen_ && stop_signal_ == 0) stop_signal_ = signal;
+  if (!first_failure_ && stop_signal_ == 0) stop_signal_ = signal;
   asked_to_stop_ = true;
   if (signal == SIGINT && first_interrupt_) {
-    if (absl::Now() > *first_interrupt_ + kEchoTime) kill_trainers_.SetIn(absl::ZeroDuration());
+    if (absl::Now() > *first_interrupt_ + kRepeatTime) kill_trainers_.SetIn(absl::ZeroDuration());
     return;
   }
   if (signal == SIGINT) first_interrupt_ = absl::Now();
@@ -296,76 +293,80 @@ void Supervisor::OnSignal(int signal) {
 void Supervisor::OnTrainerEnded(int rank) {
   Rank& processes = ranks_[rank];
   // A daemon that no trainer attached to would wait for one, and keep the job waiting too.
-  processes.dismiss_daemon.SetIn(kLingerTime);
-  processes.trainer_ended = absl::Now();
+  processes.terminate_daemon.SetIn(kLingerTime);
+  processes.trainer_ended = Uptime();
   const Child& trainer = processes.trainer;
   if (trainer.wait_status == 0) return;
   if (Continues()) {
-    processes.vacant = true;
+    processes.awaits_replacement = true;
     if (!IsMember(rank)) return;
     losses_.push_back(
         FaultOf(processes, rank).value_or(Failure{rank, "it was lost", EXIT_FAILURE}));
     return;
   }
-  if (trainer.dismissed) return;
+  if (trainer.terminated) return;
   Fail({rank, "its trainer " + DescribeExit(trainer.wait_status), ExitCodeOf(trainer.wait_status)});
 }
 
 void Supervisor::OnDaemonEnded(int rank) {
   Rank& processes = ranks_[rank];
   const int status = processes.daemon.wait_status;
-  if (status == 0 || processes.daemon.dismissed || !processes.trainer.running) return;
-  if (Continues()) return processes.dismiss_trainer.SetIn(kStopTime);
-  // Once a trainer has ended, a daemon's error may only echo that, and its trainer may not mind.
+  if (status == 0 || processes.daemon.terminated || !processes.trainer.running) return;
+  if (Continues()) return processes.terminate_trainer.SetIn(kStopTime);
+  // Once some trainer has ended, a daemon's error may be only a consequence, which its own trainer
+  // may handle.
   if (!WIFSIGNALED(status) && RunningTrainers().size() < ranks_.size()) return;
   Fail({rank, "its daemon " + DescribeExit(status), ExitCodeOf(status)});
 }
 
 void Supervisor::OnTick() {
   for (auto& [rank, processes] : ranks_) {
-    if (processes.dismiss_daemon.Rings()) processes.daemon.Dismiss(SIGTERM);
-    if (respawned_ == 0 && events_.AwaitedSince(rank, processes.trainer_ended)) {
+    if (processes.terminate_daemon.Expired()) processes.daemon.Terminate(SIGTERM);
+    // The margin is for a daemon that was still starting when its trainer ended.
+    if (respawned_ == 0 && events_.NamedSince(JobEvent::Kind::kAbsent, rank,
+                                              processes.trainer_ended + 2 * kLingerTime)) {
       Fail({rank, "its trainer ended without joining the job", EXIT_FAILURE});
     }
   }
   if (Continues()) {
-    Mend();
+    ManageReplacements();
   } else if (const std::optional<int> culprit = events_.culprit();
              culprit && RunningTrainers() == std::vector{*culprit} &&
              ranks_[*culprit].trainer.frozen) {
     // Survivors may handle their error and exit 0, and a frozen trainer never exits.
     Fail(*FaultOf(ranks_[*culprit], *culprit));
-    if (!ranks_[*culprit].trainer.dismissed) stop_trainers_.SetIn(absl::ZeroDuration());
+    if (!ranks_[*culprit].trainer.terminated) stop_trainers_.SetIn(absl::ZeroDuration());
   }
-  if (stop_trainers_.Rings()) StopTrainers(SIGTERM);
-  if (kill_trainers_.Rings()) StopTrainers(SIGKILL);
+  if (stop_trainers_.Expired()) StopTrainers(SIGTERM);
+  if (kill_trainers_.Expired()) StopTrainers(SIGKILL);
 }
 
-void Supervisor::Mend() {
+void Supervisor::ManageReplacements() {
   for (auto& [rank, processes] : ranks_) {
     for (const Child* child : {&processes.trainer, &processes.daemon}) {
-      if (child->frozen && events_.BlamedSince(rank, child->frozen_at)) child->Signal(SIGKILL);
+      if (child->frozen && events_.NamedSince(JobEvent::Kind::kBlamed, rank, child->frozen_at))
+        child->Signal(SIGKILL);
     }
-    if (processes.dismiss_trainer.Rings()) processes.trainer.Dismiss(SIGKILL);
+    if (processes.terminate_trainer.Expired()) processes.trainer.Terminate(SIGKILL);
     // The old daemon holds the port until it has voted itself out.
-    if (processes.vacant && !processes.daemon.running && MayReplace()) Replace(rank);
+    if (processes.awaits_replacement && !processes.daemon.running && MayReplace()) Replace(rank);
   }
   // A replacement that has no job left to join would wait for `join-timeout`.
-  if (!GoesOn()) dismiss_replacements_.SetIn(kLingerTime);
-  if (dismiss_replacements_.Rings() && !GoesOn()) {
-    for (auto& [rank, processes] : ranks_) processes.trainer.Dismiss(SIGKILL);
+  if (!JobIsRunning()) terminate_replacements_.SetIn(kLingerTime);
+  if (terminate_replacements_.Expired() && !JobIsRunning()) {
+    for (auto& [rank, processes] : ranks_) processes.trainer.Terminate(SIGKILL);
   }
 }
 
 void Supervisor::Replace(int rank) {
   const std::optional<Failure> fault = FaultOf(ranks_[rank], rank);
-  relay_.Say(absl::StrCat("replacing rank ", rank, " (", ++respawned_, " of ",
-                          job_.options().respawns, ")", fault ? ": " + fault->what : ""));
-  const int admissions = events_.StandingOf(rank).admissions;
+  relay_.Print(absl::StrCat("replacing rank ", rank, " (", ++respawned_, " of ",
+                            job_.options().respawns, ")", fault ? ": " + fault->what : ""));
+  const int admissions = events_.MembershipOf(rank).admissions;
   if (const absl::Status started = StartRank(rank); !started.ok()) {
-    relay_.Say(started.message());
-    ranks_[rank].trainer.dismissed = true;
-    ranks_[rank].daemon.Dismiss(SIGKILL);
+    relay_.Print(started.message());
+    ranks_[rank].trainer.terminated = true;
+    ranks_[rank].daemon.Terminate(SIGKILL);
   }
   ranks_[rank].admissions_before = admissions;
 }
@@ -373,11 +374,11 @@ void Supervisor::Replace(int rank) {
 // Whether the rank's latest trainer has been in the job.
 bool Supervisor::IsMember(int rank) const {
   const std::optional<int> before = ranks_.at(rank).admissions_before;
-  return !before || events_.StandingOf(rank).admissions > *before;
+  return !before || events_.MembershipOf(rank).admissions > *before;
 }
 
 // Of the ranks on other nodes, all that is known is that they end about when those here do.
-bool Supervisor::GoesOn() const {
+bool Supervisor::JobIsRunning() const {
   bool elsewhere = job_.options().nodes > 1;
   for (const auto& [rank, processes] : ranks_) {
     if (processes.trainer.running && IsMember(rank)) return true;
@@ -387,37 +388,39 @@ bool Supervisor::GoesOn() const {
 }
 
 bool Supervisor::MayReplace() const {
-  return respawned_ < job_.options().respawns && !asked_to_stop_ && !first_seen_ && GoesOn();
+  return respawned_ < job_.options().respawns && !asked_to_stop_ && !first_failure_ &&
+         JobIsRunning();
 }
 
 void Supervisor::Fail(const Failure& failure) {
-  if (first_seen_) return;
-  first_seen_ = failure;
+  if (first_failure_) return;
+  first_failure_ = failure;
   if (stop_signal_ == 0) stop_trainers_.SetIn(kReportTime);
 }
 
 void Supervisor::StopTrainers(int signal) {
   const std::vector<int> running = RunningTrainers();
   if (running.empty()) return;
-  relay_.Say(absl::StrCat("sending ", SignalName(signal), " to rank", running.size() > 1 ? "s" : "",
-                          " ", absl::StrJoin(running, ", ")));
+  relay_.Print(absl::StrCat("sending ", SignalName(signal), " to rank",
+                            running.size() > 1 ? "s" : "", " ", absl::StrJoin(running, ", ")));
   for (const int rank : running) {
     // A trainer may answer the user's request with an error of its own, and that counts.
     Child& trainer = ranks_[rank].trainer;
-    stop_signal_ != 0 && !trainer.frozen ? trainer.Signal(signal) : trainer.Dismiss(signal);
+    stop_signal_ != 0 && !trainer.frozen ? trainer.Signal(signal) : trainer.Terminate(signal);
   }
   if (signal != SIGKILL) kill_trainers_.SetIn(kStopTime);
 }
 
-// Daemons have no one left to serve. Other processes, such as a `tee`, may have work to finish.
-void Supervisor::EndLeftovers() {
-  // Those with peers on other nodes may still have last words for them.
+// All trainers have ended, so the daemons can go. Other processes, such as a `tee`, may have work
+// to finish.
+void Supervisor::EndRemainingProcesses() {
+  // Daemons may still have notices to send to peers on other nodes.
   const auto ended = [](const Ranks::value_type& rank) { return !rank.second.daemon.running; };
   if (job_.options().nodes > 1) {
     StepUntil(kReportTime, [&] { return std::ranges::all_of(ranks_, ended); });
   }
   for (const auto& [rank, processes] : ranks_) processes.daemon.Signal(SIGSTOP);
-  for (auto& [rank, processes] : ranks_) processes.daemon.Dismiss(SIGKILL);
+  for (auto& [rank, processes] : ranks_) processes.daemon.Terminate(SIGKILL);
   const auto none_left = [] {
     siginfo_t ignored;
     return waitid(P_ALL, 0, &ignored, WEXITED | WNOHANG | WNOWAIT) != 0;
@@ -435,23 +438,24 @@ std::vector<int> Supervisor::RunningTrainers() const {
   return running;
 }
 
-int Supervisor::Conclude(const Ranks& ranks) {
+int Supervisor::ReportResult(const Ranks& ranks) {
   const auto succeeded = [this](const Ranks::value_type& rank) {
     const Child& trainer = rank.second.trainer;
-    return (trainer.wait_status == 0 && !trainer.dismissed) || events_.StandingOf(rank.first).out;
+    return (trainer.wait_status == 0 && !trainer.terminated) ||
+           events_.MembershipOf(rank.first).removed;
   };
   if (std::ranges::all_of(ranks, succeeded)) {
     for (const Failure& loss : losses_) {
-      relay_.Say(absl::StrCat("finished, though rank ", loss.rank, " was lost: ", loss.what));
+      relay_.Print(absl::StrCat("finished, though rank ", loss.rank, " was lost: ", loss.what));
     }
     return 0;
   }
   if (stop_signal_ != 0) {
-    relay_.Say("stopped by " + SignalName(stop_signal_));
+    relay_.Print("stopped by " + SignalName(stop_signal_));
     return 128 + stop_signal_;
   }
-  if (Continues() && !first_seen_) {
-    // Each rank's last loss is the one that the job did not get over.
+  if (Continues() && !first_failure_) {
+    // Of each rank's losses, only the last can be one that the job did not survive.
     std::map<int, size_t> last;
     for (size_t i = 0; i < losses_.size(); ++i) {
       if (!succeeded(*ranks.find(losses_[i].rank))) last[losses_[i].rank] = i;
@@ -459,24 +463,24 @@ int Supervisor::Conclude(const Ranks& ranks) {
     if (last.empty()) return EXIT_FAILURE;
     const auto first =
         std::ranges::min_element(last, {}, [](const auto& loss) { return loss.second; });
-    return Blame(losses_[first->second]);
+    return ReportFailure(losses_[first->second]);
   }
-  // Only a failure or a signal has a trainer dismissed, so there was a failure.
-  Failure failure = *first_seen_;
+  // Only a failure or a signal gets a trainer terminated, so there was a failure.
+  Failure failure = *first_failure_;
   const int rank = events_.culprit().value_or(failure.rank);
   if (!ranks.contains(rank)) {
     failure.what = "it ran on another node";
   } else if (const std::optional<Failure> fault = FaultOf(ranks.at(rank), rank)) {
     failure = *fault;
   } else if (rank != failure.rank) {
-    failure.what = ranks.at(rank).trainer.dismissed ? "the others gave up waiting for it"
-                                                    : "its trainer ended while others needed it";
+    failure.what = ranks.at(rank).trainer.terminated ? "the others gave up waiting for it"
+                                                     : "its trainer ended while others needed it";
   }
-  return Blame({rank, failure.what, failure.exit_code});
+  return ReportFailure({rank, failure.what, failure.exit_code});
 }
 
-int Supervisor::Blame(const Failure& failure) {
-  relay_.Say(absl::StrCat("rank ", failure.rank, " failed first: ", failure.what));
+int Supervisor::ReportFailure(const Failure& failure) {
+  relay_.Print(absl::StrCat("rank ", failure.rank, " failed first: ", failure.what));
   return failure.exit_code;
 }
 

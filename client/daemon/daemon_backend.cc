@@ -1,8 +1,5 @@
 #include "client/daemon/daemon_backend.h"
 
-#include <utility>
-#include <vector>
-
 #include "client/daemon/daemon_connection.h"
 #include "collectives/base/errors.h"
 
@@ -57,11 +54,9 @@ class DaemonBackend final : public Backend {
 absl::StatusOr<std::unique_ptr<Backend>> ConnectDaemon(
     const std::string& path, const std::map<std::string, std::string>& settings,
     absl::Duration timeout) {
-  const auto connection = DaemonConnection::Connect(path, settings, timeout);
-  if (!connection.ok()) return connection.status();
-  const absl::StatusOr<Outcome> joined = (*connection)->WaitForJoin();
-  if (!joined.ok()) return joined.status();
-  return std::make_unique<DaemonBackend>(*connection, kWorld, joined->members);
+  RINGMEND_ASSIGN(const auto connection, DaemonConnection::Connect(path, settings, timeout));
+  RINGMEND_ASSIGN(const Outcome joined, connection->WaitForJoin());
+  return std::make_unique<DaemonBackend>(connection, kWorld, joined.members);
 }
 
 }  // namespace ringmend

@@ -1,7 +1,5 @@
 #include "client/daemon/daemon_connection.h"
 
-#include <utility>
-
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
@@ -20,10 +18,9 @@ absl::StatusOr<local::Reply> Handshake(MessageSocket& socket, const local::Reque
                                        Waiter& waiter) {
   if (!socket.TrustedPeer()) return absl::PermissionDeniedError("it belongs to another user");
   RINGMEND_TRY(socket.Send(hello.SerializeAsString(), waiter));
-  const absl::StatusOr<absl::string_view> message = socket.Receive(waiter);
-  if (!message.ok()) return message.status();
+  RINGMEND_ASSIGN(const absl::string_view message, socket.Receive(waiter));
   local::Reply reply;
-  if (!reply.ParseFromArray(message->data(), static_cast<int>(message->size())) ||
+  if (!reply.ParseFromArray(message.data(), static_cast<int>(message.size())) ||
       !(reply.has_welcome() || reply.done().code() != 0)) {
     return absl::UnavailableError("it is not a Ringmend daemon");
   }
@@ -71,17 +68,18 @@ DaemonConnection::DaemonConnection(std::string path, std::unique_ptr<MessageSock
       thread_([this] { RunHeartbeats(); }) {}
 
 void DaemonConnection::RunHeartbeats() {
-  const MessageSocket::Pulse pulse{absl::Nanoseconds(welcome_.beat_nanos()),
-                                   absl::Nanoseconds(welcome_.silence_nanos())};
-  const absl::Status seen = socket_->Converse(pulse, waiter_, [this](absl::string_view message) {
-    local::Reply reply;
-    if (!reply.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
-      return absl::UnavailableError("it sent a malformed reply");
-    }
-    absl::MutexLock lock(&mutex_);
-    if (!joined_) joined_ = OutcomeOf(reply.done());
-    return absl::OkStatus();
-  });
+  const MessageSocket::Heartbeat pulse{absl::Nanoseconds(welcome_.beat_nanos()),
+                                       absl::Nanoseconds(welcome_.silence_nanos())};
+  const absl::Status seen =
+      socket_->RunHeartbeats(pulse, waiter_, [this](absl::string_view message) {
+        local::Reply reply;
+        if (!reply.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
+          return absl::UnavailableError("it sent a malformed reply");
+        }
+        absl::MutexLock lock(&mutex_);
+        if (!joined_) joined_ = OutcomeOf(reply.done());
+        return absl::OkStatus();
+      });
   OnDaemonLost(seen).IgnoreError();
 }
 
@@ -102,9 +100,8 @@ absl::StatusOr<Session*> DaemonConnection::AcquireSession() {
   absl::MutexLock lock(&mutex_);
   RINGMEND_TRY(failure_);
   if (idle_.empty()) {
-    absl::StatusOr<std::unique_ptr<Session>> session = Session::Open(path_, welcome_.key());
-    if (!session.ok()) return session.status();
-    return sessions_.emplace_back(*std::move(session)).get();
+    RINGMEND_ASSIGN(std::unique_ptr<Session> session, Session::Open(path_, welcome_.key()));
+    return sessions_.emplace_back(std::move(session)).get();
   }
   Session* session = idle_.back();
   idle_.pop_back();

@@ -1,7 +1,6 @@
 // A trainer's connection to its daemon: a heartbeat thread, and a pool of sessions for requests.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>

@@ -1,7 +1,5 @@
 #include "client/daemon/gpu_export.h"
 
-#include <utility>
-
 #include "collectives/base/errors.h"
 
 namespace ringmend {
@@ -23,9 +21,10 @@ absl::Status GpuExport::StageInputs(const Call& call, int rank, v1::local::Run& 
 
 absl::Status GpuExport::Export() {
   Gpu& gpu = staging_.gpu();
-  RINGMEND_TRY(Take(gpu.ExportMemory(staging_.memory()), *exported_.mutable_memory()));
-  if (!exported_memory_)
-    RINGMEND_TRY(Take(gpu.ExportEvent(staging_.copied()), *exported_.mutable_copied()));
+  RINGMEND_ASSIGN(*exported_.mutable_memory(), gpu.ExportMemory(staging_.memory()));
+  if (!exported_memory_) {
+    RINGMEND_ASSIGN(*exported_.mutable_copied(), gpu.ExportEvent(staging_.copied()));
+  }
   exported_.set_uuid(gpu.uuid());
   exported_.set_size(staging_.size());
   previous_memory_ = std::exchange(exported_memory_, staging_.memory());

@@ -1,7 +1,6 @@
 #include "client/daemon/session.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
@@ -17,7 +16,6 @@ namespace local = v1::local;
 // The staging region has kStagingBytes for paging, followed by this many bytes. A call whose
 // unshared tensors fit in the second part is copied there whole, and takes one round trip.
 constexpr size_t kSingleCopyBytes = size_t{2} << 20;
-constexpr size_t kCacheLine = 64;
 constexpr size_t kChunkBytes = size_t{64} << 10;
 
 size_t Padded(size_t size) { return (size + kCacheLine - 1) / kCacheLine * kCacheLine; }
@@ -72,17 +70,17 @@ Session::Session(Fd path, std::shared_ptr<Region> staging)
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& path, uint64_t key) {
   // A kLend region is zeroed when it is freed, but a peer of the daemon may still be reading it.
-  auto staging = Region::Create(kStagingBytes + kSingleCopyBytes, Region::Use::kLink);
-  if (!staging.ok()) return staging.status();
+  RINGMEND_ASSIGN(auto staging,
+                  Region::Create(kStagingBytes + kSingleCopyBytes, Region::Use::kLink));
   absl::StatusOr<Fd> connection = ConnectUnix(path);
   if (!connection.ok()) return absl::UnavailableError(connection.status().message());
-  std::unique_ptr<Session> session(new Session(*std::move(connection), *staging));
+  std::unique_ptr<Session> session(new Session(*std::move(connection), staging));
   if (!session->socket_.TrustedPeer()) return absl::UnavailableError("another user has its socket");
   local::Request request;
   request.mutable_attach()->set_key(key);
-  request.mutable_attach()->set_region((*staging)->id());
-  RINGMEND_TRY(session->Send(request, (*staging)->fd()));
-  (*staging)->CloseFile();
+  request.mutable_attach()->set_region(staging->id());
+  RINGMEND_TRY(session->Send(request, staging->fd()));
+  staging->CloseFile();
   return session;
 }
 
@@ -92,11 +90,9 @@ absl::Status Session::Send(const local::Request& request, int file) {
 }
 
 absl::Status Session::Receive() {
-  const absl::StatusOr<absl::string_view> message = socket_.Receive(waiter_);
-  if (!message.ok()) return message.status();
-  return reply_.ParseFromArray(message->data(), static_cast<int>(message->size()))
-             ? absl::OkStatus()
-             : Malformed();
+  RINGMEND_ASSIGN(const absl::string_view message, socket_.Receive(waiter_));
+  return reply_.ParseFromArray(message.data(), static_cast<int>(message.size())) ? absl::OkStatus()
+                                                                                 : Malformed();
 }
 
 absl::Status Session::RoundTrip(const local::Request& request) {

@@ -2,9 +2,9 @@
 
 #include <atomic>
 #include <mutex>
-#include <utility>
 
 #include "client/fork_guard.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
 #include "server/worker.h"
 
@@ -46,10 +46,8 @@ class EmbeddedBackend final : public Backend {
   absl::StatusOr<Outcome> Run(const Call& call) override { return group_->Run(call, nullptr); }
 
   absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
-    absl::StatusOr<std::shared_ptr<ProcessGroup>> process_group =
-        owner_->worker->Subgroup(id_, std::move(ranks));
-    if (!process_group.ok()) return process_group.status();
-    return std::make_unique<EmbeddedBackend>(owner_, *std::move(process_group));
+    RINGMEND_ASSIGN(auto process_group, owner_->worker->Subgroup(id_, std::move(ranks)));
+    return std::make_unique<EmbeddedBackend>(owner_, std::move(process_group));
   }
 
   void Close() override {
@@ -76,9 +74,7 @@ absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
     return ForkGuard::ForkedChildError();
   WorkerOwner::running_pid = getpid();
   auto owner = std::make_shared<WorkerOwner>();
-  absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(std::move(settings));
-  if (!worker.ok()) return worker.status();
-  owner->worker = *std::move(worker);
+  RINGMEND_ASSIGN(owner->worker, Worker::Start(std::move(settings)));
   if (absl::Status joined = owner->worker->Join(); !joined.ok()) {
     if (IsInterrupted(joined)) owner->worker->Abort(std::string(joined.message()));
     return joined;

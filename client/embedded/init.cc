@@ -8,6 +8,7 @@
 #include "client/daemon/daemon_backend.h"
 #include "client/embedded/embedded.h"
 #include "client/group_impl.h"
+#include "collectives/base/errors.h"
 #include "ringmend/ringmend.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/settings.h"
@@ -34,9 +35,8 @@ absl::StatusOr<Settings> ParseClientSettings(SettingTexts texts) {
 absl::StatusOr<Group> Init(const Options& options) {
   const char* daemon = std::getenv("RINGMEND_WORKER");
   if (daemon != nullptr && *daemon != '\0') return Connect(daemon, options);
-  absl::StatusOr<Settings> settings = ResolveSettings(options);
-  if (!settings.ok()) return settings.status();
-  return Group::Impl::CreateWorld(StartEmbedded(*std::move(settings)));
+  RINGMEND_ASSIGN(Settings settings, ResolveSettings(options));
+  return Group::Impl::CreateWorld(StartEmbedded(std::move(settings)));
 }
 
 absl::StatusOr<Group> Connect(std::string_view address, const Options& options) {
@@ -46,10 +46,9 @@ absl::StatusOr<Group> Connect(std::string_view address, const Options& options) 
                      "\" must be unix:PATH or unix:@NAME, as given to its --socket"));
   }
   const SettingTexts texts = WithEnvironment(options);
-  const absl::StatusOr<Settings> own = ParseClientSettings(texts);
-  if (!own.ok()) return own.status();
+  RINGMEND_ASSIGN(const Settings own, ParseClientSettings(texts));
   return Group::Impl::CreateWorld(
-      ConnectDaemon(std::string(address.substr(kScheme.size())), texts, own->join_timeout));
+      ConnectDaemon(std::string(address.substr(kScheme.size())), texts, own.join_timeout));
 }
 
 }  // namespace ringmend

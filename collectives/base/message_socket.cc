@@ -2,17 +2,16 @@
 
 #include <sys/socket.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
+#include "collectives/base/silence_timer.h"
 #include "collectives/base/socket.h"
 
 namespace ringmend {
@@ -39,17 +38,25 @@ std::optional<pid_t> MessageSocket::TrustedPeer() const {
 void MessageSocket::HangUp() { shutdown(socket_.get(), SHUT_RDWR); }
 
 absl::Status MessageSocket::Send(absl::string_view message, Waiter& waiter, int attached) {
-  const std::lock_guard lock(sending_);
+  return Write(message, &waiter, attached);
+}
+
+void MessageSocket::TrySend(absl::string_view message) {
+  Write(message, nullptr, -1).IgnoreError();
+}
+
+absl::Status MessageSocket::Write(absl::string_view message, Waiter* waiter, int attached) {
+  const MutexLock lock(send_mutex_);
   const auto length = static_cast<Length>(message.size());
   outgoing_.assign(reinterpret_cast<const char*>(&length), sizeof length);
   outgoing_.append(message.data(), message.size());
   for (Bytes rest = std::as_bytes(std::span(outgoing_)); !rest.empty();) {
     const std::optional<size_t> sent =
         SendSome(socket_.get(), rest, rest.size() == outgoing_.size() ? attached : -1);
-    if (!sent) return Ended();
+    if (!sent || (*sent == 0 && waiter == nullptr)) return Ended();
     rest = rest.subspan(*sent);
     pollfd fd{.fd = socket_.get(), .events = POLLOUT};
-    if (*sent == 0) RINGMEND_TRY(waiter.Sleep({&fd, 1}));
+    if (*sent == 0) RINGMEND_TRY(waiter->Sleep({&fd, 1}));
   }
   return absl::OkStatus();
 }
@@ -78,12 +85,11 @@ absl::StatusOr<std::optional<absl::string_view>> MessageSocket::Poll() {
 }
 
 absl::StatusOr<absl::string_view> MessageSocket::Receive(Waiter& waiter) {
-  // An answer is seldom there already, so it is cheaper to sleep first.
+  // A reply has seldom arrived yet, so sleeping before the first read saves a system call.
   for (bool look = begin_ < end_;; look = true) {
     if (look) {
-      const absl::StatusOr<std::optional<absl::string_view>> message = Poll();
-      if (!message.ok()) return message.status();
-      if (const std::optional<absl::string_view>& whole = *message) return *whole;
+      RINGMEND_ASSIGN(const std::optional<absl::string_view> message, Poll());
+      if (message) return *message;
     }
     pollfd fd{.fd = socket_.get(), .events = POLLIN};
     RINGMEND_TRY(waiter.Sleep({&fd, 1}));
@@ -97,38 +103,40 @@ Fd MessageSocket::TakeFile() {
   return file;
 }
 
-absl::Status MessageSocket::Converse(Pulse pulse, Waiter& waiter,
-                                     absl::FunctionRef<absl::Status(absl::string_view)> hear) {
-  // A forked child keeps the socket open, and so would hide its parent's death.
+absl::Status MessageSocket::RunHeartbeats(
+    Heartbeat heartbeat, Waiter& waiter,
+    absl::FunctionRef<absl::Status(absl::string_view)> on_message) {
+  // Watch the process too: a forked child keeps the socket open, and would hide its parent's death.
   const Fd process(static_cast<int>(syscall(SYS_pidfd_open, TrustedPeer().value_or(0), 0)));
   std::array<pollfd, 2> fds = {{{socket_.get(), POLLIN}, {process.get(), POLLIN}}};
-  absl::Duration silent;
-  for (absl::Duration next_beat, now = Uptime();;) {
-    const absl::StatusOr<std::optional<absl::string_view>> message = Poll();
-    if (!message.ok()) return message.status();
-    if (const std::optional<absl::string_view>& whole = *message) {
-      silent = {};
-      if (!whole->empty()) RINGMEND_TRY(hear(*whole));
+  SilenceTimer silence;
+  for (absl::Duration next_send, now = Uptime();;) {
+    RINGMEND_ASSIGN(const std::optional<absl::string_view> message, Poll());
+    if (message) {
+      silence.Reset();
+      if (!message->empty()) RINGMEND_TRY(on_message(*message));
       continue;
     }
     if (fds[1].revents != 0) return absl::UnavailableError("its process ended");
-    if (silent >= pulse.silence) {
+    if (silence.elapsed() >= heartbeat.timeout) {
       return absl::UnavailableError(
-          absl::StrCat("it was silent for ", absl::FormatDuration(pulse.silence)));
+          absl::StrCat("it was silent for ", absl::FormatDuration(heartbeat.timeout)));
     }
-    // Only while there is room, which a frozen reader does not make.
-    if (pollfd room{socket_.get(), POLLOUT}; now >= next_beat) {
-      if (poll(&room, 1, 0) == 1) Send({}, waiter).IgnoreError();
-      next_beat = now + pulse.beat;
+    // Skip the heartbeat while the socket is full, so that a frozen peer cannot block this loop.
+    if (pollfd writable{socket_.get(), POLLOUT}; now >= next_send) {
+      if (poll(&writable, 1, 0) == 1) TrySend({});
+      next_send = now + heartbeat.interval;
     }
-    // Both ends may have stood still. So little of an oversleep counts, and no one sleep brings
-    // the verdict.
-    const absl::Duration brink = pulse.silence - std::min(kInterruptInterval, pulse.beat);
-    const absl::Duration limit = silent < brink ? brink : pulse.silence;
-    const absl::Duration nap = std::min(next_beat - now, limit - silent);
-    RINGMEND_TRY(waiter.Sleep(fds, nap));
-    const absl::Duration before = std::exchange(now, Uptime());
-    silent = std::min(silent + std::min(now - before, nap + kInterruptInterval), limit);
+    // Both processes may have been paused together. So stop just short of the timeout, and poll
+    // once more before reaching it, which gives the peer time to send.
+    const absl::Duration almost =
+        heartbeat.timeout - std::min(kInterruptInterval, heartbeat.interval);
+    const absl::Duration left =
+        (silence.elapsed() < almost ? almost : heartbeat.timeout) - silence.elapsed();
+    const absl::Duration sleep = std::min(next_send - now, left);
+    RINGMEND_TRY(waiter.Sleep(fds, sleep));
+    now = Uptime();
+    silence.Advance(now, std::min(sleep + kInterruptInterval, left));
   }
 }
 

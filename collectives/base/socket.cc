@@ -5,7 +5,9 @@
 #include <cstring>
 
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
 
 namespace ringmend {
 namespace {
@@ -61,6 +63,32 @@ std::optional<size_t> ReceiveSome(int socket, MutableBytes bytes, std::deque<Fd>
   return size;
 }
 
+absl::StatusOr<AddressList> GetAddressList(const std::string& host, int port) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  if (error == 0) return AddressList(found, freeaddrinfo);
+  return absl::NotFoundError(absl::StrCat("cannot resolve ", host, ": ", gai_strerror(error)));
+}
+
+std::string NumericHost(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address, sizeof(sockaddr_in6), text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+std::string NumericHost(int socket, int (*end)(int, sockaddr*, socklen_t*)) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  return end(socket, address, &size) == 0 ? NumericHost(address) : "";
+}
+
+bool IsLoopback(absl::string_view numeric_host) {
+  return numeric_host == "::1" || absl::StartsWith(numeric_host, "127.") ||
+         absl::StartsWith(numeric_host, "::ffff:127.");
+}
+
 absl::StatusOr<UnixAddress> UnixAddress::Parse(absl::string_view name) {
   UnixAddress result;
   constexpr size_t kLongest = sizeof result.address.sun_path - 1;
@@ -75,10 +103,9 @@ absl::StatusOr<UnixAddress> UnixAddress::Parse(absl::string_view name) {
 }
 
 absl::StatusOr<Fd> ListenUnix(absl::string_view name) {
-  const absl::StatusOr<UnixAddress> address = UnixAddress::Parse(name);
-  if (!address.ok()) return address.status();
+  RINGMEND_ASSIGN(const UnixAddress address, UnixAddress::Parse(name));
   Fd socket = NewUnixSocket();
-  if (!socket || bind(socket.get(), address->get(), address->size) != 0 ||
+  if (!socket || bind(socket.get(), address.get(), address.size) != 0 ||
       listen(socket.get(), SOMAXCONN) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot listen on unix:", name));
   }
@@ -86,10 +113,9 @@ absl::StatusOr<Fd> ListenUnix(absl::string_view name) {
 }
 
 absl::StatusOr<Fd> ConnectUnix(absl::string_view name) {
-  const absl::StatusOr<UnixAddress> address = UnixAddress::Parse(name);
-  if (!address.ok()) return address.status();
+  RINGMEND_ASSIGN(const UnixAddress address, UnixAddress::Parse(name));
   Fd socket = NewUnixSocket();
-  if (!socket || connect(socket.get(), address->get(), address->size) != 0) {
+  if (!socket || connect(socket.get(), address.get(), address.size) != 0) {
     return absl::ErrnoToStatus(errno, absl::StrCat("cannot connect to unix:", name));
   }
   return socket;

@@ -1,11 +1,13 @@
 // Socket calls that never wait, raise no SIGPIPE, and pass file descriptors where they can.
 #pragma once
 
+#include <netdb.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
 #include <cstddef>
 #include <deque>
+#include <memory>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -20,6 +22,15 @@ namespace ringmend {
 std::optional<size_t> SendSome(int socket, Bytes bytes, int attached = -1);
 std::optional<size_t> ReceiveSome(int socket, MutableBytes bytes,
                                   std::deque<Fd>* attached = nullptr);
+
+// The TCP addresses of a name or a numeric host, or NOT_FOUND. It blocks while the resolver does.
+using AddressList = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
+absl::StatusOr<AddressList> GetAddressList(const std::string& host, int port);
+
+// These two return an empty string on failure. `end` is getsockname or getpeername.
+std::string NumericHost(const sockaddr* address);
+std::string NumericHost(int socket, int (*end)(int, sockaddr*, socklen_t*));
+bool IsLoopback(absl::string_view numeric_host);
 
 struct UnixAddress {
   // From a path, or from "@NAME" for the abstract namespace, which leaves no file behind.

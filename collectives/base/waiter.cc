@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
-#include <utility>
 
 #include "collectives/base/interrupt.h"
 
@@ -13,16 +12,16 @@ namespace ringmend {
 
 Waiter::Waiter(WaitCheck check)
     : check_(std::move(check)),
-      bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      eventfd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       longest_sleep_(kInterruptInterval) {
-  if (!bell_) Abort(absl::ErrnoToStatus(errno, "cannot make an eventfd"));
+  if (!eventfd_) Abort(absl::ErrnoToStatus(errno, "cannot make an eventfd"));
 }
 
 Waiter::Waiter(Background /*tag*/) : Waiter() { longest_sleep_ = absl::Seconds(1); }
 
 void Waiter::Abort(absl::Status cause) {
   {
-    absl::MutexLock lock(&mutex_);
+    const MutexLock lock(mutex_);
     cause_.Update(std::move(cause));
     aborted_.store(true, std::memory_order_release);
   }
@@ -30,11 +29,11 @@ void Waiter::Abort(absl::Status cause) {
 }
 
 absl::Status Waiter::status() const {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   return cause_;
 }
 
-void Waiter::Wake() { eventfd_write(bell_.get(), 1); }
+void Waiter::Wake() { eventfd_write(eventfd_.get(), 1); }
 
 absl::Status Waiter::Sleep(std::span<pollfd> fds, absl::Duration longest) {
   if (aborted()) return status();
@@ -42,16 +41,16 @@ absl::Status Waiter::Sleep(std::span<pollfd> fds, absl::Duration longest) {
   if (!since_) since_ = now;
   if (InterruptRequested()) return Interrupted();
   if (check_) {
-    if (absl::Status verdict = check_(now - *since_); !verdict.ok()) return verdict;
+    if (absl::Status checked = check_(now - *since_); !checked.ok()) return checked;
   }
 
   polled_.assign(fds.begin(), fds.end());
-  polled_.push_back({.fd = bell_.get(), .events = POLLIN});
+  polled_.push_back({.fd = eventfd_.get(), .events = POLLIN});
   const timespec limit =
       absl::ToTimespec(std::clamp(longest, absl::ZeroDuration(), longest_sleep_));
   ppoll(polled_.data(), polled_.size(), &limit, nullptr);
   std::copy(polled_.begin(), polled_.end() - 1, fds.begin());
-  if (eventfd_t rings = 0; polled_.back().revents != 0) eventfd_read(bell_.get(), &rings);
+  if (eventfd_t wakes = 0; polled_.back().revents != 0) eventfd_read(eventfd_.get(), &wakes);
   return aborted() ? status() : absl::OkStatus();
 }
 

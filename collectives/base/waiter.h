@@ -1,4 +1,5 @@
-// The one place where a call sleeps, and so where it is aborted, interrupted and timed.
+// Every blocking wait of a call sleeps in a Waiter. So this is where a call notices an abort,
+// Ctrl-C and its timeout.
 #pragma once
 
 #include <poll.h>
@@ -10,26 +11,26 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "collectives/base/fd.h"
+#include "collectives/base/mutex.h"
 
 namespace ringmend {
 
-// Abort, Wake, aborted and status are for any thread, and the rest for the one that waits.
+// Any thread may call Abort, Wake, aborted and status. The rest are for the one thread that waits.
 class Waiter {
  public:
-  // Is asked before each sleep, with the time since the first sleep after Restart. An error ends
-  // the wait.
+  // Runs before each sleep, and is given the time since the first sleep after Restart. If it
+  // returns an error, Sleep returns that error.
   using WaitCheck = std::function<absl::Status(absl::Duration waited)>;
 
-  // For a thread that has no Ctrl-C to look for, and is woken by all that it waits for.
+  // Selects longer sleeps, for a background thread that need not poll for Ctrl-C.
   struct Background {};
 
   explicit Waiter(WaitCheck check = nullptr);
   explicit Waiter(Background /*tag*/);
 
-  // Fails this and every later wait. The first cause sticks.
+  // Fails the current sleep and every later one. Only the first cause is kept.
   void Abort(absl::Status cause);
   bool aborted() const { return aborted_.load(std::memory_order_acquire); }
   absl::Status status() const;
@@ -37,26 +38,27 @@ class Waiter {
   // Ends the current sleep, or else the next one.
   void Wake();
 
+  // Sets the time that the WaitCheck is given back to zero.
   void Restart() { since_.reset(); }
 
-  // Sleeps until one of `fds` fires, until a nudge, or for `longest`, and never for more than a
-  // tenth of a second (a second if drowsy). The caller then looks again at what it waits for. An
-  // error is the abort's cause, the overseer's, or Interrupted().
+  // Sleeps until one of `fds` is ready, until Wake, or for `longest`, and never for more than a
+  // tenth of a second (a second in the background). The caller must then test its condition again.
+  // An error is the abort's cause, the WaitCheck's error, or Interrupted().
   absl::Status Sleep(std::span<pollfd> fds = {}, absl::Duration longest = absl::InfiniteDuration());
 
  private:
   const WaitCheck check_;
-  const Fd bell_;
+  const Fd eventfd_;
   absl::Duration longest_sleep_;
   std::optional<absl::Duration> since_;
   std::vector<pollfd> polled_;
 
-  mutable absl::Mutex mutex_;
+  mutable Mutex mutex_;
   absl::Status cause_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> aborted_ = false;
 };
 
-// Time since some fixed moment. Unlike absl::Now, it does not jump when the date is set.
+// Monotonic time. Unlike absl::Now, it does not jump when the date is set.
 absl::Duration Uptime();
 
 }  // namespace ringmend

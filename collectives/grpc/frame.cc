@@ -10,7 +10,6 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kMostIdleBlocks = 8;
-constexpr size_t kCacheLine = 64;
 
 }  // namespace
 

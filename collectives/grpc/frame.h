@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "collectives/link.h"
+#include "collectives/base/bytes.h"
 
 namespace ringmend {
 

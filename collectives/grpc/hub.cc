@@ -116,7 +116,7 @@ std::unique_ptr<Link> GrpcHub::Dial(const std::shared_ptr<grpc::Channel>& channe
   return Open(std::make_unique<ClientCall>(channel, hello, signer_, poller_.queue()), peer);
 }
 
-void GrpcHub::Abandon(int64_t peer) {
+void GrpcHub::CancelLinksTo(int64_t peer) {
   CancelIf([peer](const Entry& entry) { return entry.peer == peer; });
 }
 

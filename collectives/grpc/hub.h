@@ -41,7 +41,7 @@ class GrpcHub {
                              const LinkHello& hello);
 
   // Breaks the links with `peer`, so that nothing waits for it.
-  void Abandon(int64_t peer);
+  void CancelLinksTo(int64_t peer);
   // Waits until destroyed links have delivered their remaining bytes, for at most `limit` or until
   // Ctrl-C. Then breaks all links and accepts no new ones.
   void Close(absl::Duration limit);

@@ -3,7 +3,6 @@
 #include <sys/eventfd.h>
 
 #include <algorithm>
-#include <utility>
 
 namespace ringmend {
 namespace {

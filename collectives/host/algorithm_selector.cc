@@ -7,14 +7,12 @@
 #include "collectives/base/socket.h"
 #include "collectives/host/pair_all_reduce.h"
 #include "collectives/kernels.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 namespace {
 
 // In a larger group, a link to every member costs more than the ring steps that it saves.
 constexpr size_t kMaxDirectMembers = 8;
-constexpr size_t kCacheLine = 64;
 constexpr size_t kSmallestLentPart = size_t{256} << 10;
 
 bool SuitsDirect(const Placement& placement, size_t members) {

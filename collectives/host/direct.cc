@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "collectives/kernels.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 namespace {

@@ -2,10 +2,7 @@
 
 #include <algorithm>
 
-#include "collectives/base/errors.h"
 #include "collectives/kernels.h"
-#include "collectives/signature.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 namespace {

@@ -2,12 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
-#include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
-#include "collectives/signature.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 namespace {

@@ -23,18 +23,28 @@ class LinkCache {
       : members_(std::move(members)), open_(std::move(open)), links_(members_.size()) {}
 
   absl::Status Get(size_t index, Peer& peer) {
-    if (!links_[index]) RINGMEND_TRY(Open(index));
+    if (!links_[index]) {
+      RINGMEND_ASSIGN(links_[index], open_(members_[index]));
+      opened_.push_back({members_[index], links_[index].get()});
+    }
     peer = {members_[index], links_[index].get()};
     return absl::OkStatus();
   }
 
   // Waits until no link refers to lent memory (see Link::Lend).
-  absl::Status Flush(ProgressEngine& engine);
-  void Revoke();
+  absl::Status Flush(ProgressEngine& engine) {
+    return engine.Run([&] {
+      bool done = true;
+      for (const Peer& peer : opened_) done &= engine.Flush(peer);
+      return done;
+    });
+  }
+
+  void Revoke() {
+    for (const Peer& peer : opened_) peer.link->Revoke();
+  }
 
  private:
-  absl::Status Open(size_t index);
-
   const Members members_;
   const LinkOpener open_;
   std::vector<std::unique_ptr<Link>> links_;  // By position.

@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "collectives/kernels.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 namespace {

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <string>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
 
 namespace ringmend {
 namespace {

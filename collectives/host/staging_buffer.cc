@@ -6,11 +6,7 @@
 #include "collectives/layout.h"
 
 namespace ringmend {
-namespace {
-
-constexpr size_t kCacheLine = 64;
-
-}  // namespace
+namespace {}  // namespace
 
 void StagingBuffer::Begin(const Call& call, Pager* pager) {
   call_ = &call;

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "collectives/base/bytes.h"
 #include "collectives/call.h"
-#include "collectives/link.h"
 
 namespace ringmend {
 

@@ -2,7 +2,6 @@
 
 #include <cstring>
 #include <new>
-#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"

@@ -5,9 +5,9 @@
 #include <memory>
 
 #include "absl/status/status.h"
+#include "collectives/base/bytes.h"
 #include "collectives/call.h"
 #include "collectives/host/staging_buffer.h"
-#include "collectives/link.h"
 
 namespace ringmend {
 

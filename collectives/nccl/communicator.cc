@@ -1,9 +1,5 @@
 #include "collectives/nccl/communicator.h"
 
-#include <utility>
-
-#include "collectives/base/errors.h"
-
 namespace ringmend {
 namespace {
 
@@ -69,17 +65,18 @@ absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool
 }
 
 absl::Status NcclCommunicator::Connect(const Call& call) {
-  const Nccl* nccl = nullptr;
-  RINGMEND_TRY(Take(Nccl::Load(), nccl));
-  RINGMEND_TRY(Take(Gpu::Open(call.tensor(0).device.index), gpu_));
-  RINGMEND_TRY(Take(gpu_->NewStream(), stream_));
-  RINGMEND_TRY(Take(gpu_->NewEvent(), input_ready_));
+  RINGMEND_ASSIGN(const Nccl* nccl, Nccl::Load());
+  RINGMEND_ASSIGN(gpu_, Gpu::Open(call.tensor(0).device.index));
+  RINGMEND_ASSIGN(stream_, gpu_->NewStream());
+  RINGMEND_ASSIGN(input_ready_, gpu_->NewEvent());
   watched_ = watchdog_.Register(*nccl, *gpu_, waiter_, setup_.options);
 
   const auto id = std::make_shared<std::string>();
   if (setup_.index == 0) {
-    RINGMEND_TRY(watchdog_.Perform(
-        *watched_, [id](const Nccl& library, void*&) { return Take(library.NewId(), *id); }));
+    RINGMEND_TRY(watchdog_.Perform(*watched_, [id](const Nccl& library, void*&) {
+      RINGMEND_ASSIGN(*id, library.NewId());
+      return absl::OkStatus();
+    }));
   }
   RINGMEND_TRY(setup_.share(*id));
   const auto index = static_cast<int>(setup_.index);
@@ -100,7 +97,7 @@ absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::
   if (to_end) {
     RINGMEND_TRY(gpu_->Record(input_ready_, stream));
     stream = stream_.get();
-    RINGMEND_TRY(gpu_->Follow(input_ready_, stream));
+    RINGMEND_TRY(gpu_->StreamWaitEvent(input_ready_, stream));
   }
   NcclWatchdog::Kernel kernel{sequence, call.timeout.value_or(setup_.timeout)};
   RINGMEND_TRY(RecordEvent(stream, kernel.start));
@@ -118,7 +115,9 @@ absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::
 
 absl::Status NcclCommunicator::RecordEvent(void* stream, Gpu::Handle& event) {
   event = watchdog_.SpareEvent(*watched_);
-  if (!event) RINGMEND_TRY(Take(gpu_->NewEvent(), event));
+  if (!event) {
+    RINGMEND_ASSIGN(event, gpu_->NewEvent());
+  }
   return gpu_->Record(event, stream);
 }
 

@@ -138,7 +138,7 @@ class CudaGpu final : public Gpu {
     RINGMEND_TRY(driver_.Check("cuEventQuery", result));
     return true;
   }
-  absl::Status Follow(const Handle& event, void* stream) override {
+  absl::Status StreamWaitEvent(const Handle& event, void* stream) override {
     return RINGMEND_CUDA(cuStreamWaitEvent, AsStream(stream), AsEvent(event), 0U);
   }
 

@@ -16,14 +16,6 @@ inline bool OnGpu(const Call& call) {
   return call.tensor_count() > 0 && call.tensor(0).device.type == DeviceType::kCuda;
 }
 
-// Moves the value of `result` into `value` and returns its status, for use with RINGMEND_TRY.
-template <typename Value>
-absl::Status Take(absl::StatusOr<Value> result, Value& value) {
-  if (!result.ok()) return result.status();
-  value = *std::move(result);
-  return absl::OkStatus();
-}
-
 // Thread-safe, and never destroyed. It works in the device's primary context, which is also the
 // CUDA runtime's, and leaves the calling thread's current context as it was.
 class Gpu {
@@ -56,7 +48,7 @@ class Gpu {
   virtual absl::Status Record(const Handle& event, void* stream) = 0;
   virtual absl::StatusOr<bool> QueryEvent(const Handle& event) = 0;
   // Makes `stream` wait for the latest record of `event`, as cudaStreamWaitEvent does.
-  virtual absl::Status Follow(const Handle& event, void* stream) = 0;
+  virtual absl::Status StreamWaitEvent(const Handle& event, void* stream) = 0;
 
   // Freeing the memory synchronizes the whole device.
   virtual absl::StatusOr<Handle> Allocate(size_t size) = 0;

@@ -19,8 +19,8 @@ size_t AlignedSize(const Tensor& tensor) { return RoundUp(BytesOf(tensor), kAlig
 
 absl::Status GpuStagingBuffer::Reserve(const Call& call) {
   if (!copied_) {
-    RINGMEND_TRY(Take(Gpu::Open(call.tensor(0).device.index), gpu_));
-    RINGMEND_TRY(Take(gpu_->NewExportableEvent(), copied_));
+    RINGMEND_ASSIGN(gpu_, Gpu::Open(call.tensor(0).device.index));
+    RINGMEND_ASSIGN(copied_, gpu_->NewExportableEvent());
   }
   size_t needed = 1;
   for (size_t number = 0; number < call.tensor_count(); ++number) {
@@ -29,7 +29,7 @@ absl::Status GpuStagingBuffer::Reserve(const Call& call) {
   if (needed <= size_) return absl::OkStatus();
   // Freeing synchronizes the device, so grow geometrically to replace the buffer only rarely.
   const size_t size = RoundUp(std::max(needed, size_ + size_ / 2), kGranule);
-  RINGMEND_TRY(Take(gpu_->Allocate(size), memory_));
+  RINGMEND_ASSIGN(memory_, gpu_->Allocate(size));
   size_ = size;
   return absl::OkStatus();
 }
@@ -38,7 +38,7 @@ absl::StatusOr<Call> GpuStagingBuffer::Load(const Call& call, int rank) {
   RINGMEND_TRY(Reserve(call));
   void* const stream = call.tensor(0).stream;
   // The previous call's copies may have been on another stream.
-  RINGMEND_TRY(gpu_->Follow(copied_, stream));
+  RINGMEND_TRY(gpu_->StreamWaitEvent(copied_, stream));
   Call staged = call;
   auto* place = static_cast<std::byte*>(memory_.get());
   size_t number = 0;

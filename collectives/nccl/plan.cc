@@ -1,7 +1,5 @@
 #include "collectives/nccl/plan.h"
 
-#include <optional>
-
 #include "absl/strings/str_cat.h"
 #include "collectives/check.h"
 #include "collectives/layout.h"

@@ -11,8 +11,8 @@
 #include <mutex>
 
 #include "absl/status/statusor.h"
+#include "collectives/base/bytes.h"
 #include "collectives/base/fd.h"
-#include "collectives/link.h"
 
 namespace ringmend {
 

@@ -4,11 +4,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
 #include <fstream>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
@@ -257,10 +256,9 @@ std::string HostId() {
 
 absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, const Secret& secret,
                                                     LinkSink sink) {
-  absl::StatusOr<Fd> listener = ListenUnix(name);
-  if (!listener.ok()) return listener.status();
+  RINGMEND_ASSIGN(Fd listener, ListenUnix(name));
   return std::make_unique<Acceptor>(
-      *std::move(listener), secret,
+      std::move(listener), secret,
       [sink = std::move(sink)](const LinkHello& hello, Fd socket, Fd file) {
         auto segment = Region::Adopt(std::move(file), Region::Use::kLink);
         if (!segment.ok() || (*segment)->size() != sizeof(shm::Segment)) return;
@@ -269,14 +267,12 @@ absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, con
 }
 
 absl::StatusOr<std::unique_ptr<Link>> DialShm(const std::string& name, const LinkHello& hello) {
-  auto segment = Region::Create(sizeof(shm::Segment), Region::Use::kLink);
-  if (!segment.ok()) return segment.status();
-  absl::StatusOr<Fd> socket = ConnectUnix(name);
-  if (!socket.ok()) return socket.status();
-  if (SendSome(socket->get(), BytesIn(hello), (*segment)->fd()) != sizeof hello) {
+  RINGMEND_ASSIGN(auto segment, Region::Create(sizeof(shm::Segment), Region::Use::kLink));
+  RINGMEND_ASSIGN(Fd socket, ConnectUnix(name));
+  if (SendSome(socket.get(), BytesIn(hello), segment->fd()) != sizeof hello) {
     return absl::UnavailableError(absl::StrCat("unix:", name, " took no hello"));
   }
-  return std::make_unique<shm::ShmLink>(*std::move(socket), *std::move(segment), 0);
+  return std::make_unique<shm::ShmLink>(std::move(socket), std::move(segment), 0);
 }
 
 }  // namespace ringmend

@@ -1,15 +1,12 @@
 #include "collectives/tcp/tcp.h"
 
-#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <string_view>
 #include <system_error>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
@@ -24,18 +21,8 @@ constexpr size_t kReadAhead = size_t{4} << 10;
 constexpr std::array<std::byte, 1> kHelloAck{std::byte{'R'}};
 
 bool PeerIsOnThisHost(int socket) {
-  const auto host = [socket](auto name_of) {
-    sockaddr_storage storage{};
-    auto* address = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t size = sizeof storage;
-    std::array<char, NI_MAXHOST> text{};
-    if (name_of(socket, address, &size) == 0) {
-      getnameinfo(address, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-    }
-    return std::string(text.data());
-  };
-  const std::string peer = host(getpeername);
-  return peer == host(getsockname) || peer.starts_with("127.") || peer.starts_with("::ffff:127.");
+  const std::string peer = NumericHost(socket, getpeername);
+  return peer == NumericHost(socket, getsockname) || IsLoopback(peer);
 }
 
 class TcpLink final : public Link {
@@ -102,18 +89,6 @@ class TcpLink final : public Link {
   bool broken_ = false;
 };
 
-using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-absl::StatusOr<Addresses> Resolve(const std::string& host, int port) {
-  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-  if (error != 0) {
-    return absl::NotFoundError(absl::StrCat("cannot resolve ", host, ": ", gai_strerror(error)));
-  }
-  return Addresses(found, freeaddrinfo);
-}
-
 Fd NewSocket(const addrinfo& address) {
   return Fd(socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
@@ -155,10 +130,9 @@ absl::Status Handshake(int socket, const LinkHello& hello, Waiter& waiter) {
 
 absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret,
                                       const LinkSink& sink) {
-  const absl::StatusOr<Addresses> addresses = Resolve(host, 0);
-  if (!addresses.ok()) return addresses.status();
+  RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(host, 0));
   int error = 0;
-  for (const addrinfo* address = addresses->get(); address; address = address->ai_next) {
+  for (const addrinfo* address = addresses.get(); address; address = address->ai_next) {
     Fd listener = NewSocket(*address);
     sockaddr_in6 bound{};  // The port is at the same place in both families.
     socklen_t size = sizeof bound;
@@ -181,10 +155,9 @@ absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& sec
 absl::StatusOr<std::unique_ptr<Link>> DialTcp(const std::string& host, int port,
                                               const LinkHello& hello,
                                               absl::Duration connect_timeout, Waiter& waiter) {
-  const absl::StatusOr<Addresses> addresses = Resolve(host, port);
-  if (!addresses.ok()) return addresses.status();
+  RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(host, port));
   absl::Status status;
-  for (const addrinfo* address = addresses->get(); address; address = address->ai_next) {
+  for (const addrinfo* address = addresses.get(); address; address = address->ai_next) {
     Fd socket = NewSocket(*address);
     status = socket ? Connect(socket.get(), *address, connect_timeout, waiter) : Unreachable(errno);
     if (status.ok()) status = Handshake(socket.get(), hello, waiter);

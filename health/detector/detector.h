@@ -5,10 +5,11 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "absl/time/time.h"
+#include "collectives/base/silence_timer.h"
 #include "health/detector/gossip_log.h"
 #include "health/detector/probe.h"
 
@@ -17,25 +18,25 @@ namespace ringmend {
 struct DetectorOptions {
   absl::Duration probe_interval;
   absl::Duration failure_timeout;
-  // Whether a verdict binds the whole job. If not, it is only reported to this worker's driver.
+  // Whether a verdict (that a worker is lost) is gossiped and so holds for the whole job. If not,
+  // it is only reported to this worker's driver.
   bool spread_verdicts = true;
 };
 
-// What a worker knows of one of its neighbours.
-struct Reading {
+struct NeighbourStatus {
   Identity peer;
-  bool doubted = false;  // It has been silent for half the failure timeout.
+  bool suspected = false;  // It has been silent for half the failure timeout.
   std::optional<absl::Duration> round_trip;
 };
 
-// Decides whom to probe and who is lost, and floods news. It has no thread, socket or clock, and is
-// not thread-safe. `now` is any monotonic time. Its driver calls Poll after each event and at
-// NextPoll(), and reports exactly one of OnAnswer and OnMiss for each probe.
+// Decides whom to probe and who is lost, and gossips notices. It has no thread, socket or clock,
+// and is not thread-safe. `now` is any monotonic time. Its driver calls Poll after each event and
+// at NextPoll(), and calls exactly one of OnReply and OnError for each probe.
 //
 // With T for the failure timeout, a neighbour is lost
-//   - at once, if a probe misses conclusively;
-//   - after T, if neither this worker nor the witnesses, asked from T/2 on, have heard from it;
-//   - by about 2T, if others have heard from it but this worker's probes stay unanswered.
+//   - at once, if a probe fails conclusively;
+//   - after T, if neither this worker nor three others, asked from T/2 on, have heard from it;
+//   - by about 2T, if others have heard from it but this worker's probes get no reply.
 // Time for which this worker itself did not run is not counted.
 class Detector {
  public:
@@ -43,81 +44,91 @@ class Detector {
 
   // `members` is in rank order. Verdicts that were not spread are forgotten.
   void SetMembers(std::vector<Identity> members, absl::Duration now);
+  // Makes `peer` a neighbour, and so one of those that are probed.
   void Watch(Rank peer);
+  // The same, and its next probe is due at once.
   void Suspect(Rank peer);
-  // News that begins here. It does not come out of TakeNews.
+  // Gossips a notice that originates here. TakeNotices does not return it.
   void Announce(const Notice& notice);
 
-  Answer OnProbe(const Probe& probe, absl::Duration now);
-  void OnAnswer(Identity peer, const Answer& answer, absl::Duration now);
-  void OnMiss(Identity peer, const Miss& miss, absl::Duration now);
+  ProbeReply OnProbe(const Probe& probe, absl::Duration now);
+  void OnReply(Identity peer, const ProbeReply& reply, absl::Duration now);
+  void OnError(Identity peer, const ProbeError& error, absl::Duration now);
 
   // Reaches the verdicts that are due, and returns the probes to send.
   std::vector<Probe> Poll(absl::Duration now);
   // How long from the last event until Poll is due. It may be zero.
   absl::Duration NextPoll() const;
 
-  // What was learnt since the last call, oldest first. Nothing comes out before SetMembers.
-  std::vector<Notice> TakeNews();
-  // Whether every neighbour that is still there has all of this worker's news.
+  // The notices learnt since the last call, oldest first. There are none before SetMembers.
+  std::vector<Notice> TakeNotices();
+  // Whether every live neighbour has acknowledged all notices.
   bool Flushed() const;
   // Whether `worker` is known to be lost or to have left.
   bool IsGone(Identity worker) const;
+  // The notice that says so, or null. It is valid until the next event.
+  const Notice* DepartureOf(Identity worker) const;
   const std::vector<Identity>& members() const { return members_; }
-  // How many members SetMembers has left out so far.
+  // How many members SetMembers has removed so far.
   size_t departures() const { return departures_; }
-  const GossipLog& news() const { return news_; }
-  std::vector<Reading> Readings() const;
+  std::vector<NeighbourStatus> NeighbourStatuses() const;
+  // How many whole probe intervals this worker has been running for.
+  int64_t ticks() const { return Now() / options_.probe_interval; }
 
  private:
-  // All times are on `clock_`.
-  struct Contact {
-    absl::Duration answered;  // When it was last known to owe no answer.
-    absl::Duration heard;     // That, or its last probe.
-    absl::Duration vouched;   // That, or the last time that a witness heard from it.
-    absl::Duration due;       // When to probe it next.
-    absl::Duration sent;      // When the last probe left.
+  // All times are values of Now().
+  struct Neighbour {
+    absl::Duration replied;          // When it was last known to owe no reply.
+    absl::Duration heard;            // That, or when its last probe arrived.
+    absl::Duration heard_by_anyone;  // That, or when another worker last heard from it.
+    absl::Duration due;              // When to probe it next.
+    absl::Duration sent;             // When the last probe was sent.
     std::optional<absl::Duration> round_trip;
     bool in_flight = false;
     bool sent_before_pause = false;
-    int misses = 0;  // In a row.
-    std::string last_miss;
-    size_t told = 0;     // How much of the news it has,
-    size_t telling = 0;  // and will have once it answers.
+    int errors = 0;  // In a row.
+    std::string last_error;
+    size_t acknowledged = 0;  // Its cursor in `log_`.
+    size_t sent_up_to = 0;    // What that becomes when the probe in flight gets its reply.
   };
 
+  absl::Duration Now() const { return timer_.elapsed(); }
   void Advance(absl::Duration now);
-  absl::Duration BeatAfter(absl::Duration time) const;
-  void Defer(Contact& contact) const;
+  absl::Duration NextProbeTime(absl::Duration time) const;
+  void DeferProbe(Neighbour& neighbour) const;
   const Identity* Find(Rank rank) const;
-  bool Leaving() const { return news_.FateOf(self_) != nullptr; }
-  bool Matters(Identity peer) const;
-  Contact* Befriend(Identity peer);
-  void Rewire();
-  Contact* Landed(Identity peer);
-  void Learn(const Notice& notice, Identity source);
+  bool Leaving() const { return DepartureOf(self_) != nullptr; }
+  bool ShouldProbe(Identity peer) const;
+  Neighbour* AddNeighbour(Identity peer);
+  void UpdateNeighbours();
+  Neighbour* EndProbe(Identity peer);
 
-  absl::Duration Deadline(Identity peer, const Contact& contact) const;
-  bool Doubted(const Contact& contact) const;
-  void JudgeSilence(Identity peer);
-  void Accuse(Identity peer, const std::string& seen);
-  void Resign(const std::string& why);
+  bool Record(const Notice& notice, Identity source);
+  void Receive(const Notice& notice, Identity source);
+  std::vector<Notice> NoticesFor(Identity reader, size_t& cursor) const;
+
+  absl::Duration Deadline(Identity peer, const Neighbour& neighbour) const;
+  bool IsSuspected(const Neighbour& neighbour) const;
+  void OnSilence(Identity peer);
+  void DeclareLost(Identity peer, const std::string& seen);
+  void DeclareSelfLost(const std::string& why);
 
   const Identity self_;
   const DetectorOptions options_;
   std::vector<Identity> members_;
   size_t departures_ = 0;
-  std::map<Identity, Contact> contacts_;  // The neighbours.
-  bool rewire_ = false;
-  std::set<Identity> written_off_;  // Verdicts that were not spread.
-  std::set<Identity> leavers_;      // Said so in an answer; their notice may still be on its way.
+  std::map<Identity, Neighbour> neighbours_;
+  bool neighbours_stale_ = false;
+  std::set<Identity> local_verdicts_;  // Those that were not spread.
+  std::set<Identity> leavers_;  // Their replies said so. Their notices may not have arrived yet.
 
-  GossipLog news_;
-  std::vector<Notice> fresh_;
+  GossipLog<Notice> log_;
+  std::map<Identity, size_t> departed_;  // The positions in `log_` of kLost and kLeft notices.
+  std::set<std::tuple<Notice::Kind, Identity, uint64_t>> others_;  // The keys of its other notices.
+  std::vector<Notice> unreported_;
 
-  absl::Duration clock_;  // Stands still while this worker does not run.
-  std::optional<absl::Duration> last_event_;
-  // A pause long enough to be declared lost in, after which no peer has answered yet.
+  SilenceTimer timer_;  // It is never reset: all neighbours' silences are measured against it.
+  // Set after a pause so long that this worker may have been declared lost, until a peer replies.
   std::optional<absl::Duration> long_pause_;
 };
 

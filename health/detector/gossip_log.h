@@ -1,42 +1,34 @@
-// The news that one worker has, in the order in which it learnt it.
+// An append-only log that a worker passes on to its neighbours.
 #pragma once
 
 #include <cstddef>
-#include <map>
-#include <set>
-#include <tuple>
+#include <utility>
 #include <vector>
 
-#include "health/detector/probe.h"
+#include "health/ids.h"
 
 namespace ringmend {
 
-// A neighbour is always told a prefix of this log. So a cause reaches every worker before whatever
-// it led to.
+// The owner keeps a cursor for each neighbour, which has been sent everything before it. So each
+// neighbour gets the entries in the order in which this worker learnt them, and a cause reaches
+// every worker before its effects. Not thread-safe.
+template <typename Entry>
 class GossipLog {
  public:
-  // False if it is not new. Of a worker's loss and its leaving, only the first counts. `source`
-  // is who brought it, and need not be told.
-  bool Add(const Notice& notice, Identity source);
+  // `source` is the worker that the entry came from, to which it is not sent back.
+  void Append(Entry entry, Identity source) { log_.emplace_back(std::move(entry), source); }
 
-  // The notice that `worker` is lost or has left, or null. It is valid until the next Add.
-  const Notice* FateOf(Identity worker) const;
+  // Moves `cursor` past the entries that came from `reader`, and says whether any others are left.
+  bool HasMore(Identity reader, size_t& cursor) const {
+    while (cursor < log_.size() && log_[cursor].second == reader) ++cursor;
+    return cursor < log_.size();
+  }
 
-  // Moves `cursor` past the notices that `reader` itself brought.
-  void Skip(Identity reader, size_t& cursor) const;
-  // A probe's worth of notices for `reader`, from `cursor`, which moves past them.
-  std::vector<Notice> Read(Identity reader, size_t& cursor) const;
+  const Entry& operator[](size_t position) const { return log_[position].first; }
   size_t size() const { return log_.size(); }
 
  private:
-  struct Entry {
-    Notice notice;
-    Identity source;
-  };
-
-  std::vector<Entry> log_;
-  std::map<Identity, size_t> fates_;
-  std::set<std::tuple<Notice::Kind, Identity, uint64_t>> others_;
+  std::vector<std::pair<Entry, Identity>> log_;
 };
 
 }  // namespace ringmend

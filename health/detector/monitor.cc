@@ -2,8 +2,6 @@
 
 #include <pthread.h>
 
-#include <vector>
-
 namespace ringmend {
 namespace {
 
@@ -17,7 +15,7 @@ Monitor::Monitor(Identity self, DetectorOptions options, Hooks hooks)
 
 void Monitor::Stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   work_.notify_one();
@@ -25,40 +23,44 @@ void Monitor::Stop() {
 }
 
 void Monitor::Use(absl::FunctionRef<void(Detector&, absl::Duration now)> event) {
-  std::unique_lock lock(mutex_);
+  mutex_.lock();
   const absl::Duration now = hooks_.clock();
   event(detector_, now);
   const absl::Duration wait = detector_.NextPoll();
   const bool is_urgent = wait == absl::ZeroDuration() || now + wait + kSlack < wake_at_;
-  lock.unlock();
+  mutex_.unlock();
   if (is_urgent) work_.notify_one();
   progress_.notify_all();
 }
 
 bool Monitor::Flush(absl::Duration limit) {
-  std::unique_lock lock(mutex_);
-  return progress_.wait_for(lock, absl::ToChronoNanoseconds(limit),
-                            [this] { return detector_.Flushed(); });
+  const MutexLock lock(mutex_);
+  return progress_.wait_for(
+      mutex_, absl::ToChronoNanoseconds(limit),
+      [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return detector_.Flushed(); });
 }
 
 void Monitor::Run() {
   pthread_setname_np(pthread_self(), "ringmend-health");
-  std::unique_lock lock(mutex_);
-  while (!stopping_) {
+  const MutexLock lock(mutex_);
+  for (int64_t ticks = 0; !stopping_;) {
     const absl::Duration now = hooks_.clock();
     const std::vector<Probe> probes = detector_.Poll(now);
-    const std::vector<Notice> news = detector_.TakeNews();
+    const std::vector<Notice> notices = detector_.TakeNotices();
+    const bool tick = std::exchange(ticks, detector_.ticks()) != detector_.ticks() && hooks_.tick &&
+                      !detector_.members().empty();
     progress_.notify_all();
-    if (probes.empty() && news.empty()) {
+    if (probes.empty() && notices.empty() && !tick) {
       const absl::Duration wait = detector_.NextPoll();
       wake_at_ = now + wait;
-      work_.wait_for(lock, absl::ToChronoNanoseconds(wait));
+      work_.wait_for(mutex_, absl::ToChronoNanoseconds(wait));
       continue;
     }
-    lock.unlock();
-    for (const Notice& notice : news) hooks_.report(notice);
+    mutex_.unlock();
+    for (const Notice& notice : notices) hooks_.report(notice);
     for (const Probe& probe : probes) hooks_.send(probe);
-    lock.lock();
+    if (tick) hooks_.tick();
+    mutex_.lock();
   }
 }
 

@@ -3,12 +3,11 @@
 
 #include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <thread>
-#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "absl/time/time.h"
+#include "collectives/base/mutex.h"
 #include "health/detector/detector.h"
 
 namespace ringmend {
@@ -16,12 +15,14 @@ namespace ringmend {
 // Drives a Detector on a thread of its own. Thread-safe.
 class Monitor {
  public:
-  // `send` and `report` are called on that thread, with no lock held, and must not block.
+  // All but `clock` are called on that thread, with no lock held, and must not block.
   struct Hooks {
     std::function<absl::Duration()> clock;
-    // The probe's result has to reach the detector through Use.
+    // The caller must pass the probe's reply or error to the detector, through Use.
     std::function<void(const Probe&)> send;
     std::function<void(const Notice&)> report;
+    // If set, it is called once in each probe interval while there are members.
+    std::function<void()> tick;
   };
 
   Monitor(Identity self, DetectorOptions options, Hooks hooks);
@@ -35,19 +36,19 @@ class Monitor {
   // Runs `event` on the detector, under the lock. It is given the time.
   void Use(absl::FunctionRef<void(Detector&, absl::Duration now)> event);
 
-  // Waits until the detector's news is with its neighbours. False if `limit` passed first.
+  // Waits until the neighbours have all of the detector's notices. False if `limit` passed first.
   bool Flush(absl::Duration limit);
 
  private:
   void Run();
 
   const Hooks hooks_;
-  std::mutex mutex_;
-  std::condition_variable work_;
-  std::condition_variable progress_;
-  Detector detector_;
-  absl::Duration wake_at_;  // When the thread will next run unasked.
-  bool stopping_ = false;
+  Mutex mutex_;
+  std::condition_variable_any work_;
+  std::condition_variable_any progress_;
+  Detector detector_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration wake_at_ ABSL_GUARDED_BY(mutex_);  // When the thread wakes unless notified.
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

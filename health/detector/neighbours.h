@@ -1,4 +1,5 @@
-// Who talks to whom, so that a worker's connections grow with the logarithm of the job's size.
+// Which workers probe and gossip with each other. A worker's connections grow with the logarithm of
+// the job's size.
 #pragma once
 
 #include <cstddef>

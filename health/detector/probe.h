@@ -1,7 +1,6 @@
-// What a probe carries, and what comes back.
+// The messages of the failure detector.
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -11,18 +10,10 @@
 
 namespace ringmend {
 
-// One life of one rank.
-struct Identity {
-  Rank rank{};
-  Incarnation incarnation{};
-
-  friend auto operator<=>(const Identity&, const Identity&) = default;
-};
-
-// A piece of news. Only the detector's driver looks inside `body`.
+// An event that is gossiped to every worker. The detector does not interpret `body`.
 struct Notice {
   enum class Kind : uint8_t {
-    kLost,    // `subject` is lost, and `body` says what was seen.
+    kLost,    // `subject` is lost, and `body` says what was observed.
     kLeft,    // `subject` has finished.
     kClosed,  // `subject` has closed groups, for the `number`th time.
     kFailed,  // The group `number` has failed. There is no subject.
@@ -37,25 +28,25 @@ struct Notice {
 struct Probe {
   Identity from;
   Identity to;
-  std::vector<Notice> news;      // Oldest first.
-  std::vector<Identity> doubts;  // Those that the sender has not heard from for a while.
+  std::vector<Notice> notices;     // Oldest first.
+  std::vector<Identity> suspects;  // Silent workers, of which the sender asks for a LastHeard.
 };
 
-// How long ago a witness last heard from one of a probe's doubts.
-struct Sighting {
+// How long ago the receiver of a probe last heard from one of its suspects.
+struct LastHeard {
   Identity of;
   absl::Duration age;
 };
 
-struct Answer {
-  std::vector<Sighting> sightings;
-  bool leaving = false;   // The callee may exit before it has passed the probe's news on.
-  std::string dismissal;  // If not empty, the caller was declared lost for this reason.
+struct ProbeReply {
+  std::vector<LastHeard> last_heard;
+  bool leaving = false;  // The replier may exit before it has passed the probe's notices on.
+  std::string eviction;  // If not empty, the prober has been declared lost for this reason.
 };
 
-// Why a probe got no answer.
-struct Miss {
-  bool conclusive = false;  // The address works, and the worker is no longer behind it.
+// Why a probe got no reply.
+struct ProbeError {
+  bool conclusive = false;  // The host answered, and the worker is no longer at that port.
   std::string what;
 };
 

@@ -1,7 +1,5 @@
 #include "health/membership/commit.h"
 
-#include <utility>
-
 namespace ringmend {
 
 Commit::Commit(ViewPtr view) : view_(std::move(view)), settled_(view_->cut) {}
@@ -22,23 +20,18 @@ Step Commit::Next() {
   return {Step::Kind::kRun, ringmend::Next(settled_), view_};
 }
 
-bool Commit::Prepare(Epoch epoch) {
-  // A report is a promise: after it, nobody may learn that all were prepared for a later call.
+bool Commit::Prepare(Epoch epoch, std::optional<std::vector<Member>> learners) {
+  // Once this member has reported, it must not vote for a later call. Otherwise a peer could commit
+  // a call that is above the cut.
   if (epoch != view_->epoch || stopped_) return false;
   prepared_ = true;
-  return true;
-}
-
-bool Commit::PrepareAdmission(Epoch epoch, std::vector<Member> learners) {
-  if (!Prepare(epoch)) return false;
-  admitting_ = true;
   learners_ = std::move(learners);
   return true;
 }
 
 bool Commit::AllPrepared(Epoch epoch) {
   if (epoch != view_->epoch || !prepared_) return true;
-  if (admitting_) return false;
+  if (learners_) return false;
   Settle(Step::Kind::kCommit, view_);
   return true;
 }
@@ -51,7 +44,7 @@ Report Commit::Stop() {
   stopped_ = true;
   return {.settled = settled_,
           .prepared = prepared_ ? ringmend::Next(settled_) : settled_,
-          .learners = learners_};
+          .learners = learners_.value_or(std::vector<Member>())};
 }
 
 void Commit::Install(ViewPtr next) {
@@ -62,8 +55,8 @@ void Commit::Install(ViewPtr next) {
   }
   if (!next->failure.ok()) Settle(Step::Kind::kFail, next);
   view_ = std::move(next);
-  prepared_ = admitting_ = stopped_ = false;
-  learners_.clear();
+  prepared_ = stopped_ = false;
+  learners_.reset();
 }
 
 void Commit::Settle(Step::Kind kind, ViewPtr view) {

@@ -3,13 +3,14 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "health/membership/view.h"
 
 namespace ringmend {
 
-// What to do about the current call. The last three end it.
+// The state of the current call. The last three kinds are final.
 struct Step {
   enum class Kind : uint8_t {
     kWait,    // Ask again after the next event.
@@ -23,26 +24,24 @@ struct Step {
   ViewPtr view;
 };
 
-// One member's ledger of calls. A member is *prepared* for a call when it holds the whole result
-// and can still restore its input. The call commits once all are known to be prepared, or when a
-// decision's cut includes it.
+// Decides when a call commits on one member. A member is *prepared* for a call when it holds the
+// whole result and can still restore its input. The call commits once all are known to be prepared,
+// or when a decision's cut includes it.
 //
 // Events name the epoch in which they happened, and count only while that is the current one.
 class Commit {
  public:
   // For a founding member.
   explicit Commit(ViewPtr view);
-  // For a newcomer, whose first call is the sync that `view` commits.
+  // For a learner, whose first call is the sync that `view` commits.
   static Commit Admitted(const ViewPtr& view);
 
-  // Only for a caller that is in a call.
+  // Call it only during a call. It returns each kCommit or kFail once.
   Step Next();
 
-  // Whether the member may now tell the others that it is prepared.
-  bool Prepare(Epoch epoch);
-  // The same for a sync with newcomers, which only a decision commits. The donor lists those who
-  // hold its state.
-  bool PrepareAdmission(Epoch epoch, std::vector<Member> learners);
+  // Whether the member may now tell the others that it is prepared. `learners` is set for a sync
+  // that admits some, which only a view change commits. The donor lists those who have its state.
+  bool Prepare(Epoch epoch, std::optional<std::vector<Member>> learners);
   // Every member has said that it is prepared. False if the call now needs a decision.
   bool AllPrepared(Epoch epoch);
   // Another member of this epoch knows the outcome of every call up to `call`.
@@ -61,9 +60,8 @@ class Commit {
   ViewPtr view_;
   Sequence settled_{};
   bool prepared_ = false;  // For the call after `settled_`.
-  bool admitting_ = false;
   bool stopped_ = false;
-  std::vector<Member> learners_;
+  std::optional<std::vector<Member>> learners_;
   // Outcomes that the caller has yet to collect. A late caller can have missed several calls.
   std::deque<Step> outcomes_;
 };

@@ -1,32 +1,32 @@
 #include "health/membership/graceful_leave.h"
 
-#include <algorithm>
-#include <utility>
-
 namespace ringmend {
 
-GracefulLeave::GracefulLeave(ViewPtr view, int patience, Outbox& outbox)
-    : view_(std::move(view)), patience_(patience), outbox_(outbox), done_(view_->members.empty()) {
+GracefulLeave::GracefulLeave(ViewPtr view, int timeout_ticks, Outbox& outbox)
+    : view_(std::move(view)),
+      timeout_ticks_(timeout_ticks),
+      outbox_(outbox),
+      done_(view_->members.empty()) {
   for (const Member& member : view_->members) waiting_.insert(member.rank);
   auto first = std::ranges::find_if(view_->departures, &Departure::orderly);
-  if (first->member.Is(outbox_.self())) Spread();
+  if (first->member.Is(outbox_.self())) SendDecision();
 }
 
 void GracefulLeave::Receive(const Message& message) {
   if (std::holds_alternative<Message::Confirmed>(message.body)) StopWaitingFor(message.from);
-  if (std::holds_alternative<Message::Dismissed>(message.body) && message.epoch == view_->epoch) {
+  if (std::holds_alternative<Message::Released>(message.body) && message.epoch == view_->epoch) {
     done_ = true;
   }
 }
 
 void GracefulLeave::Tick() {
-  if (++age_ > patience_) done_ = true;
-  if (!done_ && age_ > 1) Spread();
+  if (++age_ > timeout_ticks_) done_ = true;
+  if (!done_ && age_ > 1) SendDecision();
 }
 
-void GracefulLeave::Lose(const Member& member) { StopWaitingFor(member); }
+void GracefulLeave::OnLost(const Member& member) { StopWaitingFor(member); }
 
-void GracefulLeave::Spread() {
+void GracefulLeave::SendDecision() {
   for (Rank rank : waiting_) {
     outbox_.Send(*view_->Find(rank), view_->epoch, Message::Decided{view_, true});
   }
@@ -38,8 +38,8 @@ void GracefulLeave::StopWaitingFor(const Member& member) {
   if (!waiting_.empty()) return;
   done_ = true;
   for (const Departure& departure : view_->departures) {
-    if (departure.orderly && !departure.member.Is(outbox_.self())) {
-      outbox_.Send(departure.member, view_->epoch, Message::Dismissed{});
+    if (departure.orderly() && !departure.member.Is(outbox_.self())) {
+      outbox_.Send(departure.member, view_->epoch, Message::Released{});
     }
   }
 }

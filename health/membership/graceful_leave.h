@@ -1,4 +1,4 @@
-// The last duty of a member that asked to leave.
+// What a member that asked to leave does before it exits.
 #pragma once
 
 #include <set>
@@ -7,26 +7,26 @@
 
 namespace ringmend {
 
-// Those who stay may be too few to recover the decision once the leavers' votes are gone. So the
-// leavers wait, for `patience` ticks at most, until all who stay have it. The lowest leaver sees to
-// that, and the others step in if it is slow.
+// The members that stay may be too few to form a quorum of the old epoch, and so could not recover
+// the decision by themselves. Leaving workers therefore wait, for `timeout_ticks` at most, until
+// all who stay have confirmed it. The lowest of them sends it, and the others do if that is slow.
 class GracefulLeave {
  public:
-  // `view` is the decision that let this worker go.
-  GracefulLeave(ViewPtr view, int patience, Outbox& outbox);
+  // `view` is the decision that removed this worker.
+  GracefulLeave(ViewPtr view, int timeout_ticks, Outbox& outbox);
 
   void Receive(const Message& message);
   void Tick();
-  void Lose(const Member& member);
+  void OnLost(const Member& member);
 
   bool done() const { return done_; }
 
  private:
-  void Spread();
+  void SendDecision();
   void StopWaitingFor(const Member& member);
 
   const ViewPtr view_;
-  const int patience_;
+  const int timeout_ticks_;
   Outbox& outbox_;
   std::set<Rank> waiting_;
   int age_ = 0;

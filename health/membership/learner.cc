@@ -1,21 +1,19 @@
 #include "health/membership/learner.h"
 
-#include <utility>
-
 #include "absl/strings/str_cat.h"
 
 namespace ringmend {
 namespace {
 
-// In units of patience.
+// These two count failure timeouts.
 constexpr int kLongestSilence = 2;
 // Long enough for the job to notice that a frozen predecessor is lost, and to evict it.
 constexpr int kLongestWaitForRank = 4;
 
 }  // namespace
 
-Learner::Learner(ViewPtr view, int patience, Outbox& outbox)
-    : view_(std::move(view)), patience_(patience), outbox_(outbox) {}
+Learner::Learner(ViewPtr view, int timeout_ticks, Outbox& outbox)
+    : view_(std::move(view)), timeout_ticks_(timeout_ticks), outbox_(outbox) {}
 
 void Learner::Ready() {
   if (!std::exchange(ready_, true) && !view_->members.empty()) SendJoinRequest(view_->Donor());
@@ -24,7 +22,7 @@ void Learner::Ready() {
 void Learner::Receive(const Message& message) {
   const auto* decided = std::get_if<Message::Decided>(&message.body);
   if (decided == nullptr) {
-    SendJoinRequest(message.from);  // It takes this worker for a member, so it has news.
+    SendJoinRequest(message.from);  // It treats this worker as a member, so it has a newer view.
     return;
   }
   unanswered_ = 0;
@@ -44,28 +42,31 @@ void Learner::Tick() {
   if (!other.Is(donor)) SendJoinRequest(other);
 }
 
-bool Learner::BeginStaging(Epoch epoch) {
-  // An epoch has one transfer at most, since a decision follows it. A repeat must not spoil it.
-  if (!ready_ || epoch < view_->epoch || staging_ >= epoch) return false;
-  staging_ = epoch;
-  staged_ = false;
+bool Learner::BeginTransfer(Epoch epoch) {
+  // A view change follows every transfer, so an epoch has one at most. Refuse a duplicate, which
+  // would overwrite state that has been confirmed.
+  if (!ready_ || epoch < view_->epoch || transfer_epoch_ >= epoch) return false;
+  transfer_epoch_ = epoch;
+  has_state_ = false;
   return true;
 }
 
-bool Learner::FinishStaging(Epoch epoch) {
-  if (staging_ != epoch) return false;
-  staged_ = true;
+bool Learner::FinishTransfer(Epoch epoch) {
+  if (transfer_epoch_ != epoch) return false;
+  has_state_ = true;
   return true;
 }
 
 bool Learner::Admitted() const {
-  return staged_ && staging_ && view_->epoch == Next(*staging_) && view_->Has(outbox_.self());
+  return has_state_ && transfer_epoch_ && view_->epoch == Next(*transfer_epoch_) &&
+         view_->Has(outbox_.self());
 }
 
-std::optional<std::string> Learner::Hopeless() const {
+std::optional<std::string> Learner::ReasonToGiveUp() const {
   if (view_->members.empty()) return "the job has finished";
-  if (unanswered_ > kLongestSilence * patience_) return "no member of the job answers any more";
-  if (rank_taken_ > kLongestWaitForRank * patience_) {
+  if (unanswered_ > kLongestSilence * timeout_ticks_)
+    return "no member of the job answers any more";
+  if (rank_taken_ > kLongestWaitForRank * timeout_ticks_) {
     return absl::StrCat("another worker is rank ", ToInt(outbox_.self().rank), " of this job");
   }
   return std::nullopt;
@@ -75,22 +76,22 @@ void Learner::SendJoinRequest(const Member& member) {
   if (!member.Is(outbox_.self())) outbox_.Send(member, view_->epoch, Message::JoinRequest{ready_});
 }
 
-void Waitlist::Add(const Member& learner) {
+void WaitingLearners::Add(const Member& learner) {
   Entry& entry = entries_.try_emplace(learner.rank, Entry{learner}).first->second;
   if (entry.learner.Is(learner)) entry.silent = 0;
 }
 
-void Waitlist::Remove(const Member& learner) {
+void WaitingLearners::Remove(const Member& learner) {
   auto entry = entries_.find(learner.rank);
   if (entry != entries_.end() && entry->second.learner.Is(learner)) entries_.erase(entry);
 }
 
-void Waitlist::Tick() {
+void WaitingLearners::Tick() {
   for (auto& [rank, entry] : entries_) ++entry.silent;
-  std::erase_if(entries_, [&](const auto& entry) { return entry.second.silent > patience_; });
+  std::erase_if(entries_, [&](const auto& entry) { return entry.second.silent > timeout_ticks_; });
 }
 
-std::vector<Member> Waitlist::For(const View& view) const {
+std::vector<Member> WaitingLearners::For(const View& view) const {
   std::vector<Member> learners;
   for (const auto& [rank, entry] : entries_) {
     if (view.Find(rank) == nullptr) learners.push_back(entry.learner);

@@ -14,8 +14,8 @@ namespace ringmend {
 // epoch's donor for the state.
 class Learner {
  public:
-  // `view` is any view that a member has served.
-  Learner(ViewPtr view, int patience, Outbox& outbox);
+  // `view` is any view that the job has had.
+  Learner(ViewPtr view, int timeout_ticks, Outbox& outbox);
 
   // Its caller is now waiting in sync.
   void Ready();
@@ -23,35 +23,35 @@ class Learner {
   void Tick();
 
   // Whether to start receiving the state from the donor of `epoch`, in place of any other.
-  bool BeginStaging(Epoch epoch);
+  bool BeginTransfer(Epoch epoch);
   // Whether it may tell that donor that it holds all of the state.
-  bool FinishStaging(Epoch epoch);
+  bool FinishTransfer(Epoch epoch);
 
   // The latest view that it knows.
   const ViewPtr& view() const { return view_; }
   // Whether that view admits it, with the state that it holds.
   bool Admitted() const;
-  // Why it should give up, if it should.
-  std::optional<std::string> Hopeless() const;
+  // Nothing while it may still be admitted.
+  std::optional<std::string> ReasonToGiveUp() const;
 
  private:
   void SendJoinRequest(const Member& member);
 
   ViewPtr view_;
-  const int patience_;
+  const int timeout_ticks_;
   Outbox& outbox_;
   bool ready_ = false;
-  std::optional<Epoch> staging_;
-  bool staged_ = false;
+  std::optional<Epoch> transfer_epoch_;
+  bool has_state_ = false;
   int unanswered_ = 0;
   int rank_taken_ = 0;  // Ticks for which its rank has belonged to another worker.
   size_t turn_ = 0;
 };
 
-// The newcomers that have lately asked a member for the state.
-class Waitlist {
+// The learners that have recently asked a member for the state.
+class WaitingLearners {
  public:
-  explicit Waitlist(int patience) : patience_(patience) {}
+  explicit WaitingLearners(int timeout_ticks) : timeout_ticks_(timeout_ticks) {}
 
   // Of two that claim one rank, the first keeps it.
   void Add(const Member& learner);
@@ -67,7 +67,7 @@ class Waitlist {
     int silent = 0;
   };
 
-  const int patience_;
+  const int timeout_ticks_;
   std::map<Rank, Entry> entries_;
 };
 

@@ -1,19 +1,16 @@
 #include "health/membership/membership.h"
 
-#include <algorithm>
-#include <utility>
-
 #include "absl/strings/str_cat.h"
 
 namespace ringmend {
 
-Membership::Membership(Member self, ViewPtr view, int patience)
-    : patience_(patience),
+Membership::Membership(Member self, ViewPtr view, int timeout_ticks)
+    : timeout_ticks_(timeout_ticks),
       outbox_(std::move(self)),
       view_(std::move(view)),
       commit_(view_),
-      waitlist_(patience) {
-  if (!view_->Has(outbox_.self())) learner_.emplace(view_, patience_, outbox_);
+      waiting_(timeout_ticks) {
+  if (!view_->Has(outbox_.self())) learner_.emplace(view_, timeout_ticks_, outbox_);
 }
 
 void Membership::Receive(const Message& message) {
@@ -28,7 +25,7 @@ void Membership::Receive(const Message& message) {
 }
 
 void Membership::Tick() {
-  waitlist_.Tick();
+  waiting_.Tick();
   if (graceful_leave_) graceful_leave_->Tick();
   if (out_) return;
   if (learner_) learner_->Tick();
@@ -36,30 +33,30 @@ void Membership::Tick() {
   Advance();
 }
 
-void Membership::Lose(const Member& member, const std::string& reason) {
-  waitlist_.Remove(member);
-  if (graceful_leave_) graceful_leave_->Lose(member);
-  if (!Active() || !view_->Has(member) || member.Is(self())) return;
-  Stop().Lose(member.rank, reason);
+void Membership::OnLost(const Member& member, const std::string& reason) {
+  waiting_.Remove(member);
+  if (graceful_leave_) graceful_leave_->OnLost(member);
+  if (!IsMember() || !view_->Has(member) || member.Is(self())) return;
+  Stop().OnLost(member.rank, reason);
   Advance();
 }
 
-void Membership::Leave(const std::string& reason) {
+void Membership::Leave(const LeaveRequest& request) {
   if (out_ || leaving_) return;
-  leaving_ = reason;
+  leaving_ = request;
   if (learner_) {
-    out_ = reason;
+    out_ = request.reason;
     return;
   }
-  Stop().report().leaving = reason;
+  Stop().report().leaving = request;
   Advance();
 }
 
-void Membership::Inquire() {
+void Membership::AskForNewerView() {
   const std::vector<Member>& members = view_->members;
-  if (!Working() || members.size() == 1) return;
-  if (members[inquiries_ % members.size()].Is(self())) ++inquiries_;
-  outbox_.Send(members[inquiries_++ % members.size()], view_->epoch, Message::JoinRequest{});
+  if (!ActiveEpoch() || members.size() == 1) return;
+  if (members[view_requests_ % members.size()].Is(self())) ++view_requests_;
+  outbox_.Send(members[view_requests_++ % members.size()], view_->epoch, Message::JoinRequest{});
 }
 
 Step Membership::Next() {
@@ -72,19 +69,17 @@ Step Membership::Next() {
   return out_ && !ends ? Step{Step::Kind::kOut} : step;
 }
 
-bool Membership::Prepare(Epoch epoch) { return Active() && commit_.Prepare(epoch); }
-
-bool Membership::PrepareAdmission(Epoch epoch, std::vector<Member> learners) {
-  return Active() && commit_.PrepareAdmission(epoch, std::move(learners));
+bool Membership::Prepare(Epoch epoch, std::optional<std::vector<Member>> learners) {
+  return IsMember() && commit_.Prepare(epoch, std::move(learners));
 }
 
 void Membership::AllPrepared(Epoch epoch) {
-  if (Active() && !commit_.AllPrepared(epoch)) Interrupt(epoch, std::nullopt);
+  if (IsMember() && !commit_.AllPrepared(epoch)) Interrupt(epoch, std::nullopt);
 }
 
 void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
-  // Once an epoch is over its links fail as a matter of course, which says nothing of the peer.
-  if (Working() != epoch) return;
+  // Links of an epoch that is over are expected to fail, which says nothing about the peer.
+  if (ActiveEpoch() != epoch) return;
   Report& report = Stop().report();
   if (peer) report.unreachable.push_back(*peer);
   Advance();
@@ -92,23 +87,23 @@ void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
 
 void Membership::Fail(Epoch epoch, absl::Status failure) {
   // Otherwise the call will run again, and meet the same failure if it is still there.
-  if (Working() != epoch) return;
+  if (ActiveEpoch() != epoch) return;
   Stop().report().failure = std::move(failure);
   Advance();
 }
 
-std::vector<Member> Membership::Applicants() const {
-  if (!Active() || !view_->Donor().Is(self())) return {};
-  return waitlist_.For(*view_);
+std::vector<Member> Membership::LearnersToServe() const {
+  if (!IsMember() || !view_->Donor().Is(self())) return {};
+  return waiting_.For(*view_);
 }
 
-std::optional<Epoch> Membership::Working() const {
-  if (!Active() || view_change_) return std::nullopt;
+std::optional<Epoch> Membership::ActiveEpoch() const {
+  if (!IsMember() || view_change_) return std::nullopt;
   return view_->epoch;
 }
 
 ViewChange& Membership::Stop() {
-  if (!view_change_) view_change_.emplace(view_, commit_.Stop(), patience_, outbox_);
+  if (!view_change_) view_change_.emplace(view_, commit_.Stop(), timeout_ticks_, outbox_);
   return *view_change_;
 }
 
@@ -123,10 +118,11 @@ void Membership::Dispatch(const Message& message) {
     if (!out_ && decided->view->epoch > view_->epoch) Learn(decided->view);
   } else if (const auto* request = std::get_if<Message::JoinRequest>(&message.body)) {
     if (out_ && !graceful_leave_) return;
-    if (request->ready && !view_->Has(message.from)) waitlist_.Add(message.from);
+    if (request->ready && !view_->Has(message.from)) waiting_.Add(message.from);
     outbox_.Send(message.from, view_->epoch, Message::Decided{view_});
   } else if (message.epoch < view_->epoch) {
-    // A laggard repeats its report until it has the decision, so other messages need no answer.
+    // A member that is behind repeats its report until it has the decision, so other messages need
+    // no answer.
     if (std::holds_alternative<Report>(message.body)) {
       outbox_.Send(message.from, view_->epoch, Message::Decided{view_});
     }
@@ -143,7 +139,7 @@ void Membership::Dispatch(const Message& message) {
 void Membership::ReceiveInEpoch(const Message& message) {
   if (const auto* goodbye = std::get_if<Message::Goodbye>(&message.body)) {
     commit_.SettledElsewhere(goodbye->settled);
-    Stop().Lose(message.from.rank, goodbye->reason);
+    Stop().OnLost(message.from.rank, goodbye->reason);
     return;
   }
   if (const auto* report = std::get_if<Report>(&message.body)) {
@@ -152,11 +148,12 @@ void Membership::ReceiveInEpoch(const Message& message) {
   Stop().Receive(message);
 }
 
-// Draws the consequences of an event, which can span several epochs.
+// Installs decisions and replays early messages until nothing changes. That can span several
+// epochs.
 void Membership::Advance() {
   if (learner_ && !out_) {
     if (!learner_->Admitted()) {
-      out_ = learner_->Hopeless();
+      out_ = learner_->ReasonToGiveUp();
       return;
     }
     view_ = learner_->view();
@@ -173,7 +170,7 @@ void Membership::Advance() {
       Dispatch(early_.extract(early).mapped());
     } else if (!view_change_) {
       return;
-    } else if (std::optional<std::string> reason = view_change_->Hopeless()) {
+    } else if (std::optional<std::string> reason = view_change_->ReasonToGiveUp()) {
       GiveUp(*reason);
     } else {
       view_change_->Start();
@@ -200,21 +197,21 @@ void Membership::Depart(const ViewPtr& next) {
   auto own = std::ranges::find_if(
       next->departures, [&](const Departure& departure) { return departure.member.Is(self()); });
   if (own == next->departures.end()) {
-    out_ = leaving_.value_or("it was voted out");
-  } else if (own->orderly) {
+    out_ = OwnReasonOr("it was voted out");
+  } else if (own->orderly()) {
     out_ = own->reason;
-    graceful_leave_.emplace(next, patience_, outbox_);
+    graceful_leave_.emplace(next, timeout_ticks_, outbox_);
   } else {
     out_ = absl::StrCat("it was voted out: ", own->reason);
   }
 }
 
 void Membership::GiveUp(const std::string& reason) {
-  out_ = leaving_.value_or(reason);
+  out_ = OwnReasonOr(reason);
   for (const Member& member : view_->members) {
     if (member.Is(self())) continue;
     outbox_.Send(member, view_->epoch,
-                 Message::Goodbye{commit_.settled(), leaving_.value_or("it had no quorum")});
+                 Message::Goodbye{commit_.settled(), OwnReasonOr("it had no quorum")});
   }
   view_change_.reset();
 }

@@ -15,29 +15,30 @@
 
 namespace ringmend {
 
-// Carries a worker from epoch to epoch. It has no thread, socket or clock, and is not thread-safe.
-// After each event its driver sends TakeMessages(), aborts work in any epoch but Working(), and
-// lets a waiting call ask Next() again.
+// Takes a worker from epoch to epoch. It has no thread, socket or clock, and is not thread-safe.
+// After each event its driver sends TakeMessages(), aborts work in any epoch but ActiveEpoch(), and
+// wakes a waiting call. A tick is one probe interval.
 class Membership {
  public:
-  // A worker that `view` does not list is a newcomer. `patience` is the failure timeout in ticks.
-  Membership(Member self, ViewPtr view, int patience);
+  // A worker that `view` does not list is a learner. `timeout_ticks` is the failure timeout in
+  // ticks.
+  Membership(Member self, ViewPtr view, int timeout_ticks);
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
 
   void Receive(const Message& message);
   void Tick();
-  // This worker's own verdict. It lapses with the epoch, so it must be repeated if it still holds.
-  void Lose(const Member& member, const std::string& reason);
-  // Takes this worker out in order: it votes until a decision excludes it. See Gone().
-  void Leave(const std::string& reason);
+  // This worker's failure detector has declared `member` lost. That is forgotten when the epoch
+  // ends, so it must be repeated if it still holds.
+  void OnLost(const Member& member, const std::string& reason);
+  // Takes this worker out in order: it votes until a decision excludes it. See MayExit().
+  void Leave(const LeaveRequest& request);
   // Asks a member, another each time, whether there is a later epoch.
-  void Inquire();
+  void AskForNewerView();
 
-  // The events of a call, which Commit describes. A newcomer's first call must be a sync.
+  // The events of a call, which Commit describes. A learner's first call must be a sync.
   Step Next();
-  bool Prepare(Epoch epoch);
-  bool PrepareAdmission(Epoch epoch, std::vector<Member> learners);
+  bool Prepare(Epoch epoch, std::optional<std::vector<Member>> learners);
   void AllPrepared(Epoch epoch);
   // The call cannot go on in this epoch. `peer` is set if the link to that member failed.
   void Interrupt(Epoch epoch, std::optional<Rank> peer);
@@ -45,9 +46,9 @@ class Membership {
   void Fail(Epoch epoch, absl::Status failure);
 
   // Those to whom this worker, as the donor, should give its state in the next sync.
-  std::vector<Member> Applicants() const;
-  // Strikes off an applicant that could not be reached.
-  void Dismiss(const Member& applicant) { waitlist_.Remove(applicant); }
+  std::vector<Member> LearnersToServe() const;
+  // Forgets a learner that could not be reached.
+  void DropLearner(const Member& learner) { waiting_.Remove(learner); }
   // Null unless this worker is waiting to be admitted.
   Learner* learner() { return learner_ && !out_ ? &*learner_ : nullptr; }
 
@@ -58,14 +59,20 @@ class Membership {
   const Member& self() const { return outbox_.self(); }
   const ViewPtr& view() const { return learner_ ? learner_->view() : view_; }
   // The epoch in which calls may run, if there is one.
-  std::optional<Epoch> Working() const;
+  std::optional<Epoch> ActiveEpoch() const;
   // Why this worker is out of the job for good, if it is.
   const std::optional<std::string>& out() const { return out_; }
-  // It is out, and nobody needs it any more.
-  bool Gone() const { return out_ && (!graceful_leave_ || graceful_leave_->done()); }
+  // Whether it asked to leave.
+  bool leaving() const { return leaving_.has_value(); }
+  // It is out, and no other worker needs its vote or its decision any more.
+  bool MayExit() const { return out_ && (!graceful_leave_ || graceful_leave_->done()); }
 
  private:
-  bool Active() const { return !out_ && !learner_; }
+  bool IsMember() const { return !out_ && !learner_; }
+  std::string OwnReasonOr(const std::string& other) const {
+    return leaving_ ? leaving_->reason : other;
+  }
+  // Stops calls in this epoch and starts its view change, unless that has begun.
   ViewChange& Stop();
   void Dispatch(const Message& message);
   void ReceiveInEpoch(const Message& message);
@@ -74,21 +81,22 @@ class Membership {
   void Depart(const ViewPtr& next);
   void GiveUp(const std::string& reason);
 
-  const int patience_;
+  const int timeout_ticks_;
   Outbox outbox_;
-  // Only the latest decision is kept for laggards. A member of one epoch reported in the one
-  // before, so whoever is further behind is out, and the latest decision tells it so.
+  // Only the latest decision is kept for members that are behind. Every member of an epoch
+  // reported in the one before, so a worker that is further behind has been evicted, and the latest
+  // decision tells it so.
   ViewPtr view_;
   Commit commit_;
-  Waitlist waitlist_;
+  WaitingLearners waiting_;
   std::optional<Learner> learner_;
   std::optional<ViewChange> view_change_;
   std::optional<GracefulLeave> graceful_leave_;
-  std::optional<std::string> leaving_;
+  std::optional<LeaveRequest> leaving_;
   std::optional<std::string> out_;
   std::map<Rank, Message> early_;  // From each member, its last message of the next epoch.
   std::vector<ViewPtr> decisions_;
-  size_t inquiries_ = 0;
+  size_t view_requests_ = 0;
 };
 
 }  // namespace ringmend

@@ -1,8 +1,6 @@
 #include "health/membership/successor.h"
 
-#include <algorithm>
 #include <set>
-#include <string>
 
 #include "absl/strings/str_cat.h"
 
@@ -19,36 +17,38 @@ Sequence CutOf(const Reports& reports) {
 }
 
 void CarryFailure(const Reports& reports, View& next) {
-  // A failure in a call that stands came too late.
+  // A failure is ignored if the cut commits the call in which it happened.
   for (const auto& [rank, report] : reports) {
     if (report.settled == next.cut) next.failure.Update(report.failure);
   }
 }
 
-std::map<Rank, Departure> Absences(const View& view, const Reports& reports,
-                                   const std::vector<Loss>& lost) {
+std::map<Rank, Departure> Departures(const View& view, const Reports& reports,
+                                     const std::vector<Loss>& lost) {
   std::map<Rank, std::string> seen;
   for (const Loss& loss : lost) seen.try_emplace(loss.rank, loss.reason);
   for (const auto& [rank, report] : reports) {
     for (const Loss& loss : report.lost) seen.try_emplace(loss.rank, loss.reason);
   }
-  std::map<Rank, Departure> gone;
+  std::map<Rank, Departure> departures;
   for (const Member& member : view.members) {
     auto report = reports.find(member.rank);
     if (report == reports.end()) {
-      gone[member.rank] = {
-          member, seen.try_emplace(member.rank, "it did not answer in a regroup").first->second};
+      departures[member.rank] = {
+          member,
+          seen.try_emplace(member.rank, "it did not answer in a view change").first->second};
     } else if (const auto& leaving = report->second.leaving) {
-      gone[member.rank] = {member, *leaving, true};
+      departures[member.rank] = {member, leaving->reason, leaving->exit};
     }
   }
-  return gone;
+  return departures;
 }
 
 using Pairs = std::set<std::pair<Rank, Rank>>;
 
-// The rank in most of the pairs, or the higher of two: one bad member must not cost all its peers.
-Rank Commonest(const Pairs& pairs) {
+// The rank that is in most of the pairs, with ties going to the higher. Evicting it keeps one
+// member with a bad network from getting each of its peers evicted.
+Rank MostFrequentRank(const Pairs& pairs) {
   std::map<Rank, int> counts;
   for (const auto& [low, high] : pairs) {
     ++counts[low];
@@ -59,38 +59,39 @@ Rank Commonest(const Pairs& pairs) {
       ->first;
 }
 
-// Two live members that cannot reach each other would otherwise regroup for ever.
-void ApplyPairRule(const View& view, const Reports& reports, std::map<Rank, Departure>& gone,
+// Evicts one of two live members whose link has failed in two epochs running. Otherwise they would
+// cause one view change after another.
+void ApplyPairRule(const View& view, const Reports& reports, std::map<Rank, Departure>& departures,
                    View& next) {
   Pairs pairs;
   for (const auto& [rank, report] : reports) {
     for (Rank peer : report.unreachable) pairs.insert(std::minmax(rank, peer));
     for (const Loss& loss : report.lost) pairs.insert(std::minmax(rank, loss.rank));
   }
-  auto stays = [&](Rank rank) { return view.Find(rank) != nullptr && !gone.contains(rank); };
-  auto moot = [&](const auto& pair) {
+  auto stays = [&](Rank rank) { return view.Find(rank) != nullptr && !departures.contains(rank); };
+  auto irrelevant = [&](const auto& pair) {
     return pair.first == pair.second || !stays(pair.first) || !stays(pair.second);
   };
   Pairs repeated;
-  for (const auto& pair : view.strained) {
-    if (pairs.contains(pair) && !moot(pair)) repeated.insert(pair);
+  for (const auto& pair : view.unreachable_pairs) {
+    if (pairs.contains(pair) && !irrelevant(pair)) repeated.insert(pair);
   }
   while (!repeated.empty()) {
-    const Rank rank = Commonest(repeated);
+    const Rank rank = MostFrequentRank(repeated);
     const auto [low, high] = *std::ranges::find_if(
         repeated, [&](const auto& pair) { return pair.first == rank || pair.second == rank; });
-    gone[rank] = {*view.Find(rank),
-                  absl::StrCat("its link with rank ", ToInt(rank == low ? high : low),
-                               " failed twice running")};
-    std::erase_if(repeated, moot);
+    departures[rank] = {*view.Find(rank),
+                        absl::StrCat("its link with rank ", ToInt(rank == low ? high : low),
+                                     " failed twice running")};
+    std::erase_if(repeated, irrelevant);
   }
-  std::erase_if(pairs, moot);
-  next.strained.assign(pairs.begin(), pairs.end());
+  std::erase_if(pairs, irrelevant);
+  next.unreachable_pairs.assign(pairs.begin(), pairs.end());
 }
 
-void Admit(const View& view, const Reports& reports, View& next) {
+void AdmitLearners(const View& view, const Reports& reports, View& next) {
   for (const auto& [rank, report] : reports) {
-    if (report.prepared != next.cut) continue;  // That sync does not stand.
+    if (report.prepared != next.cut) continue;  // The cut does not commit that sync.
     for (Member learner : report.learners) {
       if (view.Find(learner.rank) != nullptr || next.Find(learner.rank) != nullptr) continue;
       learner.since = next.epoch;
@@ -105,13 +106,13 @@ void Admit(const View& view, const Reports& reports, View& next) {
 View Successor(const View& view, const Reports& reports, const std::vector<Loss>& lost) {
   View next{.epoch = Next(view.epoch), .cut = CutOf(reports)};
   CarryFailure(reports, next);
-  std::map<Rank, Departure> gone = Absences(view, reports, lost);
-  ApplyPairRule(view, reports, gone, next);
+  std::map<Rank, Departure> departures = Departures(view, reports, lost);
+  ApplyPairRule(view, reports, departures, next);
   for (const Member& member : view.members) {
-    if (!gone.contains(member.rank)) next.members.push_back(member);
+    if (!departures.contains(member.rank)) next.members.push_back(member);
   }
-  for (auto& [rank, departure] : gone) next.departures.push_back(std::move(departure));
-  Admit(view, reports, next);
+  for (auto& [rank, departure] : departures) next.departures.push_back(std::move(departure));
+  AdmitLearners(view, reports, next);
   return next;
 }
 

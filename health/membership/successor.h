@@ -1,4 +1,4 @@
-// What a regroup proposes.
+// Computes the view that the coordinator of a view change proposes.
 #pragma once
 
 #include <map>

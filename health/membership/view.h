@@ -1,6 +1,7 @@
-// Who is in the job during one epoch, and what the workers say to agree on the next.
+// The members of one epoch, and the messages by which they agree on the next.
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <memory>
 #include <optional>
@@ -18,17 +19,27 @@ struct Member {
   Rank rank{};
   Incarnation incarnation{};
   Epoch since{};     // The first epoch that it was in.
-  std::string card;  // How to reach it. Only the machines' driver looks inside.
+  std::string info;  // Its encoded PeerInfo, which the protocol carries but never reads.
 
   bool Is(const Member& other) const {
     return rank == other.rank && incarnation == other.incarnation;
   }
 };
 
+// How a worker stops being a member. With the last two, it asked to leave.
+enum class Exit : uint8_t { kLost, kAborted, kFinished };
+
+struct LeaveRequest {
+  Exit exit = Exit::kFinished;
+  std::string reason = "it has finished";
+};
+
 struct Departure {
   Member member;
   std::string reason;
-  bool orderly = false;  // It asked to leave.
+  Exit exit = Exit::kLost;
+
+  bool orderly() const { return exit != Exit::kLost; }
 };
 
 // The members of an epoch, and the decision that ended the epoch before.
@@ -36,17 +47,22 @@ struct View {
   Epoch epoch{};
   std::vector<Member> members;  // In rank order. There may be none.
 
-  Sequence cut{};        // Calls up to here stand.
+  Sequence cut{};        // The last call of the epoch before that is committed.
   absl::Status failure;  // Unless OK, the outcome of the call after the cut.
   std::vector<Departure> departures;
   // Pairs of members, lower rank first, that could not reach each other in the epoch before.
-  std::vector<std::pair<Rank, Rank>> strained;
+  std::vector<std::pair<Rank, Rank>> unreachable_pairs;
 
-  const Member* Find(Rank rank) const;
-  bool Has(const Member& member) const;
-  // The longest-standing member, whose state newcomers receive. There must be a member.
-  const Member& Donor() const;
-  bool AdmitsAnyone() const;
+  const Member* Find(Rank rank) const {
+    auto found = std::ranges::lower_bound(members, rank, {}, &Member::rank);
+    return found != members.end() && found->rank == rank ? &*found : nullptr;
+  }
+  bool Has(const Member& member) const {
+    return Find(member.rank) != nullptr && Find(member.rank)->Is(member);
+  }
+  // The longest-standing member, whose state learners receive. There must be a member.
+  const Member& Donor() const { return *std::ranges::min_element(members, {}, &Member::since); }
+  bool AdmitsAnyone() const { return std::ranges::count(members, epoch, &Member::since) > 0; }
 
   // Whether the members for which `counts` holds are a quorum: more than half, or exactly half
   // with the lowest rank.
@@ -65,20 +81,20 @@ struct Loss {
   std::string reason;
 };
 
-// What a member says once it has stopped work in an epoch.
+// How far a member got in an epoch. It sends this once it has stopped running calls there.
 struct Report {
   Sequence settled{};    // Its last call with a known outcome.
   Sequence prepared{};   // That, or the next one.
   absl::Status failure;  // A timeout or mismatch in the call after `settled`.
-  // Those who hold all of this member's state as of `prepared`, which is then a sync.
+  // If call `prepared` is a sync: the learners that have received all of this member's state.
   std::vector<Member> learners;
 
-  std::optional<std::string> leaving;  // Why it wants to be left out.
-  std::vector<Loss> lost;              // Its failure detector's verdicts.
-  std::vector<Rank> unreachable;       // Peers whose link failed.
+  std::optional<LeaveRequest> leaving;  // Why it wants to be left out.
+  std::vector<Loss> lost;               // Its failure detector's verdicts.
+  std::vector<Rank> unreachable;        // Peers whose link failed.
 };
 
-// Within a round the lower rank wins. Round 0 is "none".
+// A Paxos ballot. Within a round the lower rank wins. Round 0 is "none".
 struct Ballot {
   uint64_t round = 0;
   Rank owner{};
@@ -113,22 +129,22 @@ struct Message {
   };
   struct Decided {
     ViewPtr view;
-    bool confirm = false;  // A leaver waits for Confirmed.
+    bool confirm = false;  // The sender is leaving, and waits for Confirmed.
   };
   struct Confirmed {};
-  // From one leaver to the others: those who stay have the decision.
-  struct Dismissed {};
-  // The sender is gone without a decision.
+  // From one leaving worker to the others: all who stay have the decision, so they may exit.
+  struct Released {};
+  // The sender has given up on the view change, and exits without a decision.
   struct Goodbye {
     Sequence settled{};
     std::string reason;
   };
-  // A newcomer asks for the current view.
+  // Asks for the current view. Learners send it, and so do members that may have been evicted.
   struct JoinRequest {
     bool ready = false;  // It is waiting in sync.
   };
   using Body = std::variant<Report, Prepare, Promise, Proposal, Accepted, Nack, Decided, Confirmed,
-                            Dismissed, Goodbye, JoinRequest>;
+                            Released, Goodbye, JoinRequest>;
 
   Member from;
   Member to;
@@ -136,7 +152,7 @@ struct Message {
   Body body;
 };
 
-// Collects the messages that one worker's machines send.
+// Collects the messages that one worker's state machines want sent.
 class Outbox {
  public:
   explicit Outbox(Member self) : self_(std::move(self)) {}

@@ -8,14 +8,12 @@
 #include <climits>
 #include <cstdlib>
 #include <fstream>
-#include <memory>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -84,13 +82,13 @@ bool Present(const RankVariables& names) {
   return !Variable(names.rank).empty() && !Variable(names.size).empty();
 }
 
-absl::Status ReadRank(const RankVariables& names, Place& place) {
+absl::Status ReadRank(const RankVariables& names, LaunchInfo& place) {
   place.source = names.launcher;
   RINGMEND_TRY(ReadNumber(names.size, 1, kMaxPeers, place.size));
   return ReadNumber(names.rank, 0, place.size - 1, place.rank);
 }
 
-absl::Status ReadRendezvous(const RankVariables& names, Place& place) {
+absl::Status ReadRendezvous(const RankVariables& names, LaunchInfo& place) {
   int local_size = 0;
   RINGMEND_TRY(ReadNumber(names.local_size, 1, kMaxPeers, local_size));
   const bool one_host = place.size == 1 || local_size == place.size;
@@ -100,21 +98,19 @@ absl::Status ReadRendezvous(const RankVariables& names, Place& place) {
     return Invalid(names.launcher, " does not say where the other ranks are: set MASTER_ADDR to ",
                    "the host of rank 0, or RINGMEND_CLUSTER to a host file");
   }
-  const absl::StatusOr<int> port = FirstPort(Variable(names.job_id));
-  if (!port.ok()) return port.status();
+  RINGMEND_ASSIGN(const int port, FirstPort(Variable(names.job_id)));
   const absl::string_view host = absl::StripSuffix(absl::StripPrefix(master, "["), "]");
-  place.rendezvous = Address{std::string(host), *port}.ToString();
+  place.rendezvous = Address{std::string(host), port}.ToString();
   return WithSource("MASTER_ADDR", ParseAddress(place.rendezvous)).status();
 }
 
-absl::Status ReadTfConfig(Place& place) {
-  absl::StatusOr<TfCluster> cluster = WithSource("TF_CONFIG", ParseTfConfig(Variable("TF_CONFIG")));
-  if (!cluster.ok()) return cluster.status();
+absl::Status ReadTfConfig(LaunchInfo& place) {
+  RINGMEND_ASSIGN(TfCluster cluster, WithSource("TF_CONFIG", ParseTfConfig(Variable("TF_CONFIG"))));
   place = {.source = "TF_CONFIG",
-           .rank = cluster->rank,
-           .size = static_cast<int>(cluster->peers.size()),
-           .peers = std::move(cluster->peers),
-           .tasks = std::move(cluster->tasks)};
+           .rank = cluster.rank,
+           .size = static_cast<int>(cluster.peers.size()),
+           .peers = std::move(cluster.peers),
+           .tasks = std::move(cluster.tasks)};
   return absl::OkStatus();
 }
 
@@ -122,34 +118,32 @@ absl::Status ReadTfConfig(Place& place) {
 constexpr char kSlurmNodes[] = "SLURM_STEP_NODELIST";
 constexpr char kSlurmTasks[] = "SLURM_STEP_TASKS_PER_NODE";
 
-absl::Status ReadSlurmRank(Place& place) {
+absl::Status ReadSlurmRank(LaunchInfo& place) {
   place.source = "Slurm";
   RINGMEND_TRY(ReadNumber("SLURM_STEP_NUM_TASKS", 1, kMaxPeers, place.size));
   return ReadNumber("SLURM_PROCID", 0, kMaxPeers - 1, place.rank);
 }
 
-absl::Status ReadSlurmPeers(Place& place) {
-  const auto nodes = WithSource(kSlurmNodes, ExpandNodeList(Variable(kSlurmNodes)));
-  if (!nodes.ok()) return nodes.status();
-  const auto counts = WithSource(kSlurmTasks, ExpandTaskCounts(Variable(kSlurmTasks)));
-  if (!counts.ok()) return counts.status();
-  if (counts->size() != nodes->size()) {
-    return Invalid(kSlurmNodes, " has ", nodes->size(), " nodes, but ", kSlurmTasks, " has ",
-                   counts->size());
+absl::Status ReadSlurmPeers(LaunchInfo& place) {
+  RINGMEND_ASSIGN(const auto nodes, WithSource(kSlurmNodes, ExpandNodeList(Variable(kSlurmNodes))));
+  RINGMEND_ASSIGN(const auto counts,
+                  WithSource(kSlurmTasks, ExpandTaskCounts(Variable(kSlurmTasks))));
+  if (counts.size() != nodes.size()) {
+    return Invalid(kSlurmNodes, " has ", nodes.size(), " nodes, but ", kSlurmTasks, " has ",
+                   counts.size());
   }
-  const absl::StatusOr<int> port = FirstPort(Variable("SLURM_STEP_ID") + Variable("SLURM_JOB_ID"));
-  if (!port.ok()) return port.status();
+  RINGMEND_ASSIGN(const int port, FirstPort(Variable("SLURM_STEP_ID") + Variable("SLURM_JOB_ID")));
   int own_node = -1;
   RINGMEND_TRY(ReadNumber("SLURM_NODEID", 0, kMaxPeers, own_node));
 
-  for (int node = 0; node < std::ssize(*nodes); ++node) {
-    for (int task = 0; task < (*counts)[node]; ++task) {
+  for (int node = 0; node < std::ssize(nodes); ++node) {
+    for (int task = 0; task < counts[node]; ++task) {
       if (std::ssize(place.peers) == place.rank && own_node >= 0 && own_node != node) {
         return Invalid("Slurm put task ", place.rank, " on node ", own_node, ", not ", node,
                        ": start the step with srun --distribution=block");
       }
       place.peers.push_back(
-          absl::StrCat(nodes->size() == 1 ? kLoopback : (*nodes)[node], ":", *port + task));
+          absl::StrCat(nodes.size() == 1 ? kLoopback : nodes[node], ":", port + task));
     }
   }
   place.size = static_cast<int>(place.peers.size());
@@ -157,7 +151,7 @@ absl::Status ReadSlurmPeers(Place& place) {
 }
 
 // The innermost launcher is checked first: srun may start mpirun, and either may start torchrun.
-absl::Status ReadLauncher(bool wants_peers, Place& place) {
+absl::Status ReadLauncher(bool wants_peers, LaunchInfo& place) {
   for (const RankVariables& names : {kTorchrun, kOpenMpi}) {
     if (!Present(names)) continue;
     RINGMEND_TRY(ReadRank(names, place));
@@ -195,7 +189,7 @@ int RankByHostName(const std::vector<std::string>& peers) {
 }
 
 // Reads the peers from the `peers` or `cluster` setting, if either is set.
-absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
+absl::Status ReadListedPeers(const SettingTexts& texts, LaunchInfo& place) {
   if (texts.contains("peers") && texts.contains("cluster")) {
     return Invalid("cluster: peers is set as well; use one of them");
   }
@@ -205,49 +199,45 @@ absl::Status ReadListedPeers(const SettingTexts& texts, Place& place) {
         absl::StrSplit(absl::StripSuffix(absl::StripAsciiWhitespace(texts.at("peers")), ","), ',');
   } else if (texts.contains("cluster")) {
     place.source = "the host file " + absl::Utf8SafeCHexEscape(texts.at("cluster"));
-    auto peers = WithSource(place.source, ReadHostFile(texts.at("cluster")));
-    if (!peers.ok()) return peers.status();
-    place.peers = *std::move(peers);
+    RINGMEND_ASSIGN(place.peers, WithSource(place.source, ReadHostFile(texts.at("cluster"))));
   }
   place.size = static_cast<int>(place.peers.size());
   return absl::OkStatus();
 }
 
 // Reserves a port, unless `listen` names one, and exchanges addresses with the other ranks.
-absl::Status RunRendezvous(const SettingTexts& texts, Place& place,
+absl::Status RunRendezvous(const SettingTexts& texts, LaunchInfo& place,
                            std::shared_ptr<void>& reservation) {
-  Meeting options = {.address = place.rendezvous,
-                     .noun = "rank",
-                     .index = place.rank,
-                     .count = place.size,
-                     .many_hosts = place.many_hosts};
+  RendezvousOptions options = {.address = place.rendezvous,
+                               .noun = "rank",
+                               .index = place.rank,
+                               .count = place.size,
+                               .many_hosts = place.many_hosts};
   if (texts.contains("listen")) {
-    const auto listen =
-        WithSource("listen", ParseAddress(absl::StripAsciiWhitespace(texts.at("listen"))));
-    if (!listen.ok()) return listen.status();
-    if (listen->host != "0.0.0.0" && listen->host != "::") options.own_host = listen->host;
-    options.own_ports = {listen->port};
+    RINGMEND_ASSIGN(
+        const auto listen,
+        WithSource("listen", ParseAddress(absl::StripAsciiWhitespace(texts.at("listen")))));
+    if (listen.host != "0.0.0.0" && listen.host != "::") options.own_host = listen.host;
+    options.own_ports = {listen.port};
   } else {
-    absl::StatusOr<ReservedPort> port = ReservedPort::Take();
-    if (!port.ok()) return port.status();
-    options.own_ports = {port->number()};
-    reservation = std::make_shared<ReservedPort>(*std::move(port));
+    RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
+    options.own_ports = {port.number()};
+    reservation = std::make_shared<ReservedPort>(std::move(port));
   }
-  const absl::StatusOr<Roster> table = Rendezvous(options, texts);
-  if (!table.ok()) return table.status();
-  for (const std::vector<std::string>& addresses : *table) place.peers.push_back(addresses[0]);
+  RINGMEND_ASSIGN(const AddressTable table, Rendezvous(options, texts));
+  for (const std::vector<std::string>& addresses : table) place.peers.push_back(addresses[0]);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<Place> FindPlace(const SettingTexts& texts) {
-  Place place;
+absl::StatusOr<LaunchInfo> FindLaunchInfo(const SettingTexts& texts) {
+  LaunchInfo place;
   RINGMEND_TRY(ReadListedPeers(texts, place));
   if (place.peers.empty()) {
     RINGMEND_TRY(ReadLauncher(/*wants_peers=*/true, place));
   } else if (!texts.contains("rank")) {
-    Place launched;
+    LaunchInfo launched;
     RINGMEND_TRY(ReadLauncher(/*wants_peers=*/false, launched));
     if (launched.size > 0 && launched.size != place.size) {
       return Invalid(launched.source, " started ", launched.size, " ranks, but ", place.source,
@@ -265,17 +255,16 @@ absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
   if (given.contains("peers") != given.contains("cluster")) {
     texts.erase(given.contains("peers") ? "cluster" : "peers");
   }
-  absl::StatusOr<Place> place = FindPlace(texts);
-  if (!place.ok()) return place.status();
+  RINGMEND_ASSIGN(LaunchInfo place, FindLaunchInfo(texts));
   texts.erase("cluster");
   std::shared_ptr<void> reservation;
-  if (!place->rendezvous.empty()) RINGMEND_TRY(RunRendezvous(texts, *place, reservation));
-  if (place->rank >= 0) texts.emplace("rank", absl::StrCat(place->rank));
-  if (!place->peers.empty()) texts.emplace("peers", absl::StrJoin(place->peers, ","));
+  if (!place.rendezvous.empty()) RINGMEND_TRY(RunRendezvous(texts, place, reservation));
+  if (place.rank >= 0) texts.emplace("rank", absl::StrCat(place.rank));
+  if (!place.peers.empty()) texts.emplace("peers", absl::StrJoin(place.peers, ","));
 
   absl::StatusOr<Settings> settings = ParseSettings(texts);
   if (!settings.ok()) return settings;
-  settings->tasks = std::move(place->tasks);
+  settings->tasks = std::move(place.tasks);
   settings->reservation = std::move(reservation);
   return settings;
 }

@@ -11,7 +11,7 @@ namespace ringmend {
 
 // This process's place in the job, as far as the settings and the launcher's environment variables
 // tell without any network traffic.
-struct Place {
+struct LaunchInfo {
   // Where this came from: "torchrun", "the host file hosts.txt" and so on. Empty if there is no
   // source.
   std::string source;
@@ -25,10 +25,10 @@ struct Place {
 
 // Takes the first of these that is present: the settings `peers` and `cluster`, and the variables
 // of torchrun, Open MPI, TF_CONFIG and Slurm. Later ones only supply a missing rank.
-absl::StatusOr<Place> FindPlace(const SettingTexts& texts);
+absl::StatusOr<LaunchInfo> FindLaunchInfo(const SettingTexts& texts);
 
 // Returns a worker's settings from, in order of precedence, `given`, the RINGMEND_ variables and
-// FindPlace. If a rendezvous is needed, it blocks for at most `join-timeout`, or until
+// FindLaunchInfo. If a rendezvous is needed, it blocks for at most `join-timeout`, or until
 // InterruptRequested.
 absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given);
 

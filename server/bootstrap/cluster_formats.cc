@@ -125,13 +125,12 @@ absl::StatusOr<std::vector<std::string>> ExpandItem(absl::string_view& list) {
     const bool ranged = list.front() == '[';
     const size_t end = ranged ? list.find(']') : std::min(list.find_first_of("[,"), list.size());
     if (end == absl::string_view::npos) return Invalid(Quoted(list), " has no closing bracket");
-    const absl::StatusOr<std::vector<std::string>> endings =
-        ranged ? ExpandRanges(list.substr(1, end - 1))
-               : std::vector{std::string(list.substr(0, end))};
-    if (!endings.ok()) return endings.status();
-    if (names.size() * endings->size() > kMaxPeers) return TooManyRanks();
+    RINGMEND_ASSIGN(const std::vector<std::string> endings,
+                    ranged ? ExpandRanges(list.substr(1, end - 1))
+                           : std::vector{std::string(list.substr(0, end))});
+    if (names.size() * endings.size() > kMaxPeers) return TooManyRanks();
     for (const std::string& stem : std::exchange(names, {})) {
-      for (const std::string& ending : *endings) {
+      for (const std::string& ending : endings) {
         names.push_back(stem + ending);
         if (!IsName(names.back())) return Invalid(Quoted(names.back()), " is not a host name");
       }
@@ -220,9 +219,8 @@ absl::StatusOr<std::vector<std::string>> ExpandNodeList(absl::string_view list) 
   RINGMEND_TRY(CheckSize(list));
   std::vector<std::string> names;
   do {
-    const absl::StatusOr<std::vector<std::string>> more = ExpandItem(list);
-    if (!more.ok()) return more.status();
-    names.insert(names.end(), more->begin(), more->end());
+    RINGMEND_ASSIGN(const std::vector<std::string> more, ExpandItem(list));
+    names.insert(names.end(), more.begin(), more.end());
     if (names.size() > kMaxPeers) return TooManyRanks();
   } while (absl::ConsumePrefix(&list, ","));
   return names;
@@ -256,9 +254,8 @@ absl::StatusOr<std::vector<std::string>> ParseHostFile(absl::string_view text) {
     if (line.empty()) continue;
     const std::string where = absl::StrCat("line ", number);
     const absl::string_view endpoint = line.substr(0, line.find(' '));
-    const absl::StatusOr<int> slots = SlotsIn(line.substr(endpoint.size()), where);
-    if (!slots.ok()) return slots.status();
-    RINGMEND_TRY(list.Add(endpoint, *slots, where));
+    RINGMEND_ASSIGN(const int slots, SlotsIn(line.substr(endpoint.size()), where));
+    RINGMEND_TRY(list.Add(endpoint, slots, where));
   }
   if (list.peers().empty()) return Invalid("it names no host");
   return std::move(list.peers());
@@ -281,9 +278,7 @@ absl::StatusOr<TfCluster> ParseTfConfig(absl::string_view json) {
     RINGMEND_TRY(AddJob(Field(config, "cluster"), job, list, cluster.tasks));
   }
   if (cluster.tasks.empty()) return Invalid("cluster.chief and cluster.worker name no task");
-  const absl::StatusOr<int> rank = RankOfTask(config, cluster.tasks);
-  if (!rank.ok()) return rank.status();
-  cluster.rank = *rank;
+  RINGMEND_ASSIGN(cluster.rank, RankOfTask(config, cluster.tasks));
   cluster.peers = std::move(list.peers());
   return cluster;
 }

@@ -1,16 +1,11 @@
 #include "server/bootstrap/rendezvous.h"
 
 #include <grpcpp/server.h>
-#include <netdb.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
-#include <memory>
 #include <mutex>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "collectives/base/errors.h"
@@ -32,11 +27,6 @@ constexpr absl::Duration kRpcTimeout = absl::Seconds(5);
 constexpr absl::Duration kMemberTimeout = absl::Seconds(3);
 constexpr absl::Duration kLongestBetweenReports = absl::Seconds(30);
 
-gpr_timespec DeadlineIn(absl::Duration delay) {
-  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                      gpr_time_from_nanos(absl::ToInt64Nanoseconds(delay), GPR_TIMESPAN));
-}
-
 bool IsWellFormed(const v1::Attendee& attendee) {
   const auto valid = [](const std::string& address) { return ParseAddress(address).ok(); };
   // A launcher has a port for each of its ranks, and one more.
@@ -48,26 +38,17 @@ bool IsWellFormed(const v1::Attendee& attendee) {
 // Returns the local address that packets to `numeric_host` would come from, or an empty string if
 // there is no route. No packet is sent.
 std::string SourceAddressFor(const std::string& numeric_host) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(numeric_host.c_str(), "1", &hints, &found) != 0) return "";
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  const Fd probe(socket(found->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  sockaddr_storage storage{};
-  auto* source = reinterpret_cast<sockaddr*>(&storage);
-  socklen_t size = sizeof storage;
-  std::array<char, NI_MAXHOST> text{};
-  if (connect(probe.get(), found->ai_addr, found->ai_addrlen) == 0 &&
-      getsockname(probe.get(), source, &size) == 0) {
-    getnameinfo(source, size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-  }
-  return text.data();
+  const absl::StatusOr<AddressList> found = GetAddressList(numeric_host, 1);
+  if (!found.ok()) return "";
+  const Fd probe(socket((*found)->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (connect(probe.get(), (*found)->ai_addr, (*found)->ai_addrlen) != 0) return "";
+  return NumericHost(probe.get(), getsockname);
 }
 
 // The service on member 0, which collects every member's addresses.
 class RendezvousService final : public v1::Rendezvous::Service {
  public:
-  RendezvousService(const Meeting& options, const Settings& settings)
+  RendezvousService(const RendezvousOptions& options, const Settings& settings)
       : options_(options), settings_(settings), entries_(options.count) {}
 
   grpc::Status Meet(grpc::ServerContext* context, const v1::MeetRequest* request,
@@ -93,7 +74,7 @@ class RendezvousService final : public v1::Rendezvous::Service {
     bool served = false;
   };
 
-  const Meeting& options_;
+  const RendezvousOptions& options_;
   const Settings& settings_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
@@ -134,7 +115,7 @@ grpc::Status RendezvousService::Register(const v1::MeetRequest& request, v1::Mee
 // says what it is waiting for.
 class Member {
  public:
-  Member(const Meeting& options, Settings settings, Address server_address)
+  Member(const RendezvousOptions& options, Settings settings, Address server_address)
       : options_(options),
         settings_(std::move(settings)),
         server_address_(std::move(server_address)) {
@@ -145,18 +126,18 @@ class Member {
     if (server_) server_->Shutdown(DeadlineIn(kMaxRetryDelay));
   }
 
-  absl::StatusOr<Roster> Run();
+  absl::StatusOr<AddressTable> Run();
 
  private:
   absl::Status FindOwnAddresses();
   absl::Status Serve();
   absl::Status CallServer(v1::MeetReply& reply);
-  absl::StatusOr<Roster> Step();
+  absl::StatusOr<AddressTable> Step();
   std::string NameAbsent() const {
     return absl::StrReplaceAll(NameRanks(absent_), {{"rank", options_.noun}});
   }
 
-  const Meeting& options_;
+  const RendezvousOptions& options_;
   const Settings settings_;
   const Address server_address_;
   v1::MeetRequest request_;
@@ -167,18 +148,17 @@ class Member {
 };
 
 absl::Status Member::FindOwnAddresses() {
-  const absl::StatusOr<std::vector<std::string>> hosts = Resolve(server_address_.host);
-  if (!hosts.ok()) return hosts.status();
-  const bool local = std::ranges::all_of(*hosts, IsLoopback);
+  RINGMEND_ASSIGN(const std::vector<std::string> hosts, Resolve(server_address_.host));
+  const bool local = std::ranges::all_of(hosts, IsLoopback);
   if (options_.many_hosts && local && server_address_.host != "localhost" &&
       !IsLoopback(server_address_.host)) {
     return Invalid(
-        server_address_.host, " resolves to the loopback address ", hosts->front(),
+        server_address_.host, " resolves to the loopback address ", hosts.front(),
         " here, where other ",
         "hosts cannot reach it: give it its real address in /etc/hosts, or use that address");
   }
   std::string own = options_.own_host;
-  for (const std::string& host : *hosts) {
+  for (const std::string& host : hosts) {
     if (own.empty() && IsLoopback(host) == local) own = SourceAddressFor(host);
   }
   if (own.empty()) return absl::NotFoundError("there is no route to it");
@@ -228,7 +208,7 @@ absl::Status Member::CallServer(v1::MeetReply& reply) {
   return absl::NotFoundError(Explain(status));
 }
 
-absl::StatusOr<Roster> Member::Step() {
+absl::StatusOr<AddressTable> Member::Step() {
   if (!request_.has_attendee()) RINGMEND_TRY(FindOwnAddresses());
   v1::MeetReply reply;
   if (options_.index == 0) {
@@ -246,17 +226,17 @@ absl::StatusOr<Roster> Member::Step() {
       reply.attendees(options_.index).addresses_size() != request_.attendee().addresses_size()) {
     return absl::NotFoundError("its answer is malformed");
   }
-  Roster table;
+  AddressTable table;
   for (const v1::Attendee& each : reply.attendees()) {
     table.emplace_back(each.addresses().begin(), each.addresses().end());
   }
   return table;
 }
 
-absl::StatusOr<Roster> Member::Run() {
+absl::StatusOr<AddressTable> Member::Run() {
   const absl::Duration start = Uptime();
   absl::Duration next_report = absl::Seconds(1);
-  absl::StatusOr<Roster> table;
+  absl::StatusOr<AddressTable> table;
   while (absl::IsNotFound((table = Step()).status())) {
     const absl::Duration waited = Uptime() - start;
     const absl::string_view why = table.status().message();
@@ -286,14 +266,15 @@ absl::StatusOr<Roster> Member::Run() {
 
 }  // namespace
 
-absl::StatusOr<Roster> Rendezvous(const Meeting& options, const SettingTexts& texts) {
+absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& options,
+                                        const SettingTexts& texts) {
   if (options.index < 0 || options.index >= options.count) {
     return Invalid(options.noun, " ", options.index, " is out of range, as the job has ",
                    options.noun, "s 0 to ", options.count - 1);
   }
   if (options.count == 1) {
     const std::string host = options.own_host.empty() ? "127.0.0.1" : options.own_host;
-    Roster table(1);
+    AddressTable table(1);
     for (const int port : options.own_ports) table[0].push_back(Address{host, port}.ToString());
     return table;
   }
@@ -306,9 +287,8 @@ absl::StatusOr<Roster> Rendezvous(const Meeting& options, const SettingTexts& te
   access.insert_or_assign("rank", std::string("0"));
   access["peers"] = access["listen"] = server_address->ToString();
   access.erase("min-workers");
-  absl::StatusOr<Settings> settings = ParseSettings(access);
-  if (!settings.ok()) return settings.status();
-  return Member(options, *std::move(settings), *server_address).Run();
+  RINGMEND_ASSIGN(Settings settings, ParseSettings(access));
+  return Member(options, std::move(settings), *server_address).Run();
 }
 
 }  // namespace ringmend

@@ -10,7 +10,7 @@
 
 namespace ringmend {
 
-struct Meeting {
+struct RendezvousOptions {
   std::string address;  // HOST:PORT, on the host of member 0.
   std::string noun;     // What a member is called in messages: "rank" or "node".
   int index = 0;
@@ -21,10 +21,11 @@ struct Meeting {
 };
 
 // For each member, the HOST:PORT of each of its ports. Every member has at least one.
-using Roster = std::vector<std::vector<std::string>>;
+using AddressTable = std::vector<std::vector<std::string>>;
 
 // `texts` supply the token, TLS and `join-timeout`, which apply as they do between workers. It
 // returns early on InterruptRequested. It starts gRPC's threads unless there is only one member.
-absl::StatusOr<Roster> Rendezvous(const Meeting& options, const SettingTexts& texts);
+absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& options,
+                                        const SettingTexts& texts);
 
 }  // namespace ringmend

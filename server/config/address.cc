@@ -1,17 +1,13 @@
 #include "server/config/address.h"
 
-#include <netdb.h>
-
 #include <algorithm>
-#include <array>
-#include <memory>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "collectives/base/errors.h"
 
 namespace ringmend {
 namespace {
@@ -60,27 +56,13 @@ absl::StatusOr<Address> ParseAddress(absl::string_view text) {
 }
 
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {
-  const addrinfo hints{.ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &found); error != 0) {
-    return absl::NotFoundError(absl::StrCat("cannot resolve ", host, ": ", gai_strerror(error)));
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  RINGMEND_ASSIGN(const AddressList found, GetAddressList(host, 0));
   std::vector<std::string> numbers;
-  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    std::array<char, NI_MAXHOST> number{};
-    getnameinfo(entry->ai_addr, entry->ai_addrlen, number.data(), number.size(), nullptr, 0,
-                NI_NUMERICHOST);
-    if (std::find(numbers.begin(), numbers.end(), number.data()) == numbers.end()) {
-      numbers.emplace_back(number.data());
-    }
+  for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
+    const std::string number = NumericHost(entry->ai_addr);
+    if (std::ranges::count(numbers, number) == 0) numbers.push_back(number);
   }
   return numbers;
-}
-
-bool IsLoopback(absl::string_view numeric_host) {
-  return numeric_host == "::1" ||
-         absl::StartsWith(absl::StripPrefix(numeric_host, "::ffff:"), "127.");
 }
 
 }  // namespace ringmend

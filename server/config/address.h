@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "absl/strings/string_view.h"
+#include "collectives/base/socket.h"
 
 namespace ringmend {
 
@@ -23,7 +23,5 @@ absl::StatusOr<Address> ParseAddress(absl::string_view text);
 // The distinct numeric addresses of `host`, of which there is at least one. It blocks for as long
 // as the resolver does.
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host);
-
-bool IsLoopback(absl::string_view numeric_host);
 
 }  // namespace ringmend

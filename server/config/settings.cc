@@ -128,17 +128,16 @@ absl::Status ParseTokenFile(absl::string_view path, Settings& settings) {
 
 template <std::string Settings::*kField>
 absl::Status ParsePemFile(absl::string_view path, Settings& settings) {
-  const absl::StatusOr<std::string> text = ReadFile(path, kLongestPem);
-  if (!text.ok()) return text.status();
-  if (text->size() == kLongestPem) return Invalid(Quoted(path), " is a mebibyte or more");
+  RINGMEND_ASSIGN(const std::string text, ReadFile(path, kLongestPem));
+  if (text.size() == kLongestPem) return Invalid(Quoted(path), " is a mebibyte or more");
   const bool is_key = kField == &Settings::tls_key;
-  if (!absl::StrContains(*text, is_key ? "PRIVATE KEY-----" : "CERTIFICATE-----")) {
+  if (!absl::StrContains(text, is_key ? "PRIVATE KEY-----" : "CERTIFICATE-----")) {
     return Invalid(Quoted(path), " holds no ", is_key ? "private key" : "certificate", " in PEM");
   }
-  if (is_key && absl::StrContains(*text, "ENCRYPTED")) {
+  if (is_key && absl::StrContains(text, "ENCRYPTED")) {
     return Invalid(Quoted(path), " has a passphrase; remove it with `openssl pkey`");
   }
-  settings.*kField = *text;
+  settings.*kField = text;
   return absl::OkStatus();
 }
 

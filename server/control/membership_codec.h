@@ -1,18 +1,18 @@
-// The membership protocol's messages as bytes.
+// Converts the membership protocol's messages to and from protobuf.
 #pragma once
 
 #include <cstddef>
 #include <optional>
-#include <string>
 
 #include "health/membership/view.h"
+#include "ringmend/v1/membership.pb.h"
 
 namespace ringmend {
 
-std::string EncodeLetter(const Message& message);
+v1::MembershipMessage Pack(const Message& message);
 
-// Nothing if the bytes are malformed. In the result, every member has a rank below `ranks` and a
-// card that decodes, and every view lists its members in rank order.
-std::optional<Message> DecodeLetter(const std::string& bytes, size_t ranks);
+// Nothing if the message is malformed. In the result, every member has a rank below `ranks` and a
+// PeerInfo that decodes, and every view lists its members in rank order.
+std::optional<Message> Unpack(const v1::MembershipMessage& message, size_t ranks);
 
 }  // namespace ringmend

@@ -1,30 +1,23 @@
 #include "server/control/membership_driver.h"
 
-#include <pthread.h>
-
-#include <algorithm>
-#include <utility>
-
-#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
-#include "server/control/membership_codec.h"
+#include "collectives/base/job_event.h"
 
 namespace ringmend {
 namespace {
 
-constexpr Epoch kFounding{1};
+constexpr Epoch kFirstEpoch{1};
 
-Member MemberOf(const PeerInfo& card) {
-  return {card.rank, card.incarnation, kFounding, EncodePeerInfo(card)};
+Member MemberOf(const PeerInfo& peer) {
+  return {peer.rank, peer.incarnation, kFirstEpoch, EncodePeerInfo(peer)};
 }
 
-// A replacement knows only whom to ask, so its view is one that any real view supersedes.
-ViewPtr FirstView(const PeerInfo& self, const std::vector<PeerInfo>& table) {
+// A learner knows only whom to ask. Its view has epoch zero, so that any real view supersedes it.
+ViewPtr FirstView(const PeerInfo& self, const PeerTable& peers) {
   View view;
-  for (const PeerInfo& card : table) view.members.push_back(MemberOf(card));
-  std::ranges::sort(view.members, {}, &Member::rank);
-  if (view.Has(MemberOf(self))) view.epoch = kFounding;
+  for (const PeerInfo& peer : *peers) view.members.push_back(MemberOf(peer));
+  if (view.Has(MemberOf(self))) view.epoch = kFirstEpoch;
   return std::make_shared<const View>(std::move(view));
 }
 
@@ -33,22 +26,17 @@ int TicksPerTimeout(const Settings& settings) {
   return static_cast<int>(std::clamp<int64_t>(timeout / settings.probe_interval, 2, 1 << 20));
 }
 
-const Report* ReportIn(const Message& message) {
-  const auto* promise = std::get_if<Message::Promise>(&message.body);
-  return promise != nullptr ? &promise->report : std::get_if<Report>(&message.body);
-}
-
 }  // namespace
 
-// Every card in a view has been decoded once already.
+// Decoding cannot fail: membership_codec.cc has checked every member that came from a peer.
 PeerInfo PeerInfoOf(const Member& member) {
-  return DecodePeerInfo(member.card).value_or(PeerInfo{member.rank});
+  return DecodePeerInfo(member.info).value_or(PeerInfo{member.rank});
 }
 
-std::vector<PeerInfo> PeersOf(const View& view) {
-  std::vector<PeerInfo> cards;
-  for (const Member& member : view.members) cards.push_back(PeerInfoOf(member));
-  return cards;
+PeerTable PeersOf(const View& view) {
+  std::vector<PeerInfo> peers;
+  for (const Member& member : view.members) peers.push_back(PeerInfoOf(member));
+  return std::make_shared<const std::vector<PeerInfo>>(std::move(peers));
 }
 
 Members MembersOf(const View& view) {
@@ -57,121 +45,105 @@ Members MembersOf(const View& view) {
   return Members(std::move(ranks));
 }
 
-MembershipDriver::MembershipDriver(const Settings& settings, Control& control, const PeerInfo& self,
-                                   const std::vector<PeerInfo>& table, Waiter& bell)
+MembershipDriver::MembershipDriver(const Settings& settings, Prober& prober, Messenger& messenger,
+                                   const PeerInfo& self, const PeerTable& peers,
+                                   std::function<void()> wake)
     : settings_(settings),
-      control_(control),
-      bell_(bell),
-      machine_(MemberOf(self), FirstView(self, table), TicksPerTimeout(settings)),
-      ticker_([this] { RunTicks(); }) {}
+      prober_(prober),
+      messenger_(messenger),
+      wake_(std::move(wake)),
+      membership_(MemberOf(self), FirstView(self, peers), TicksPerTimeout(settings)) {}
 
-void MembershipDriver::OnLetter(const std::string& letter) {
-  const std::optional<Message> message = DecodeLetter(letter, settings_.peers.size());
-  if (!message) return;
-  Use([&](Membership& machine) {
-    // A regroup waits for everyone of whose loss this worker is not sure itself.
-    if (const Report* report = ReportIn(*message); report != nullptr && !stopped_) {
-      for (const Loss& loss : report->lost) control_.Suspect(loss.rank);
-      for (const Rank rank : report->unreachable) control_.Suspect(rank);
-    }
-    machine.Receive(*message);
-  });
-  bell_.Wake();
+void MembershipDriver::OnMessage(const Message& message) {
+  // A view change waits for each member that this worker has not itself declared lost, so check
+  // at once on those that another member reports.
+  const auto* promise = std::get_if<Message::Promise>(&message.body);
+  if (const auto* report =
+          promise != nullptr ? &promise->report : std::get_if<Report>(&message.body)) {
+    for (const Loss& loss : report->lost) prober_.Suspect(loss.rank);
+    for (const Rank rank : report->unreachable) prober_.Suspect(rank);
+  }
+  Use([&](Membership& membership) { membership.Receive(message); });
+  wake_();
 }
 
-void MembershipDriver::OnLost(Rank rank, const absl::Status& cause) {
-  // The cause reads "lost WORKER (ADDRESS): WHAT WAS SEEN".
-  const absl::string_view text = cause.message();
-  const size_t name_end = text.find("): ");
-  const std::string seen(name_end == absl::string_view::npos ? text : text.substr(name_end + 3));
-  Use([&](Membership& machine) {
-    const ViewPtr view = machine.view();
-    if (const Member* member = view->Find(rank)) machine.Lose(*member, seen);
+void MembershipDriver::OnLost(const Loss& loss) {
+  Use([&](Membership& membership) {
+    const ViewPtr view = membership.view();
+    if (const Member* member = view->Find(loss.rank)) membership.OnLost(*member, loss.reason);
   });
-  bell_.Wake();
+  wake_();
 }
 
-void MembershipDriver::Leave(const std::string& reason) {
-  Use([&](Membership& machine) {
-    leaving_ = true;
-    machine.Leave(reason);
+void MembershipDriver::OnTick() {
+  const bool unchanged = Use([](Membership& membership) {
+    const bool was_active = membership.ActiveEpoch().has_value();
+    membership.Tick();
+    return was_active && membership.ActiveEpoch().has_value();
   });
-  bell_.Wake();
+  if (!unchanged) wake_();
 }
 
-void MembershipDriver::AwaitGone() {
+void MembershipDriver::Leave(const LeaveRequest& request) {
+  Use([&](Membership& membership) { membership.Leave(request); });
+  wake_();
+}
+
+void MembershipDriver::AwaitExit() {
+  const auto ready = [this]()
+                         ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return membership_.MayExit(); };
   do {
-    std::unique_lock lock(mutex_);
-    if (ended_.wait_for(lock, absl::ToChronoNanoseconds(kInterruptInterval),
-                        [this] { return machine_.Gone() || stopped_; })) {
-      return;
-    }
+    const MutexLock lock(mutex_);
+    if (may_exit_.wait_for(mutex_, absl::ToChronoNanoseconds(kInterruptInterval), ready)) return;
   } while (!InterruptRequested());
 }
 
-void MembershipDriver::Stop() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopped_ = true;
-  }
-  ended_.notify_all();
-  if (ticker_.joinable()) ticker_.join();
+void MembershipDriver::AbortWhenOver(Epoch epoch, std::shared_ptr<Waiter> waiter) {
+  const MutexLock lock(mutex_);
+  waiter_epoch_ = epoch;
+  waiter_ = std::move(waiter);
+  AfterEvent();
 }
 
-void MembershipDriver::Guard(Epoch epoch, std::shared_ptr<Waiter> waiter) {
-  Use([&](Membership& /*machine*/) {
-    guarded_epoch_ = epoch;
-    guarded_ = std::move(waiter);
-  });
+ViewPtr MembershipDriver::view() {
+  const MutexLock lock(mutex_);
+  return membership_.view();
 }
 
 absl::Status MembershipDriver::eviction() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return eviction_;
 }
 
-// Ticks that a pause swallows are not made up for, so no one is blamed for that time.
-void MembershipDriver::RunTicks() {
-  pthread_setname_np(pthread_self(), "ringmend-ticks");
-  const auto interval = absl::ToChronoNanoseconds(settings_.probe_interval);
-  std::unique_lock lock(mutex_);
-  while (!ended_.wait_for(lock, interval, [this] { return stopped_; })) {
-    machine_.Tick();
-    Settle();
-    if (machine_.Working() != guarded_epoch_) bell_.Wake();
+void MembershipDriver::AfterEvent() {
+  if (waiter_ && membership_.ActiveEpoch() != waiter_epoch_) {
+    std::exchange(waiter_, nullptr)->Abort(absl::AbortedError("the epoch is over"));
   }
-}
-
-void MembershipDriver::Settle() {
-  const std::vector<ViewPtr> decisions = machine_.TakeDecisions();
-  const std::vector<Message> messages = machine_.TakeMessages();
-  if (guarded_ && machine_.Working() != guarded_epoch_) {
-    std::exchange(guarded_, nullptr)->Abort(absl::AbortedError("the epoch is over"));
+  for (const Message& message : membership_.TakeMessages()) {
+    messenger_.Post(PeerInfoOf(message.to), message);
   }
-  if (stopped_) return;
-  for (const Message& message : messages)
-    control_.Post(PeerInfoOf(message.to), EncodeLetter(message));
-  for (const ViewPtr& view : decisions) {
-    // A leaver goes on probing those whose confirmation it awaits.
-    if (!view->Has(machine_.self())) continue;
-    control_.SetMembers(PeersOf(*view));
-    Announce(*view);
+  for (const ViewPtr& view : membership_.TakeDecisions()) {
+    // A worker that is leaving keeps probing the old members, whose confirmation it waits for.
+    if (!view->Has(membership_.self())) continue;
+    prober_.SetMembers(PeersOf(*view));
+    LogLosses(*view);
   }
-  if (machine_.out() && !leaving_ && eviction_.ok()) {
+  if (membership_.out() && !membership_.leaving() && eviction_.ok()) {
     const int rank = settings_.rank;
     eviction_ = absl::AbortedError(absl::StrCat(NameWorker(settings_, rank, settings_.peers[rank]),
-                                                " is out of the job: ", *machine_.out()));
+                                                " is out of the job: ", *membership_.out()));
     Log(rank, eviction_.message());
   }
-  if (machine_.Gone()) ended_.notify_all();
+  if (membership_.MayExit()) may_exit_.notify_all();
 }
 
-void MembershipDriver::Announce(const View& view) const {
+void MembershipDriver::LogLosses(const View& view) const {
   for (const Departure& departure : view.departures) {
-    if (departure.orderly && departure.reason == kFinished) continue;
-    const PeerInfo card = PeerInfoOf(departure.member);
-    Log(settings_.rank, absl::StrCat("lost ", NameWorker(settings_, ToInt(card.rank), card.address),
-                                     ": ", departure.reason));
+    if (departure.exit == Exit::kFinished) continue;
+    const int rank = ToInt(departure.member.rank);
+    const std::string name = NameWorker(settings_, rank, PeerInfoOf(departure.member).address);
+    Log(settings_.rank, absl::StrCat("lost ", name, ": ", departure.reason));
+    SendJobEvent({JobEvent::Kind::kBlamed, {rank}});
   }
 }
 

@@ -1,82 +1,69 @@
-// Drives a worker's Membership over Control. Under on-failure=continue, this is where a verdict
-// becomes an abort.
+// Connects a worker's Membership state machine to the network. Under on-failure=continue, this is
+// where a loss aborts the attempt that is running: see AfterEvent.
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <memory>
-#include <mutex>
-#include <string>
-#include <thread>
-#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "collectives/base/waiter.h"
 #include "health/membership/membership.h"
-#include "ringmend/outcome.h"
-#include "server/config/settings.h"
-#include "server/control/control.h"
+#include "server/control/messenger.h"
+#include "server/control/prober.h"
 
 namespace ringmend {
 
-// The reason of a rank that has simply come to its end.
-inline constexpr char kFinished[] = "it has finished";
-
 PeerInfo PeerInfoOf(const Member& member);
-std::vector<PeerInfo> PeersOf(const View& view);
+PeerTable PeersOf(const View& view);
 Members MembersOf(const View& view);
 
-// Thread-safe. Its thread gives the machine its ticks.
+// Thread-safe.
 class MembershipDriver {
  public:
-  // `table` is what Control::Join returned. If `self` is not in it, this worker is a replacement.
-  // `bell` is nudged when a waiting call should ask the machine again.
-  MembershipDriver(const Settings& settings, Control& control, const PeerInfo& self,
-                   const std::vector<PeerInfo>& table, Waiter& bell);
-  ~MembershipDriver() { Stop(); }
+  // `peers` is what ControlPlane::Join returned. If `self` is not in it, this worker is a learner.
+  // `wake` is called, with no lock held, when a waiting call should ask the state machine again.
+  MembershipDriver(const Settings& settings, Prober& prober, Messenger& messenger,
+                   const PeerInfo& self, const PeerTable& peers, std::function<void()> wake);
 
-  void OnLetter(const std::string& letter);
-  void OnLost(Rank rank, const absl::Status& cause);
-  void Leave(const std::string& reason);
-  // After Leave: waits until no one needs this worker's vote, which the machine bounds, or until
-  // the thread is interrupted.
-  void AwaitGone();
-  // From now on it does not use Control.
-  void Stop();
+  void OnMessage(const Message& message);
+  void OnLost(const Loss& loss);
+  void OnTick();
+  void Leave(const LeaveRequest& request);
+  // After Leave: waits until no one needs this worker's vote, which the state machine bounds, or
+  // until Ctrl-C.
+  void AwaitExit();
 
-  // Runs `event` on the machine, and then carries out what follows from it.
+  // Runs `event` on the state machine under the lock, and then carries out what follows from it.
   template <typename Event>
   auto Use(Event event) {
-    const std::lock_guard lock(mutex_);
-    const absl::Cleanup settle = [this] { Settle(); };
-    return event(machine_);
+    const MutexLock lock(mutex_);
+    const absl::Cleanup after = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { AfterEvent(); };
+    return event(membership_);
   }
 
-  // Aborts `waiter` once no more work may be done in `epoch`. It replaces the waiter before.
-  void Guard(Epoch epoch, std::shared_ptr<Waiter> waiter);
+  // Aborts `waiter` once no more calls may run in `epoch`. It replaces the waiter given before.
+  void AbortWhenOver(Epoch epoch, std::shared_ptr<Waiter> waiter);
 
+  ViewPtr view();
   // ABORTED if this worker is out of the job without having asked to leave, and otherwise OK.
   absl::Status eviction();
 
  private:
-  void RunTicks();
-  // These need the lock.
-  void Settle();
-  void Announce(const View& view) const;
+  void AfterEvent() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LogLosses(const View& view) const;
 
   const Settings& settings_;
-  Control& control_;
-  Waiter& bell_;
+  Prober& prober_;
+  Messenger& messenger_;
+  const std::function<void()> wake_;
 
-  std::mutex mutex_;
-  std::condition_variable ended_;  // It is gone, or stopped.
-  Membership machine_;
-  Epoch guarded_epoch_{};
-  std::shared_ptr<Waiter> guarded_;
-  absl::Status eviction_;
-  bool leaving_ = false;
-  bool stopped_ = false;
-
-  std::thread ticker_;
+  Mutex mutex_;
+  std::condition_variable_any may_exit_;
+  Membership membership_ ABSL_GUARDED_BY(mutex_);
+  Epoch waiter_epoch_ ABSL_GUARDED_BY(mutex_){};
+  std::shared_ptr<Waiter> waiter_ ABSL_GUARDED_BY(mutex_);
+  absl::Status eviction_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringmend

@@ -1,11 +1,10 @@
 #include "server/control/peer_codec.h"
 
-#include <algorithm>
 #include <limits>
-#include <utility>
 
 #include "collectives/base/errors.h"
 #include "server/config/address.h"
+#include "server/control/membership_codec.h"
 
 namespace ringmend {
 
@@ -20,36 +19,34 @@ Identity Unpack(const v1::WorkerId& message) {
   return {Rank{message.rank()}, Incarnation{message.incarnation()}};
 }
 
-v1::PeerInfo Pack(const PeerInfo& card) {
+v1::PeerInfo Pack(const PeerInfo& peer) {
   v1::PeerInfo message;
-  *message.mutable_id() = Pack(IdentityOf(card));
-  message.set_address(card.address);
-  message.set_host(card.host);
-  message.set_shm_socket(card.shm_socket);
-  message.set_tcp_port(card.tcp_port);
-  message.set_secret(card.secret.data(), card.secret.size());
+  *message.mutable_id() = Pack(peer.identity());
+  message.set_address(peer.address);
+  message.set_host(peer.host);
+  message.set_shm_socket(peer.shm_socket);
+  message.set_tcp_port(peer.tcp_port);
+  message.set_secret(peer.secret.data(), peer.secret.size());
   return message;
 }
 
 absl::StatusOr<PeerInfo> Unpack(const v1::PeerInfo& message) {
   const Identity id = Unpack(message.id());
-  PeerInfo card{id.rank, id.incarnation, message.address(), message.host(), message.shm_socket()};
+  PeerInfo peer{id.rank, id.incarnation, message.address(), message.host(), message.shm_socket()};
   if (ToInt(id.rank) < 0 || std::cmp_greater_equal(ToInt(id.rank), kMaxPeers) ||
-      !ParseAddress(card.address).ok() || message.secret().size() != card.secret.size() ||
+      !ParseAddress(peer.address).ok() || message.secret().size() != peer.secret.size() ||
       message.tcp_port() > std::numeric_limits<uint16_t>::max()) {
-    return absl::InvalidArgumentError("a worker's card is malformed");
+    return absl::InvalidArgumentError("a worker's PeerInfo is malformed");
   }
-  card.tcp_port = static_cast<int>(message.tcp_port());
-  std::copy(message.secret().begin(), message.secret().end(), card.secret.begin());
-  return card;
+  peer.tcp_port = static_cast<int>(message.tcp_port());
+  std::copy(message.secret().begin(), message.secret().end(), peer.secret.begin());
+  return peer;
 }
 
-std::string EncodePeerInfo(const PeerInfo& card) { return Pack(card).SerializeAsString(); }
+std::string EncodePeerInfo(const PeerInfo& peer) { return Pack(peer).SerializeAsString(); }
 
 absl::StatusOr<PeerInfo> DecodePeerInfo(const std::string& bytes) {
-  v1::PeerInfo message;
-  if (!message.ParseFromString(bytes)) message.Clear();
-  return Unpack(message);
+  return Unpack(Parse<v1::PeerInfo>(bytes));
 }
 
 v1::Failure Pack(const absl::Status& status) {
@@ -67,66 +64,89 @@ absl::Status Unpack(const v1::Failure& message) {
                  {message.blamed().begin(), message.blamed().end()});
 }
 
-v1::Completed Pack(const Finish& finish) {
+v1::Completed Pack(const CloseNotice& notice) {
   v1::Completed message;
-  for (const auto& [group, call] : finish.completed) {
+  for (const auto& [group, call] : notice.completed) {
     (*message.mutable_calls_by_group())[static_cast<uint64_t>(group)] = static_cast<uint64_t>(call);
   }
   return message;
 }
 
-Finish Unpack(const v1::Completed& message) {
-  Finish finish;
+CloseNotice Unpack(const v1::Completed& message) {
+  CloseNotice notice;
   for (const auto& entry : message.calls_by_group()) {
-    finish.completed[GroupId{entry.first}] = Sequence{entry.second};
+    notice.completed[GroupId{entry.first}] = Sequence{entry.second};
   }
-  return finish;
+  return notice;
 }
 
 v1::ProbeRequest Pack(const Probe& probe) {
   v1::ProbeRequest message;
   *message.mutable_from() = Pack(probe.from);
   *message.mutable_to() = Pack(probe.to);
-  for (const Notice& notice : probe.news) {
-    v1::ProbeRequest::Notice& packed = *message.add_news();
+  for (const Notice& notice : probe.notices) {
+    v1::ProbeRequest::Notice& packed = *message.add_notices();
     packed.set_kind(static_cast<uint32_t>(notice.kind));
     *packed.mutable_subject() = Pack(notice.subject);
     packed.set_number(notice.number);
     packed.set_body(notice.body);
   }
-  for (const Identity& doubt : probe.doubts) *message.add_doubts() = Pack(doubt);
+  for (const Identity& suspect : probe.suspects) *message.add_suspects() = Pack(suspect);
   return message;
 }
 
 Probe Unpack(const v1::ProbeRequest& message) {
   Probe probe{Unpack(message.from()), Unpack(message.to())};
-  for (const v1::ProbeRequest::Notice& notice : message.news()) {
+  for (const v1::ProbeRequest::Notice& notice : message.notices()) {
     if (notice.kind() > static_cast<uint32_t>(Notice::Kind::kFailed)) continue;
-    probe.news.push_back({static_cast<Notice::Kind>(notice.kind()), Unpack(notice.subject()),
-                          notice.number(), notice.body()});
+    probe.notices.push_back({static_cast<Notice::Kind>(notice.kind()), Unpack(notice.subject()),
+                             notice.number(), notice.body()});
   }
-  for (const v1::WorkerId& doubt : message.doubts()) probe.doubts.push_back(Unpack(doubt));
+  for (const v1::WorkerId& suspect : message.suspects()) probe.suspects.push_back(Unpack(suspect));
   return probe;
 }
 
-v1::ProbeResponse Pack(const Answer& answer) {
+v1::ProbeResponse Pack(const ProbeReply& reply) {
   v1::ProbeResponse message;
-  for (const Sighting& sighting : answer.sightings) {
-    v1::ProbeResponse::Sighting& packed = *message.add_sightings();
-    *packed.mutable_of() = Pack(sighting.of);
-    packed.set_age_nanos(absl::ToInt64Nanoseconds(sighting.age));
+  for (const LastHeard& last : reply.last_heard) {
+    v1::ProbeResponse::LastHeard& packed = *message.add_last_heard();
+    *packed.mutable_of() = Pack(last.of);
+    packed.set_age_nanos(absl::ToInt64Nanoseconds(last.age));
   }
-  message.set_leaving(answer.leaving);
-  message.set_dismissal(answer.dismissal);
+  message.set_leaving(reply.leaving);
+  message.set_eviction(reply.eviction);
   return message;
 }
 
-Answer Unpack(const v1::ProbeResponse& message) {
-  Answer answer{.leaving = message.leaving(), .dismissal = message.dismissal()};
-  for (const v1::ProbeResponse::Sighting& sighting : message.sightings()) {
-    answer.sightings.push_back({Unpack(sighting.of()), absl::Nanoseconds(sighting.age_nanos())});
+ProbeReply Unpack(const v1::ProbeResponse& message) {
+  ProbeReply reply{.leaving = message.leaving(), .eviction = message.eviction()};
+  for (const v1::ProbeResponse::LastHeard& last : message.last_heard()) {
+    reply.last_heard.push_back({Unpack(last.of()), absl::Nanoseconds(last.age_nanos())});
   }
-  return answer;
+  return reply;
+}
+
+v1::PeerMessage Pack(const PeerMessage& message) {
+  v1::PeerMessage packed;
+  if (const auto* envelope = std::get_if<Envelope>(&message)) {
+    v1::PeerMessage::Envelope& out = *packed.mutable_envelope();
+    out.set_kind(static_cast<uint32_t>(envelope->kind));
+    out.set_channel(envelope->channel);
+    out.set_tag(envelope->tag);
+    out.set_ticket(envelope->ticket);
+    out.set_nccl_id(envelope->nccl_id);
+  } else {
+    *packed.mutable_membership() = Pack(std::get<Message>(message));
+  }
+  return packed;
+}
+
+std::optional<PeerMessage> Unpack(const v1::PeerMessage& message, size_t ranks) {
+  if (!message.has_envelope()) return Unpack(message.membership(), ranks);
+  const v1::PeerMessage::Envelope& in = message.envelope();
+  if (in.kind() > static_cast<uint32_t>(Envelope::Kind::kNcclId)) return std::nullopt;
+  return Envelope{static_cast<Envelope::Kind>(in.kind()), in.channel(), in.tag(), in.ticket(),
+                  in.nccl_id()};
 }
 
 }  // namespace ringmend

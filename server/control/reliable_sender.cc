@@ -1,58 +1,92 @@
 #include "server/control/reliable_sender.h"
 
-#include <algorithm>
-
 #include "server/control/peer_codec.h"
 
 namespace ringmend {
 namespace {
 
-// Each waits for a connection, so a peer that fails them all is cut off, and the probes say so.
+// Each retry waits for a connection. A peer that fails them all is cut off, which probes report.
 constexpr int kMostRetries = 8;
+constexpr absl::Duration kProgressLimit = absl::Seconds(1);
 
 }  // namespace
 
-void ReliableSender::Send(const PeerInfo& to, std::string letter, Effort effort) {
-  const auto request = std::make_shared<v1::PostRequest>();
-  *request->mutable_from() = Pack(self_);
-  request->set_letter(std::move(letter));
-  {
-    const std::lock_guard lock(mutex_);
-    request->set_number(next_number_);
-    addressees_[next_number_++] = IdentityOf(to);
-    request->set_oldest_number(addressees_.begin()->first);
-  }
-  Try(to, request, effort == Effort::kInsist ? kMostRetries : 0, PeerClient::IfDown::kFail);
+void ReliableSender::Post(Rank to, const Envelope& envelope) {
+  Send(directory_.Find(to), envelope, kMostRetries);
 }
 
-void ReliableSender::Try(const PeerInfo& to, const std::shared_ptr<const v1::PostRequest>& request,
-                         int tries_left, PeerClient::IfDown if_down) {
-  const auto then = [=, this](const grpc::Status& status, const v1::PostResponse&) {
-    if (!status.ok() && tries_left > 0 && !is_gone_(IdentityOf(to))) {
-      Try(to, request, tries_left - 1, PeerClient::IfDown::kWait);
-      return;
+void ReliableSender::Send(const PeerInfo& to, const PeerMessage& message, int retries) {
+  const auto request = std::make_shared<v1::PostRequest>();
+  *request->mutable_from() = Pack(self_);
+  *request->mutable_message() = Pack(message);
+  {
+    const MutexLock lock(mutex_);
+    request->set_number(next_number_);
+    in_flight_[next_number_++] = to.identity();
+    request->set_oldest_number(in_flight_.begin()->first);
+  }
+  Attempt(to, request, retries, PeerClient::IfDown::kFail);
+}
+
+void ReliableSender::Attempt(const PeerInfo& to,
+                             const std::shared_ptr<const v1::PostRequest>& request, int retries,
+                             PeerClient::IfDown if_down) {
+  const auto done = [=, this](const grpc::Status& status, const v1::PostResponse&) {
+    if (!status.ok() && retries > 0 && !prober_.IsGone(to.identity())) {
+      return Attempt(to, request, retries - 1, PeerClient::IfDown::kWait);
     }
-    const std::lock_guard lock(mutex_);
-    addressees_.erase(request->number());
-    settled_.notify_all();
+    const MutexLock lock(mutex_);
+    in_flight_.erase(request->number());
+    delivered_.notify_all();
   };
-  client_.Call(to.address, &PeerClient::Stub::AsyncPost, *request, limit_, then, if_down);
+  client_.Call(to.address, &PeerClient::Stub::AsyncPost, *request, limit_, done, if_down);
 }
 
 bool ReliableSender::Flush(absl::Duration limit) {
-  std::unique_lock lock(mutex_);
-  return settled_.wait_for(lock, absl::ToChronoNanoseconds(limit), [this] {
-    return std::all_of(addressees_.begin(), addressees_.end(),
-                       [this](const auto& entry) { return is_gone_(entry.second); });
-  });
+  const auto flushed = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::ranges::all_of(in_flight_,
+                               [this](const auto& entry) { return prober_.IsGone(entry.second); });
+  };
+  const MutexLock lock(mutex_);
+  return delivered_.wait_for(mutex_, absl::ToChronoNanoseconds(limit), flushed);
 }
 
 bool ReliableSender::IsNew(const v1::PostRequest& request) {
-  const std::lock_guard lock(mutex_);
-  Sender& sender = senders_[Unpack(request.from())];
-  sender.oldest = std::max(sender.oldest, request.oldest_number());
-  sender.seen.erase(sender.seen.begin(), sender.seen.lower_bound(sender.oldest));
-  return request.number() >= sender.oldest && sender.seen.insert(request.number()).second;
+  const MutexLock lock(mutex_);
+  auto& [oldest, numbers] = received_[Unpack(request.from())];
+  oldest = std::max(oldest, request.oldest_number());
+  numbers.erase(numbers.begin(), numbers.lower_bound(oldest));
+  return request.number() >= oldest && numbers.insert(request.number()).second;
+}
+
+std::map<int, Sequence> ReliableSender::Progress(GroupId group, const Members& members) {
+  // Shared with the callbacks, which may run after this has returned.
+  struct Replies {
+    std::mutex mutex;
+    std::condition_variable changed;
+    size_t count = 0;
+    std::map<int, Sequence> begun;
+  };
+  const auto replies = std::make_shared<Replies>();
+  v1::ProgressRequest request;
+  request.set_group(static_cast<uint64_t>(group));
+  size_t asked = 0;
+  for (const int rank : members) {
+    if (Rank{rank} == self_.rank) continue;
+    ++asked;
+    client_.Call(directory_.Find(Rank{rank}).address, &PeerClient::Stub::AsyncProgress, request,
+                 kProgressLimit,
+                 [replies, rank](const grpc::Status& status, const v1::ProgressResponse& response) {
+                   const std::lock_guard lock(replies->mutex);
+                   if (status.ok()) replies->begun[rank] = Sequence{response.begun()};
+                   ++replies->count;
+                   replies->changed.notify_one();
+                 });
+  }
+  std::unique_lock lock(replies->mutex);
+  replies->changed.wait_for(lock, absl::ToChronoNanoseconds(kProgressLimit),
+                            [&] { return replies->count == asked; });
+  return replies->begun;
 }
 
 }  // namespace ringmend

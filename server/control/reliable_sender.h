@@ -1,58 +1,55 @@
-// Letters between workers.
+// The Messenger over gRPC. It numbers and retries its messages, and drops duplicates that arrive.
 #pragma once
 
 #include <condition_variable>
-#include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
-#include <string>
-#include <utility>
 
-#include "health/detector/probe.h"
-#include "server/control/control.h"
+#include "server/control/messenger.h"
+#include "server/control/prober.h"
 #include "server/rpc/peer_client.h"
 
 namespace ringmend {
 
-// Thread-safe.
-class ReliableSender {
+class ReliableSender final : public Messenger {
  public:
-  enum class Effort : uint8_t { kOnce, kInsist };
+  // `limit` is the deadline of one attempt. `prober` says which receivers are lost.
+  ReliableSender(Identity self, const PeerDirectory& directory, PeerClient& client, Prober& prober,
+                 absl::Duration limit)
+      : self_(self), directory_(directory), client_(client), prober_(prober), limit_(limit) {}
 
-  // `limit` is for one try. It stops caring for a letter whose addressee `is_gone`.
-  ReliableSender(Identity self, PeerClient& client, absl::Duration limit,
-                 std::function<bool(Identity)> is_gone)
-      : self_(self), client_(client), limit_(limit), is_gone_(std::move(is_gone)) {}
+  void Post(Rank to, const Envelope& envelope) override;
+  void Post(const PeerInfo& to, const PeerMessage& message) override { Send(to, message, 0); }
+  std::map<int, Sequence> Progress(GroupId group, const Members& members) override;
 
-  void Send(const PeerInfo& to, std::string letter, Effort effort);
-  // Waits until no letter that matters is on its way. False if `limit` passed first.
+  // Waits until no message to a live worker is in flight. False if `limit` passed first.
   bool Flush(absl::Duration limit);
-
-  // Whether a letter that has come was not here before.
+  // For the receiving side: false if `request` has arrived before.
   bool IsNew(const v1::PostRequest& request);
 
  private:
-  struct Sender {
+  // The numbers of the messages that have arrived from one worker.
+  struct Received {
     uint64_t oldest = 0;
-    std::set<uint64_t> seen;  // From `oldest` on.
+    std::set<uint64_t> numbers;  // From `oldest` on.
   };
 
-  void Try(const PeerInfo& to, const std::shared_ptr<const v1::PostRequest>& request,
-           int tries_left, PeerClient::IfDown if_down);
+  void Send(const PeerInfo& to, const PeerMessage& message, int retries);
+  void Attempt(const PeerInfo& to, const std::shared_ptr<const v1::PostRequest>& request,
+               int retries, PeerClient::IfDown if_down);
 
   const Identity self_;
+  const PeerDirectory& directory_;
   PeerClient& client_;
+  Prober& prober_;
   const absl::Duration limit_;
-  const std::function<bool(Identity)> is_gone_;
 
-  std::mutex mutex_;
-  std::condition_variable settled_;
-  uint64_t next_number_ = 0;
-  std::map<uint64_t, Identity> addressees_;  // Of the letters on their way.
-  std::map<Identity, Sender> senders_;
+  Mutex mutex_;
+  std::condition_variable_any delivered_;
+  uint64_t next_number_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::map<uint64_t, Identity> in_flight_ ABSL_GUARDED_BY(mutex_);  // Receivers, by number.
+  std::map<Identity, Received> received_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringmend

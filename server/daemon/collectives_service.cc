@@ -1,17 +1,8 @@
 #include "server/daemon/collectives_service.h"
 
-#include <unistd.h>
-
-#include <algorithm>
 #include <cerrno>
-#include <set>
-#include <tuple>
-#include <utility>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
 #include "ringmend/v1/collectives.grpc.pb.h"
 #include "server/daemon/service_call.h"
@@ -34,7 +25,7 @@ using RunStream = grpc::ServerReaderWriter<v1::RunResponse, v1::RunRequest>;
 
 // Calls that must keep their order: a group's collectives, or its transfers of one direction, peer
 // and tag.
-using Lane = std::tuple<uint64_t, Verb, int, int>;
+using CallOrder = std::tuple<uint64_t, Verb, int, int>;
 
 thread_local grpc::ServerContext* running_call = nullptr;
 
@@ -45,25 +36,25 @@ absl::Status NoSuchGroup() {
 
 // `request` is the first message.
 absl::Status Upload(grpc::ServerContext& context, RunStream& stream, v1::RunRequest& request,
-                    ServiceCall& plain) {
-  RINGMEND_TRY(plain.Allocate());
-  RINGMEND_TRY(plain.Feed(request.data()));
+                    ServiceCall& service_call) {
+  RINGMEND_TRY(service_call.Allocate());
+  RINGMEND_TRY(service_call.Feed(request.data()));
   while (stream.Read(&request)) {
     if (request.has_call()) return absl::InvalidArgumentError("only the first message has `call`");
-    RINGMEND_TRY(plain.Feed(request.data()));
+    RINGMEND_TRY(service_call.Feed(request.data()));
   }
   if (context.IsCancelled()) return absl::CancelledError("the call was cancelled before it began");
-  return plain.CheckFed();
+  return service_call.CheckFed();
 }
 
 // False if the client has gone.
-bool Download(RunStream& stream, const Outcome& outcome, ServiceCall& plain) {
+bool Download(RunStream& stream, const Outcome& outcome, ServiceCall& service_call) {
   v1::RunResponse response;
   for (const int rank : outcome.members) response.add_members(rank);
-  response.set_data(plain.Drain(kResponseBytes));
+  response.set_data(service_call.Drain(kResponseBytes));
   while (stream.Write(response)) {
     response.clear_members();
-    response.set_data(plain.Drain(kResponseBytes));
+    response.set_data(service_call.Drain(kResponseBytes));
     if (response.data().empty()) return true;
   }
   return false;
@@ -81,10 +72,10 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
                       grpc::ServerWriter<v1::AttachResponse>* writer) override {
     return Answer(*context, [&] {
       RINGMEND_TRY(slot_.Claim({}));
-      absl::Status status = Host(*context, request->heartbeats(), *writer);
-      guard_.Pass([&] {
-        if (!status.ok()) slot_.Lose(std::string(status.message()));
-        slot_.Vacate();
+      absl::Status status = ServeAttached(*context, request->heartbeats(), *writer);
+      guard_.RunIfOpen([&] {
+        if (!status.ok()) slot_.AbortWorker(std::string(status.message()));
+        slot_.Release();
       });
       return status;
     });
@@ -118,7 +109,7 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
   grpc::Status Heartbeat(grpc::ServerContext* context, const v1::HeartbeatRequest* request,
                          v1::HeartbeatResponse* /*response*/) override {
     return AnswerWithWorker(*context, request->session(), [&](Worker&) {
-      beaten_ = true;
+      got_heartbeat_ = true;
       return absl::OkStatus();
     });
   }
@@ -130,25 +121,25 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
     return Answer(context, [&] { return WithWorker(session, action); });
   }
 
-  absl::Status Host(grpc::ServerContext& context, bool heartbeats,
-                    grpc::ServerWriter<v1::AttachResponse>& writer);
+  absl::Status ServeAttached(grpc::ServerContext& context, bool heartbeats,
+                             grpc::ServerWriter<v1::AttachResponse>& writer);
   absl::Status CheckPresent(grpc::ServerContext& context);
   absl::Status Serve(grpc::ServerContext& context, RunStream& stream);
   absl::StatusOr<Outcome> Execute(grpc::ServerContext& context, const v1::CallSpec& spec,
                                   const Call& call);
-  absl::Status Reserve(const Lane& lane, size_t bytes);
+  absl::Status Reserve(const CallOrder& order, size_t bytes);
 
   TrainerSlot& slot_;
   const Settings settings_;
-  ShutdownGuard guard_;                // Guards the worker's life.
+  ShutdownGuard guard_;                // Closed before the worker is destroyed.
   std::atomic<uint64_t> session_ = 0;  // Zero until a client is attached.
   std::atomic<bool> closed_ = false;
-  std::atomic<bool> beaten_ = false;
+  std::atomic<bool> got_heartbeat_ = false;
 
-  std::mutex mutex_;
-  size_t pending_calls_ = 0;
-  size_t bytes_held_ = 0;
-  std::set<Lane> busy_lanes_;
+  Mutex mutex_;
+  size_t pending_calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t bytes_held_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::set<CallOrder> busy_orders_ ABSL_GUARDED_BY(mutex_);
 };
 
 grpc::Status CollectivesServiceImpl::Answer(grpc::ServerContext& context,
@@ -168,13 +159,13 @@ absl::Status CollectivesServiceImpl::WithWorker(uint64_t session,
     return absl::PermissionDeniedError("session: it is not the one that Attach returned");
   }
   absl::Status status = Stopping();
-  guard_.Pass([&] { status = action(slot_.worker()); });
+  guard_.RunIfOpen([&] { status = action(slot_.worker()); });
   return status;
 }
 
 // Returns OK once the client has closed the job's group.
-absl::Status CollectivesServiceImpl::Host(grpc::ServerContext& context, bool heartbeats,
-                                          grpc::ServerWriter<v1::AttachResponse>& writer) {
+absl::Status CollectivesServiceImpl::ServeAttached(grpc::ServerContext& context, bool heartbeats,
+                                                   grpc::ServerWriter<v1::AttachResponse>& writer) {
   std::optional<absl::Status> joined;
   while (!(joined = slot_.AwaitJoined(kClientPoll))) RINGMEND_TRY(CheckPresent(context));
   RINGMEND_TRY(*joined);
@@ -194,11 +185,11 @@ absl::Status CollectivesServiceImpl::Host(grpc::ServerContext& context, bool hea
   }));
   writer.Write(response);
 
-  // Silence is counted in polls, so time for which the daemon itself was paused is left out.
-  for (absl::Duration silence; !closed_; absl::SleepFor(kClientPoll)) {
+  for (SilenceTimer silence; !closed_; absl::SleepFor(kClientPoll)) {
     RINGMEND_TRY(CheckPresent(context));
-    silence = beaten_.exchange(false) ? absl::ZeroDuration() : silence + kClientPoll;
-    if (heartbeats && silence > settings_.failure_timeout) {
+    silence.Advance(Uptime(), 2 * kClientPoll);
+    if (got_heartbeat_.exchange(false)) silence.Reset();
+    if (heartbeats && silence.elapsed() > settings_.failure_timeout) {
       return absl::AbortedError(absl::StrCat("its trainer sent no heartbeat for ",
                                              absl::FormatDuration(settings_.failure_timeout)));
     }
@@ -207,7 +198,7 @@ absl::Status CollectivesServiceImpl::Host(grpc::ServerContext& context, bool hea
 }
 
 absl::Status CollectivesServiceImpl::CheckPresent(grpc::ServerContext& context) {
-  if (!guard_.Pass([] {})) return Stopping();
+  if (!guard_.RunIfOpen([] {})) return Stopping();
   if (!context.IsCancelled() || closed_) return absl::OkStatus();
   return absl::CancelledError("its trainer disconnected without closing");
 }
@@ -218,33 +209,34 @@ absl::Status CollectivesServiceImpl::Serve(grpc::ServerContext& context, RunStre
     return absl::InvalidArgumentError("the first message must have `call`");
   }
   const v1::CallSpec spec = std::move(*request.mutable_call());
-  absl::StatusOr<ServiceCall> plain;
+  absl::StatusOr<ServiceCall> service_call;
   RINGMEND_TRY(WithWorker(spec.session(), [&](Worker& worker) {
     const std::shared_ptr<ProcessGroup> process_group = worker.Find(GroupId{spec.group()});
     if (!process_group) return NoSuchGroup();
-    plain = ServiceCall::Parse(spec, settings_.rank, process_group->members());
-    return plain.status();
+    service_call = ServiceCall::Parse(spec, settings_.rank, process_group->members());
+    return service_call.status();
   }));
-  const Call& call = plain->call();
-  const Lane lane = IsTransfer(call.verb) ? Lane{spec.group(), call.verb, call.root, call.tag}
-                                          : Lane{spec.group(), Verb::kBarrier, 0, 0};
-  RINGMEND_TRY(Reserve(lane, plain->bytes()));
-  const absl::Cleanup release = [this, bytes = plain->bytes()] {
-    const std::lock_guard lock(mutex_);
+  const Call& call = service_call->call();
+  const CallOrder order = IsTransfer(call.verb)
+                              ? CallOrder{spec.group(), call.verb, call.root, call.tag}
+                              : CallOrder{spec.group(), Verb::kBarrier, 0, 0};
+  RINGMEND_TRY(Reserve(order, service_call->bytes()));
+  const absl::Cleanup release = [this, bytes = service_call->bytes()] {
+    const MutexLock lock(mutex_);
     --pending_calls_;
     bytes_held_ -= bytes;
   };
-  const absl::Status uploaded = Upload(context, stream, request, *plain);
+  const absl::Status uploaded = Upload(context, stream, request, *service_call);
   const absl::StatusOr<Outcome> outcome = uploaded.ok() ? Execute(context, spec, call) : uploaded;
   {
     // Before the client can know that this call is over, and make the next.
-    const std::lock_guard lock(mutex_);
-    busy_lanes_.erase(lane);
+    const MutexLock lock(mutex_);
+    busy_orders_.erase(order);
   }
   if (!outcome.ok()) return outcome.status();
-  if (Download(stream, *outcome, *plain) && !context.IsCancelled()) return absl::OkStatus();
+  if (Download(stream, *outcome, *service_call) && !context.IsCancelled()) return absl::OkStatus();
   // If it made the call again, it would be one call ahead of the other ranks from then on.
-  guard_.Pass([&] { slot_.Lose("its trainer cancelled a call that had begun"); });
+  guard_.RunIfOpen([&] { slot_.AbortWorker("its trainer cancelled a call that had begun"); });
   return absl::CancelledError("the call was cancelled");
 }
 
@@ -267,12 +259,12 @@ absl::StatusOr<Outcome> CollectivesServiceImpl::Execute(grpc::ServerContext& con
   return outcome;
 }
 
-absl::Status CollectivesServiceImpl::Reserve(const Lane& lane, size_t bytes) {
-  const std::lock_guard lock(mutex_);
+absl::Status CollectivesServiceImpl::Reserve(const CallOrder& order, size_t bytes) {
+  const MutexLock lock(mutex_);
   // Separate streams have no order, and the ranks would not agree on one.
-  if (busy_lanes_.contains(lane)) {
+  if (busy_orders_.contains(order)) {
     return absl::InvalidArgumentError(
-        IsTransfer(std::get<Verb>(lane))
+        IsTransfer(std::get<Verb>(order))
             ? "a like call with this peer and tag is pending; wait for it"
             : "another collective is pending in this group; wait for it");
   }
@@ -283,7 +275,7 @@ absl::Status CollectivesServiceImpl::Reserve(const Lane& lane, size_t bytes) {
   if (bytes > kMostBytesHeld - bytes_held_) {
     return absl::ResourceExhaustedError("the tensors of the pending calls would be over 4 GiB");
   }
-  busy_lanes_.insert(lane);
+  busy_orders_.insert(order);
   ++pending_calls_;
   bytes_held_ += bytes;
   return absl::OkStatus();

@@ -7,13 +7,13 @@ namespace ringmend {
 
 class CollectivesService {
  public:
-  // `seat` must outlive the server. The result is never destroyed, because a handler that is stuck
+  // `slot` must outlive the server. The result is never destroyed, because a handler that is stuck
   // writing to a frozen client may outlast both.
   static CollectivesService& Make(TrainerSlot& slot);
   virtual ~CollectivesService() = default;
 
   virtual grpc::Service* service() = 0;
-  // Waits until no call uses the seat's worker, which must be closed or aborted if there is one.
+  // Waits until no call uses the slot's worker, which must be closed or aborted if there is one.
   // Later calls are refused.
   virtual void Stop() = 0;
 };

@@ -6,11 +6,10 @@
 
 #include <algorithm>
 #include <csignal>
-#include <memory>
 #include <thread>
 
-#include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/fd.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/waiter.h"
@@ -31,29 +30,29 @@ sigset_t StopSignals() {
 }
 
 // Returns when there is nothing left to serve.
-void Attend(TrainerSlot& slot, Worker& worker) {
+void ServeUntilDone(TrainerSlot& slot, Worker& worker) {
   const sigset_t signals = StopSignals();
   const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
   const timespec no_wait{};
-  const absl::Duration patience = slot.settings().failure_timeout;
+  const absl::Duration limit = slot.settings().failure_timeout;
   absl::Duration deadline = absl::InfiniteDuration();
   absl::Duration unclaimed_deadline = absl::InfiniteDuration();
-  absl::Duration nap = kInterruptInterval;
-  while (!slot.Doze(signalled.get(), nap) && Uptime() < deadline) {
+  absl::Duration sleep = kInterruptInterval;
+  while (!slot.SleepUntilReadable(signalled.get(), sleep) && Uptime() < deadline) {
     if (const int signal = sigtimedwait(&signals, nullptr, &no_wait); signal > 0) {
-      worker.Dismiss(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
+      worker.Terminate(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
       return;
     }
     const bool never_joined = !slot.joined().value_or(absl::OkStatus()).ok();
     if (slot.claimed()) {
       // A trainer learns of a failed job from its next call, and of a failed join at once.
-      if (never_joined) deadline = std::min(deadline, Uptime() + patience);
+      if (never_joined) deadline = std::min(deadline, Uptime() + limit);
       // From here on, only a signal or the trainer's going ends the daemon.
-      if (slot.joined() == absl::OkStatus()) nap = absl::InfiniteDuration();
+      if (slot.joined() == absl::OkStatus()) sleep = absl::InfiniteDuration();
     } else if (never_joined || Uptime() > unclaimed_deadline) {
       return;
     } else if (!worker.failure().ok()) {
-      unclaimed_deadline = std::min(unclaimed_deadline, Uptime() + patience);
+      unclaimed_deadline = std::min(unclaimed_deadline, Uptime() + limit);
     }
   }
 }
@@ -74,27 +73,26 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   TrainerSlot slot(settings);
   std::unique_ptr<LocalServer> local;
   if (!socket.empty()) {
-    auto started = LocalServer::Start(socket, slot);
-    if (!started.ok()) return started.status();
-    local = *std::move(started);
+    RINGMEND_ASSIGN(local, LocalServer::Start(socket, slot));
   }
-  CollectivesService& plain = CollectivesService::Make(slot);
-  const absl::StatusOr<std::unique_ptr<Worker>> worker = Worker::Start(settings, {plain.service()});
+  CollectivesService& service = CollectivesService::Make(slot);
+  const absl::StatusOr<std::unique_ptr<Worker>> worker =
+      Worker::Start(settings, {service.service()});
   if (!worker.ok()) {
     slot.SetJoined(worker.status());
-    if (slot.claimed()) slot.AwaitVacated(settings.failure_timeout);
+    if (slot.claimed()) slot.AwaitReleased(settings.failure_timeout);
     return worker.status();
   }
   slot.SetWorker(worker->get());
 
   std::thread joining([&] { slot.SetJoined((*worker)->Join()); });
-  Attend(slot, **worker);
+  ServeUntilDone(slot, **worker);
   joining.join();
 
   absl::Status result = slot.joined().value_or(absl::OkStatus());
   result.Update((*worker)->failure());
   (*worker)->Close(Worker::kWorld);
-  plain.Stop();
+  service.Stop();
   local.reset();
   return result;
 }

@@ -1,28 +1,36 @@
 #include "server/daemon/gpu_import.h"
 
-#include <memory>
-#include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
+#include "collectives/nccl/gpu.h"
 #include "collectives/types.h"
 #include "ringmend/v1/local.pb.h"
 
 namespace ringmend {
 
+struct GpuImports::Mapping {
+  std::string description;  // The message that it was mapped from.
+  Gpu* gpu = nullptr;
+  Gpu::Handle memory;
+  Gpu::Handle copied;
+  Gpu::Handle stream;
+};
+
 namespace {
 
 namespace local = v1::local;
 
-absl::Status Map(const local::GpuStagingBuffer& stage, GpuImport& loan) {
-  RINGMEND_TRY(Take(Gpu::WithUuid(stage.uuid()), loan.gpu));
-  RINGMEND_TRY(Take(loan.gpu->ImportMemory(stage.memory(), stage.size()), loan.memory));
-  RINGMEND_TRY(Take(loan.gpu->ImportEvent(stage.copied()), loan.copied));
-  return Take(loan.gpu->NewStream(), loan.stream);
+absl::Status Map(const local::GpuStagingBuffer& stage, GpuImports::Mapping& mapping) {
+  RINGMEND_ASSIGN(mapping.gpu, Gpu::WithUuid(stage.uuid()));
+  RINGMEND_ASSIGN(mapping.memory, mapping.gpu->ImportMemory(stage.memory(), stage.size()));
+  RINGMEND_ASSIGN(mapping.copied, mapping.gpu->ImportEvent(stage.copied()));
+  RINGMEND_ASSIGN(mapping.stream, mapping.gpu->NewStream());
+  return absl::OkStatus();
 }
 
-absl::Status Place(const GpuImport& loan, uint64_t size,
+absl::Status Place(const GpuImports::Mapping& mapping, uint64_t size,
                    const google::protobuf::RepeatedPtrField<local::Tensor>& entries,
                    TensorList::Storage& tensors) {
   for (int index = 0; index < entries.size(); ++index) {
@@ -31,34 +39,49 @@ absl::Status Place(const GpuImport& loan, uint64_t size,
     if (offset > size || BytesOf(tensor) > size - offset) {
       return absl::InvalidArgumentError("a tensor is outside the shared memory");
     }
-    tensor.data = static_cast<std::byte*>(loan.memory.get()) + offset;
-    tensor.device = {DeviceType::kCuda, loan.gpu->index()};
-    tensor.stream = loan.stream.get();
+    tensor.data = static_cast<std::byte*>(mapping.memory.get()) + offset;
+    tensor.device = {DeviceType::kCuda, mapping.gpu->index()};
+    tensor.stream = mapping.stream.get();
   }
   return absl::OkStatus();
 }
 
-absl::Status Borrow(NcclCommFactory& gpus, uint64_t session, const local::Run& run, Call& call) {
-  std::string terms = run.gpu().SerializeAsString();
-  std::shared_ptr<GpuImport> loan = gpus.TakeImport(session);
-  if (!loan || loan->terms != terms) {
-    loan = std::make_shared<GpuImport>(GpuImport{std::move(terms)});
-    RINGMEND_TRY(Map(run.gpu(), *loan));
-  }
-  gpus.KeepImport(session, loan);
-  RINGMEND_TRY(Place(*loan, run.gpu().size(), run.outputs(), call.outputs));
-  RINGMEND_TRY(Place(*loan, run.gpu().size(), run.inputs(), call.inputs));
-  return loan->gpu->Follow(loan->copied, loan->stream.get());
-}
-
 }  // namespace
 
-absl::Status ImportGpuTensors(NcclCommFactory& gpus, uint64_t session, const local::Run& run,
-                              Call& call) {
-  const absl::Status status = Borrow(gpus, session, run, call);
+GpuImports::~GpuImports() {
+  for (const auto& [session, mapping] : mappings_) mapping->gpu->LeakResources();
+}
+
+absl::Status GpuImports::MapTensors(uint64_t session, const local::Run& run, Call& call) {
+  std::string description = run.gpu().SerializeAsString();
+  mutex_.lock();
+  auto kept = mappings_.extract(session);
+  mutex_.unlock();
+  std::shared_ptr<Mapping> mapping = kept ? std::move(kept.mapped()) : nullptr;
+  if (!mapping || mapping->description != description) {
+    mapping = std::make_shared<Mapping>(Mapping{std::move(description)});
+    RINGMEND_TRY(Map(run.gpu(), *mapping));
+  }
+  {
+    const MutexLock lock(mutex_);
+    mappings_[session] = mapping;
+  }
+  RINGMEND_TRY(Place(*mapping, run.gpu().size(), run.outputs(), call.outputs));
+  RINGMEND_TRY(Place(*mapping, run.gpu().size(), run.inputs(), call.inputs));
+  return mapping->gpu->StreamWaitEvent(mapping->copied, mapping->stream.get());
+}
+
+absl::Status GpuImports::Import(uint64_t session, const local::Run& run, Call& call) {
+  const absl::Status status = MapTensors(session, run, call);
   if (status.ok()) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("the daemon cannot reach the GPU tensors: ", status.message()));
+}
+
+void GpuImports::Release() {
+  std::map<uint64_t, std::shared_ptr<Mapping>> released;  // Destroyed after the lock is released.
+  const MutexLock lock(mutex_);
+  released.swap(mappings_);
 }
 
 }  // namespace ringmend

@@ -2,13 +2,9 @@
 
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
-#include <utility>
 
-#include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/socket.h"
 #include "ringmend/v1/local.pb.h"
@@ -49,10 +45,9 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const std::strin
       has_file && lstat(name.c_str(), &facts) == 0 && S_ISSOCK(facts.st_mode)) {
     unlink(name.c_str());
   }
-  absl::StatusOr<Fd> listener = ListenUnix(name);
-  if (!listener.ok()) return listener.status();
+  RINGMEND_ASSIGN(Fd listener, ListenUnix(name));
   if (has_file) chmod(name.c_str(), S_IRUSR | S_IWUSR);
-  return std::unique_ptr<LocalServer>(new LocalServer(name, *std::move(listener), slot));
+  return std::unique_ptr<LocalServer>(new LocalServer(name, std::move(listener), slot));
 }
 
 LocalServer::LocalServer(std::string name, Fd listener, TrainerSlot& slot)
@@ -93,14 +88,16 @@ void LocalServer::Accept() {
 }
 
 void LocalServer::Serve(Connection& connection) {
-  MessageSocket& wire = connection.wire;
+  MessageSocket& messages = connection.messages;
   Waiter& waiter = connection.waiter;
-  const auto refuse = [&](const absl::Status& why) { SendDone(wire, waiter, why).IgnoreError(); };
-  if (!wire.TrustedPeer()) {
+  const auto refuse = [&](const absl::Status& why) {
+    SendDone(messages, waiter, why).IgnoreError();
+  };
+  if (!messages.TrustedPeer()) {
     return refuse(absl::PermissionDeniedError("the daemon serves only the user who started it"));
   }
   local::Request request;
-  const absl::StatusOr<absl::string_view> first = wire.Receive(waiter);
+  const absl::StatusOr<absl::string_view> first = messages.Receive(waiter);
   if (!first.ok() || !Parse(*first, request)) return;
 
   if (request.has_hello()) {
@@ -108,15 +105,16 @@ void LocalServer::Serve(Connection& connection) {
     return admitted.ok() ? ServeTrainer(connection) : refuse(admitted);
   }
   if (request.attach().key() != key_ || slot_.joined() != absl::OkStatus()) return;
-  const absl::Status end = ServeSession(slot_.worker(), wire, waiter, request.attach().region());
+  const absl::Status end =
+      ServeSession(slot_.worker(), gpu_imports_, messages, waiter, request.attach().region());
   if (absl::IsInvalidArgument(end)) {
-    slot_.Lose(absl::StrCat("its daemon cannot serve its trainer: ", end.message()));
+    slot_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", end.message()));
   }
 }
 
 void LocalServer::ServeTrainer(Connection& connection) {
   const Settings& settings = slot_.settings();
-  MessageSocket& wire = connection.wire;
+  MessageSocket& messages = connection.messages;
   local::Reply reply;
   local::Welcome& welcome = *reply.mutable_welcome();
   welcome.set_rank(settings.rank);
@@ -124,34 +122,34 @@ void LocalServer::ServeTrainer(Connection& connection) {
   welcome.set_continues(settings.on_failure == OnFailure::kContinue);
   welcome.set_beat_nanos(absl::ToInt64Nanoseconds(settings.probe_interval));
   welcome.set_silence_nanos(absl::ToInt64Nanoseconds(settings.failure_timeout));
-  absl::Status end = wire.Send(reply.SerializeAsString(), connection.waiter);
+  absl::Status end = messages.Send(reply.SerializeAsString(), connection.waiter);
 
   std::atomic<bool> over = false;
-  std::thread herald([&] {
+  std::thread join_reporter([&] {
     std::optional<absl::Status> joined;
     while (!joined && !over) joined = slot_.AwaitJoined(kInterruptInterval);
     if (!joined) return;
-    Waiter waiter([](absl::Duration) { return absl::CancelledError("no room"); });
-    if (!joined->ok()) return SendDone(wire, waiter, *joined).IgnoreError();
+    Waiter waiter([](absl::Duration) { return absl::CancelledError("the socket is full"); });
+    if (!joined->ok()) return SendDone(messages, waiter, *joined).IgnoreError();
     const std::shared_ptr<ProcessGroup> world = slot_.worker().Find(Worker::kWorld);
-    SendDone(wire, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
+    SendDone(messages, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
   });
-  const auto hear = [&](absl::string_view message) {
+  const auto on_message = [&](absl::string_view message) {
     local::Request request;
     if (!Parse(message, request) || !request.has_abort()) {
       return absl::InvalidArgumentError("it sent a malformed request");
     }
-    slot_.Lose(request.abort());
+    slot_.AbortWorker(request.abort());
     return absl::OkStatus();
   };
   if (end.ok()) {
-    end =
-        wire.Converse({settings.probe_interval, settings.failure_timeout}, connection.waiter, hear);
+    end = messages.RunHeartbeats({settings.probe_interval, settings.failure_timeout},
+                                 connection.waiter, on_message);
   }
-  slot_.Lose(absl::StrCat("its trainer was lost: ", end.message()));
+  slot_.AbortWorker(absl::StrCat("its trainer was lost: ", end.message()));
   over = true;
-  herald.join();
-  slot_.Vacate();
+  join_reporter.join();
+  slot_.Release();
 }
 
 }  // namespace ringmend

@@ -12,6 +12,7 @@
 #include "collectives/base/fd.h"
 #include "collectives/base/message_socket.h"
 #include "collectives/base/waiter.h"
+#include "server/daemon/gpu_import.h"
 #include "server/daemon/trainer_slot.h"
 
 namespace ringmend {
@@ -26,9 +27,9 @@ class LocalServer {
 
  private:
   struct Connection {
-    explicit Connection(Fd socket) : wire(std::move(socket)) {}
+    explicit Connection(Fd socket) : messages(std::move(socket)) {}
 
-    MessageSocket wire;
+    MessageSocket messages;
     Waiter waiter{Waiter::Background()};
     std::atomic<bool> over = false;
     std::thread thread;
@@ -42,6 +43,7 @@ class LocalServer {
   const std::string name_;
   const Fd listener_;
   TrainerSlot& slot_;
+  GpuImports gpu_imports_;
   uint64_t key_ = 0;
   Waiter waiter_;
   std::list<Connection> connections_;  // For the accepting thread alone, until it has ended.

@@ -1,18 +1,8 @@
 #include "server/daemon/local_session.h"
 
-#include <algorithm>
-#include <map>
-#include <memory>
-#include <string>
-#include <utility>
-
-#include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
 #include "collectives/check.h"
 #include "collectives/shm/region.h"
-#include "collectives/types.h"
 #include "ringmend/v1/local.pb.h"
-#include "server/daemon/gpu_import.h"
 
 namespace ringmend {
 namespace {
@@ -35,13 +25,13 @@ void AddPages(std::span<const Page> pages, google::protobuf::RepeatedPtrField<lo
 
 class Session final : public Pager {
  public:
-  Session(Worker& worker, MessageSocket& wire, Waiter& waiter)
-      : worker_(worker), wire_(wire), waiter_(waiter) {}
+  Session(Worker& worker, GpuImports& gpu_imports, MessageSocket& messages, Waiter& waiter)
+      : worker_(worker), gpu_imports_(gpu_imports), messages_(messages), waiter_(waiter) {}
 
   absl::Status Serve(uint64_t staging) {
     RINGMEND_TRY(Adopt(staging));
     staging_ = regions_[staging];
-    if (staging_->size() < kStagingBytes) return Malformed("the room is too small");
+    if (staging_->size() < kStagingBytes) return Malformed("the staging region is too small");
     for (local::Request request;;) {
       RINGMEND_TRY(Receive(request));
       RINGMEND_TRY(Handle(request));
@@ -55,7 +45,7 @@ class Session final : public Pager {
     AddPages(stores, *reply.mutable_paging()->mutable_stores());
     AddPages(loads, *reply.mutable_paging()->mutable_loads());
     local::Request answer;
-    absl::Status status = wire_.Send(reply.SerializeAsString(), waiter_);
+    absl::Status status = messages_.Send(reply.SerializeAsString(), waiter_);
     if (status.ok()) status = Receive(answer);
     if (status.ok() && !answer.has_swapped()) status = Malformed("a swap was not answered");
     if (status.ok()) return status;
@@ -64,18 +54,17 @@ class Session final : public Pager {
 
  private:
   absl::Status Receive(local::Request& request) {
-    const absl::StatusOr<absl::string_view> message = wire_.Receive(waiter_);
-    if (!message.ok()) return message.status();
-    return request.ParseFromArray(message->data(), static_cast<int>(message->size()))
+    RINGMEND_ASSIGN(const absl::string_view message, messages_.Receive(waiter_));
+    return request.ParseFromArray(message.data(), static_cast<int>(message.size()))
                ? absl::OkStatus()
                : Malformed("it does not parse");
   }
 
   absl::Status Answer(const absl::StatusOr<Outcome>& outcome) {
-    if (absl::IsCancelled(outcome.status()) && worker_.dismissed()) {
-      return SendDone(wire_, waiter_, absl::AbortedError(outcome.status().message()));
+    if (absl::IsCancelled(outcome.status()) && worker_.terminated()) {
+      return SendDone(messages_, waiter_, absl::AbortedError(outcome.status().message()));
     }
-    return SendDone(wire_, waiter_, outcome);
+    return SendDone(messages_, waiter_, outcome);
   }
 
   absl::Status Handle(const local::Request& request) {
@@ -90,20 +79,20 @@ class Session final : public Pager {
         const auto process_group =
             worker_.Subgroup(GroupId{request.subgroup().parent()}, {ranks.begin(), ranks.end()});
         if (!process_group.ok()) return Answer(process_group.status());
-        return SendDone(wire_, waiter_, Outcome{(*process_group)->members()},
+        return SendDone(messages_, waiter_, Outcome{(*process_group)->members()},
                         (*process_group)->id());
       }
       case local::Request::kClose:
         worker_.Close(GroupId{request.close()});
-        if (GroupId{request.close()} == Worker::kWorld) worker_.gpus().ReleaseImports();
-        return SendDone(wire_, waiter_, Outcome());
+        if (GroupId{request.close()} == Worker::kWorld) gpu_imports_.Release();
+        return SendDone(messages_, waiter_, Outcome());
       default:
         return Malformed("a session does not take it");
     }
   }
 
   absl::Status Adopt(uint64_t id) {
-    auto region = Region::Adopt(wire_.TakeFile(), Region::Use::kLend);
+    auto region = Region::Adopt(messages_.TakeFile(), Region::Use::kLend);
     if (!region.ok()) return absl::InvalidArgumentError(region.status().message());
     regions_[id] = *std::move(region);
     return absl::OkStatus();
@@ -139,7 +128,7 @@ class Session final : public Pager {
     if (run.timeout_nanos() != 0) call.timeout = absl::Nanoseconds(run.timeout_nanos());
     for (const local::Tensor& entry : run.outputs()) RINGMEND_TRY(Decode(entry, call.outputs));
     for (const local::Tensor& entry : run.inputs()) RINGMEND_TRY(Decode(entry, call.inputs));
-    if (run.has_gpu()) RINGMEND_TRY(ImportGpuTensors(worker_.gpus(), staging_->id(), run, call));
+    if (run.has_gpu()) RINGMEND_TRY(gpu_imports_.Import(staging_->id(), run, call));
     const int rank = worker_.settings().rank;
     if (!run.issued().empty()) {
       call.issued = Members({run.issued().begin(), run.issued().end()});
@@ -153,7 +142,8 @@ class Session final : public Pager {
   }
 
   Worker& worker_;
-  MessageSocket& wire_;
+  GpuImports& gpu_imports_;
+  MessageSocket& messages_;
   Waiter& waiter_;
   std::shared_ptr<Region> staging_;
   std::map<uint64_t, std::shared_ptr<Region>> regions_;  // By the trainer's ids.
@@ -161,12 +151,13 @@ class Session final : public Pager {
 
 }  // namespace
 
-absl::Status ServeSession(Worker& worker, MessageSocket& wire, Waiter& waiter, uint64_t staging) {
-  return Session(worker, wire, waiter).Serve(staging);
+absl::Status ServeSession(Worker& worker, GpuImports& gpu_imports, MessageSocket& messages,
+                          Waiter& waiter, uint64_t staging) {
+  return Session(worker, gpu_imports, messages, waiter).Serve(staging);
 }
 
-absl::Status SendDone(MessageSocket& wire, Waiter& waiter, const absl::StatusOr<Outcome>& outcome,
-                      GroupId group) {
+absl::Status SendDone(MessageSocket& messages, Waiter& waiter,
+                      const absl::StatusOr<Outcome>& outcome, GroupId group) {
   local::Reply reply;
   local::Done& done = *reply.mutable_done();
   done.set_group(static_cast<uint64_t>(group));
@@ -177,7 +168,7 @@ absl::Status SendDone(MessageSocket& wire, Waiter& waiter, const absl::StatusOr<
     done.set_message(std::string(outcome.status().message()));
     for (const int rank : LostRanks(outcome.status())) done.add_ranks(rank);
   }
-  return wire.Send(reply.SerializeAsString(), waiter);
+  return messages.Send(reply.SerializeAsString(), waiter);
 }
 
 }  // namespace ringmend

@@ -33,10 +33,9 @@ absl::Status ParseTensors(const google::protobuf::RepeatedPtrField<v1::TensorSpe
     return absl::InvalidArgumentError(absl::StrCat("a call has at most ", kMaxTensors, " tensors"));
   }
   for (const v1::TensorSpec& spec : specs) {
-    const absl::StatusOr<DType> dtype = ParseDType(spec.dtype());
-    if (!dtype.ok()) return dtype.status();
+    RINGMEND_ASSIGN(const DType dtype, ParseDType(spec.dtype()));
     Tensor& tensor = tensors.emplace_back();
-    tensor.dtype = *dtype;
+    tensor.dtype = dtype;
     tensor.shape.assign(spec.shape().begin(), spec.shape().end());
   }
   return absl::OkStatus();
@@ -55,14 +54,12 @@ MutableBytes Take(std::deque<MutableBytes>& ranges, size_t most) {
 
 absl::StatusOr<ServiceCall> ServiceCall::Parse(const v1::CallSpec& spec, int rank,
                                                const Members& members) {
-  const absl::StatusOr<Verb> verb = ParseVerb(spec.verb());
-  if (!verb.ok()) return verb.status();
-  const absl::StatusOr<ReduceOp> op = ParseReduceOp(spec.op().empty() ? "sum" : spec.op());
-  if (!op.ok()) return op.status();
+  RINGMEND_ASSIGN(const Verb verb, ParseVerb(spec.verb()));
+  RINGMEND_ASSIGN(const ReduceOp op, ParseReduceOp(spec.op().empty() ? "sum" : spec.op()));
   // The members may change before it runs, and it was laid out for these.
-  Call call{.verb = *verb, .tag = spec.tag(), .issued = members};
-  if (Reduces(*verb)) call.op = *op;
-  if (HasRoot(*verb) || IsTransfer(*verb)) call.root = spec.root();
+  Call call{.verb = verb, .tag = spec.tag(), .issued = members};
+  if (Reduces(verb)) call.op = op;
+  if (HasRoot(verb) || IsTransfer(verb)) call.root = spec.root();
 
   const double timeout = spec.timeout_seconds();
   if (!std::isfinite(timeout) || timeout < 0) {
@@ -70,7 +67,7 @@ absl::StatusOr<ServiceCall> ServiceCall::Parse(const v1::CallSpec& spec, int ran
   }
   if (timeout > 0) call.timeout = absl::Seconds(timeout);
 
-  const bool in_place = IsInPlace(*verb);
+  const bool in_place = IsInPlace(verb);
   if (in_place ? spec.inputs_size() + spec.outputs_size() > 0 : spec.tensors_size() > 0) {
     return absl::InvalidArgumentError(
         absl::StrCat(spec.verb(), in_place ? " takes `tensors`, and no `inputs` or `outputs`"

@@ -1,8 +1,7 @@
-// A call of a plain gRPC client, whose tensors the daemon holds.
+// A call that came through the Collectives service, whose tensors the daemon holds.
 #pragma once
 
 #include <cstddef>
-#include <cstdlib>
 #include <deque>
 #include <memory>
 #include <string>
@@ -10,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "collectives/base/bytes.h"
 #include "collectives/call.h"
-#include "collectives/link.h"
 #include "ringmend/v1/collectives.pb.h"
 
 namespace ringmend {

@@ -1,15 +1,10 @@
 #include "server/daemon/trainer_slot.h"
 
-#include <utility>
-
-#include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
-
 namespace ringmend {
 
 absl::Status TrainerSlot::Claim(const SettingTexts& texts) {
   RINGMEND_TRY(CheckAgrees(settings_, texts));
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   if (!std::exchange(claimed_, true)) return absl::OkStatus();
   return absl::FailedPreconditionError(absl::StrCat("the daemon of rank ", settings_.rank,
                                                     " already has a trainer, and serves one"));
@@ -19,58 +14,61 @@ std::optional<absl::Status> TrainerSlot::joined() const {
   return AwaitJoined(absl::ZeroDuration());
 }
 
-std::optional<absl::Status> TrainerSlot::AwaitJoined(absl::Duration patience) const {
+std::optional<absl::Status> TrainerSlot::AwaitJoined(absl::Duration limit) const {
   const auto known = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return joined_.has_value(); };
-  absl::MutexLock lock(&mutex_);
-  mutex_.AwaitWithTimeout(absl::Condition(&known), patience);
+  const MutexLock lock(mutex_);
+  changed_.wait_for(mutex_, absl::ToChronoNanoseconds(limit), known);
   return joined_;
 }
 
 Worker& TrainerSlot::worker() const {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   return *worker_;
 }
 
-void TrainerSlot::Lose(const std::string& reason) {
-  absl::MutexLock lock(&mutex_);
+void TrainerSlot::AbortWorker(const std::string& reason) {
+  const MutexLock lock(mutex_);
   if (worker_ != nullptr) {
     worker_->Abort(reason);
-  } else if (!lost_) {
-    lost_ = reason;
+  } else if (!abort_reason_) {
+    abort_reason_ = reason;
   }
 }
 
-void TrainerSlot::Vacate() {
-  absl::MutexLock lock(&mutex_);
-  vacated_ = true;
-  bell_.Wake();
+void TrainerSlot::Release() {
+  const MutexLock lock(mutex_);
+  released_ = true;
+  changed_.notify_all();
+  waiter_.Wake();
 }
 
 void TrainerSlot::SetWorker(Worker* worker) {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   worker_ = worker;
-  if (worker_ != nullptr && lost_) worker_->Abort(*lost_);
+  if (worker_ != nullptr && abort_reason_) worker_->Abort(*abort_reason_);
 }
 
 void TrainerSlot::SetJoined(absl::Status status) {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   joined_ = std::move(status);
+  changed_.notify_all();
 }
 
 bool TrainerSlot::claimed() const {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   return claimed_;
 }
 
-bool TrainerSlot::Doze(int fd, absl::Duration longest) {
+bool TrainerSlot::SleepUntilReadable(int fd, absl::Duration longest) {
   pollfd readable{.fd = fd, .events = POLLIN};
-  bell_.Sleep({&readable, 1}, longest).IgnoreError();
-  return AwaitVacated(absl::ZeroDuration());
+  waiter_.Sleep({&readable, 1}, longest).IgnoreError();
+  return AwaitReleased(absl::ZeroDuration());
 }
 
-bool TrainerSlot::AwaitVacated(absl::Duration patience) const {
-  absl::MutexLock lock(&mutex_);
-  return mutex_.AwaitWithTimeout(absl::Condition(&vacated_), patience);
+bool TrainerSlot::AwaitReleased(absl::Duration limit) const {
+  const MutexLock lock(mutex_);
+  return changed_.wait_for(mutex_, absl::ToChronoNanoseconds(limit),
+                           [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return released_; });
 }
 
 }  // namespace ringmend

@@ -1,11 +1,11 @@
-// The place of a daemon's one trainer, whichever way that trainer has come.
+// The state of a daemon's one trainer, whether it uses the Unix socket or the gRPC service.
 #pragma once
 
+#include <condition_variable>
 #include <optional>
 #include <string>
 
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
 #include "collectives/base/waiter.h"
 #include "server/config/settings.h"
 #include "server/worker.h"
@@ -19,38 +19,39 @@ class TrainerSlot {
 
   const Settings& settings() const { return settings_; }
 
-  // Takes the seat, unless it has ever been taken or `texts` contradict the daemon's settings.
+  // Takes the slot, unless it has ever been taken or `texts` contradict the daemon's settings.
   absl::Status Claim(const SettingTexts& texts);
   // Nothing while the job is forming. If it is OK, worker() may be used.
   std::optional<absl::Status> joined() const;
-  // Waits for that, for `patience` at most.
-  std::optional<absl::Status> AwaitJoined(absl::Duration patience) const;
+  // Waits for that, for `limit` at most.
+  std::optional<absl::Status> AwaitJoined(absl::Duration limit) const;
   Worker& worker() const;
 
   // The trainer is lost or wants out, and the other ranks are told `reason`. It has no effect once
   // the trainer has closed Worker::kWorld.
-  void Lose(const std::string& reason);
+  void AbortWorker(const std::string& reason);
   // The trainer has gone, after closing or being lost, so the daemon may exit.
-  void Vacate();
+  void Release();
 
   // For the daemon.
   void SetWorker(Worker* worker);
   void SetJoined(absl::Status status);
   bool claimed() const;
-  // Whether it is vacant, after waiting `patience` at most for that.
-  bool AwaitVacated(absl::Duration patience) const;
-  // The same for one thread alone, which may wake early, and does once `fd` can be read.
-  bool Doze(int fd, absl::Duration longest);
+  // Whether it has been released, after waiting `limit` at most for that.
+  bool AwaitReleased(absl::Duration limit) const;
+  // The same for the daemon's main thread. It returns early once `fd` is readable.
+  bool SleepUntilReadable(int fd, absl::Duration longest);
 
  private:
   const Settings& settings_;
-  Waiter bell_{Waiter::Background()};
-  mutable absl::Mutex mutex_;
+  Waiter waiter_{Waiter::Background()};
+  mutable Mutex mutex_;
+  mutable std::condition_variable_any changed_;
   Worker* worker_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  std::optional<std::string> lost_ ABSL_GUARDED_BY(mutex_);  // Before there was a worker.
+  std::optional<std::string> abort_reason_ ABSL_GUARDED_BY(mutex_);  // Before there was a worker.
   std::optional<absl::Status> joined_ ABSL_GUARDED_BY(mutex_);
   bool claimed_ ABSL_GUARDED_BY(mutex_) = false;
-  bool vacated_ ABSL_GUARDED_BY(mutex_) = false;
+  bool released_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ringmend

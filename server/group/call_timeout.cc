@@ -1,9 +1,7 @@
 #include "server/group/call_timeout.h"
 
 #include <algorithm>
-#include <string>
 
-#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 
 namespace ringmend {

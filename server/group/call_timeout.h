@@ -17,8 +17,8 @@ class CallTimeout {
   CallTimeout(const Settings& settings, const Call& call)
       : rank_(settings.rank), verb_(call.verb), timeout_(call.timeout.value_or(settings.timeout)) {}
 
-  // For an overseer. `late` is asked only when there is something to say, and the error blames the
-  // ranks that it names.
+  // Call it from a WaitCheck. It calls `late` only when a warning or the timeout is due, and names
+  // the ranks that `late` returns.
   absl::Status Check(absl::Duration waited, absl::FunctionRef<std::vector<int>()> late);
 
  private:

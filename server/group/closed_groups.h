@@ -1,42 +1,69 @@
-// Which ranks have closed which groups, and after how many calls.
+// Which other ranks have closed which groups, and after how many calls. A call that needs such a
+// rank fails at once, and names it.
 #pragma once
 
 #include <algorithm>
-#include <utility>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
+#include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
 #include "collectives/call.h"
-#include "server/control/control.h"
+#include "server/control/prober.h"
 
 namespace ringmend {
 
 // Thread-safe.
 class ClosedGroups {
  public:
-  void Add(Rank rank, const Finish& finish) {
-    absl::MutexLock lock(&mutex_);
-    finishes_.emplace_back(ToInt(rank), finish);
+  void Add(const PeerInfo& peer, const CloseNotice& notice) {
+    const MutexLock lock(mutex_);
+    entries_.push_back({ToInt(peer.rank), peer.address, notice});
   }
 
-  // Those of `members` who closed `group` before `call`, in the order that this became known.
-  std::vector<int> Before(GroupId group, Sequence call, const Members& members) const {
-    std::vector<int> ranks;
-    absl::MutexLock lock(&mutex_);
-    for (const auto& [rank, finish] : finishes_) {
-      const auto found = finish.completed.find(group);
-      const bool listed = found != finish.completed.end();
-      if ((listed || finish.all) && (listed ? found->second : Sequence{}) < call &&
-          IndexOf(members, rank) >= 0 && std::ranges::count(ranks, rank) == 0) {
-        ranks.push_back(rank);
-      }
+  // UNAVAILABLE if one of `members` closed `group` before it completed `call`. Only the first is
+  // named, since the others may have closed because of the error that it caused.
+  absl::Status CheckNoneClosed(GroupId group, Sequence call, const Members& members) const {
+    const MutexLock lock(mutex_);
+    for (const Entry& entry : entries_) {
+      if (entry.ClosedBefore(group, call) && IndexOf(members, entry.rank) >= 0)
+        return entry.Error();
     }
-    return ranks;
+    return absl::OkStatus();
+  }
+
+  // UNAVAILABLE if all of `ranks` have closed `group`.
+  absl::Status CheckAnyOpen(GroupId group, const std::vector<int>& ranks) const {
+    const MutexLock lock(mutex_);
+    for (const int rank : ranks) {
+      const auto closed = std::ranges::find_if(entries_, [&](const Entry& entry) {
+        return entry.rank == rank && entry.ClosedBefore(group, Sequence{UINT64_MAX});
+      });
+      if (closed == entries_.end()) return absl::OkStatus();
+      if (ranks.size() == 1) return closed->Error();
+    }
+    return Blaming(absl::UnavailableError(NameRanks(ranks) + " have finished"), ranks);
   }
 
  private:
-  mutable absl::Mutex mutex_;
-  std::vector<std::pair<int, Finish>> finishes_ ABSL_GUARDED_BY(mutex_);
+  struct Entry {
+    bool ClosedBefore(GroupId group, Sequence call) const {
+      const auto found = notice.completed.find(group);
+      return found != notice.completed.end() ? found->second < call
+                                             : notice.all && Sequence{} < call;
+    }
+    absl::Status Error() const {
+      return Blaming(
+          absl::UnavailableError(absl::StrCat("rank ", rank, " has finished (", address, ")")),
+          {rank});
+    }
+
+    int rank = 0;
+    std::string address;
+    CloseNotice notice;
+  };
+
+  mutable Mutex mutex_;
+  std::vector<Entry> entries_ ABSL_GUARDED_BY(mutex_);  // In the order of their arrival.
 };
 
 }  // namespace ringmend

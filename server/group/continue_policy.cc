@@ -1,363 +1,238 @@
 #include "server/group/continue_policy.h"
 
-#include <algorithm>
-#include <cstring>
-#include <iterator>
-#include <set>
-#include <span>
-#include <utility>
-
-#include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
-#include "collectives/signature.h"
+#include "collectives/base/job_event.h"
 
 namespace ringmend {
 namespace {
 
-// Too many to ride with the roll call.
-constexpr int64_t kWarmUpElements = 8192;
+using Action = PendingCall::Action;
 
-// Rounds of the protocol itself, which no caller's barrier can be mistaken for.
+// The protocol's own rounds. They are barriers with a tag, which a caller's barrier never has.
 const Call kVote{.tag = 1};
 const Call kReconcile{.tag = 2};
 
-// What must agree about a call whatever members it was issued under. It is negative, and so can be
-// the tag of the empty round that stands in for the call.
-int32_t GistOf(const Call& call) {
+// A hash of the arguments that must agree whatever members the call was issued under. It is
+// negative, so it can be the tag of the barrier that stands in for a call that runs empty.
+int32_t DigestOf(const Call& call) {
   uint64_t hash = Mix(static_cast<uint64_t>(call.verb), HasRoot(call.verb) ? call.root : 0);
   if (Reduces(call.verb)) hash = Mix(hash, static_cast<uint64_t>(call.op));
   if (call.tensor_count() > 0) hash = Mix(hash, static_cast<uint64_t>(call.tensor(0).dtype));
   return static_cast<int32_t>(hash) | INT32_MIN;
 }
 
-// The machine counts the proof as its first call, and users count from the one after.
-uint64_t NumberOf(const Step& step) { return static_cast<uint64_t>(step.call) - 1; }
+CallInfo InfoOf(const Call& call, int rank, const Members& issued) {
+  // The output of a reduce_scatter may be a part of its input. NCCL works on a copy.
+  const bool in_place =
+      (IsInPlace(call.verb) && call.verb != Verb::kSync) || call.verb == Verb::kReduceScatter;
+  return {.needs = !IsInPlace(call.verb) ? CallInfo::Needs::kIssuedMembers
+                   : HasRoot(call.verb)  ? CallInfo::Needs::kRoot
+                                         : CallInfo::Needs::kNone,
+          .root = call.root,
+          .issued = {issued.begin(), issued.end()},
+          .overwrites_input =
+              in_place && !call.outputs.empty() && !OnGpu(call) && Writes(call, rank, 0),
+          .digest = DigestOf(call)};
+}
 
-// Whether the call overwrites something that its caller gave it. The output of a reduce_scatter may
-// be a part of its input.
-bool Overwrites(const Call& call, int rank) {
-  const bool in_place = IsInPlace(call.verb) && call.verb != Verb::kSync;
-  return (in_place || call.verb == Verb::kReduceScatter) && !call.outputs.empty() &&
-         Writes(call, rank, 0);
+// The state machine counts the warm-up as call 1, and the group counts it as call 0.
+uint64_t NumberOf(const PendingCall& pending) {
+  return static_cast<uint64_t>(pending.step().call) - 1;
 }
 
 // ABORTED is the one error that promises nothing about a call's input.
 absl::Status Unrestored(const absl::Status& cause) { return absl::AbortedError(cause.message()); }
 
-std::vector<int> Difference(const Members& from, const Members& less) {
-  std::vector<int> ranks;
-  std::ranges::set_difference(from, less, std::back_inserter(ranks));
-  return ranks;
-}
-
-bool CanRunAmong(const Call& call, const Members& issued, const Members& members) {
-  if (!IsInPlace(call.verb)) return issued == members;
-  return !HasRoot(call.verb) || IndexOf(members, call.root) >= 0;
-}
-
 }  // namespace
 
-MendingTeam::MendingTeam(Site& site)
-    : ProcessGroup(site),
-      site_(site),
-      membership_(site.settings, *site.control, site.connections.card(), site.cards, waiter_),
-      admitted_(membership_.Use([](Membership& machine) { return machine.learner() == nullptr; })),
-      last_view_(membership_.Use([](Membership& machine) { return machine.view(); })) {
-  std::set<int> ranks = {site.settings.rank};
-  for (const PeerInfo& card : site.cards) ranks.insert(ToInt(card.rank));
-  members_ = Members({ranks.begin(), ranks.end()});
-}
+ContinuePolicy::ContinuePolicy(ProcessGroup& group, const Settings& settings,
+                               MembershipDriver& membership, Prober& prober,
+                               ConnectionManager& connections, JobControl& job)
+    : group_(group),
+      settings_(settings),
+      membership_(membership),
+      prober_(prober),
+      connections_(connections),
+      job_(job),
+      admitted_(membership.Use([](Membership& machine) { return machine.learner() == nullptr; })),
+      committed_view_(admitted_ ? membership.view() : nullptr) {}
 
-Members MendingTeam::members() const {
-  const std::lock_guard lock(members_mutex_);
-  return members_;
-}
-
-absl::Status MendingTeam::Refusal(const Call& call) const {
+absl::Status ContinuePolicy::Admit(const Call& call) const {
   const auto refuse = [&](absl::string_view why) {
     return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": ", why));
   };
   if (IsTransfer(call.verb)) return refuse("on-failure=continue has no send or recv");
-  if (OnGpu(call)) RINGMEND_TRY(site_.gpus.Admit(call));
-  if (!admitted_ && call.verb != Verb::kSync) {
-    return refuse("this rank replaces a lost one, so its first call must be sync");
+  if (admitted_ || call.verb == Verb::kSync) return absl::OkStatus();
+  return refuse("this rank replaces a lost one, so its first call must be sync");
+}
+
+absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
+  const Members issued = call.issued ? *call.issued : group_.members();
+  PendingCall pending(InfoOf(call, settings_.rank, issued), open_epoch_);
+  Waiter& waiter = group_.waiter();
+  waiter.Restart();
+  waited_before_ = waited_ = absl::ZeroDuration();
+  if (!admitted_) state_sync_.BeginWaiting(call);
+  for (absl::Status result;;) {
+    if (waiter.aborted()) pending.Abandon(waiter.status());
+    const Action action =
+        membership_.Use([&](Membership& machine) { return pending.Next(machine, result); });
+    if (action == Action::kCommit) return Commit(pending, call, pager);
+    if (action == Action::kOut)
+      return pending.restore_failed() ? Unrestored(waiter.status()) : waiter.status();
+    if (action == Action::kFail) break;
+    result = Perform(action, pending, call, pager);
+    if (const std::optional<int> peer = PeerOfLinkFailure(result)) prober_.Suspect(Rank{*peer});
   }
-  return absl::OkStatus();
+  const absl::Status& failure = pending.step().view->failure;
+  group_.MarkCompleted(Sequence{NumberOf(pending)});
+  Log(settings_.rank, failure.message());
+  SendBlame(failure);
+  return absl::IsFailedPrecondition(failure) ? Fail(failure) : failure;
 }
 
-absl::StatusOr<Outcome> MendingTeam::Perform(const Call& call, Pager* pager) {
-  const std::lock_guard lock(running_);
-  if (waiter_.aborted()) return waiter_.status();
-  RINGMEND_TRY(Refusal(call));
-  verb_.store(call.verb, std::memory_order_relaxed);
-  const Sequence sequence = Next(completed());
-  begun_.store(sequence, std::memory_order_relaxed);
-  PendingCall pending{call, pager, CallTimeout(site_.settings, call)};
-  absl::StatusOr<Outcome> outcome = Pursue(pending);
-  if (outcome.ok()) return outcome;
-  return Extended(outcome.status(), absl::StrCat("; in call ", static_cast<uint64_t>(sequence),
-                                                 ", ", Describe(call)));
-}
-
-absl::Status MendingTeam::WarmUp() {
-  const std::lock_guard lock(running_);
-  // Verdicts that came before there was a council are now reached again.
-  site_.control->SetMembers(site_.cards);
-  if (!admitted_) return absl::OkStatus();
-  std::vector<int32_t> ones(kWarmUpElements, 1);
-  const Call call{.verb = Verb::kAllReduce,
-                  .timeout = site_.settings.join_timeout,
-                  .outputs = {Tensor(ones.data(), DType::kInt32, {kWarmUpElements})}};
-  PendingCall pending{call, nullptr, CallTimeout(site_.settings, call)};
-  RINGMEND_TRY(Pursue(pending).status());
-  if (std::ranges::count(ones, std::ssize(members_)) == kWarmUpElements) return absl::OkStatus();
-  return Quit(absl::DataLossError("the first all-reduce gave a wrong sum"));
-}
-
-// Does what the machine says until the call has an outcome, or this rank cannot go on.
-absl::StatusOr<Outcome> MendingTeam::Pursue(PendingCall& pending) {
-  pending_ = &pending;
-  waiter_.Restart();
-  absl::Status status;
-  while (status.ok() && !waiter_.aborted()) {
-    const Step step = membership_.Use([](Membership& machine) { return machine.Next(); });
-    switch (step.kind) {
-      case Step::Kind::kWait:
-        status = admitted_ ? waiter_.Sleep() : AwaitState(pending);
-        break;
-      case Step::Kind::kRun:
-        status = Attempt(pending, step);
-        break;
-      case Step::Kind::kOut:
-        status = membership_.eviction();
-        status.Update(absl::CancelledError("this rank has left"));
-        break;
-      case Step::Kind::kCommit:
-      case Step::Kind::kFail:
-        return Conclude(pending, step);
+absl::Status ContinuePolicy::Perform(Action action, PendingCall& pending, const Call& call,
+                                     Pager* pager) {
+  std::unique_ptr<EpochCommunicators>& communicators = group_.communicators();
+  switch (action) {
+    case Action::kOpenLinks:
+      return OpenLinks(pending.step().view);
+    case Action::kSaveInput:
+      return undo_log_.Take(call, pager);
+    case Action::kExchange:
+      return Exchange(pending, call, pager);
+    case Action::kExchangeEmpty:
+      return communicators->host().ExchangeSignatures({.tag = DigestOf(call)}, NumberOf(pending));
+    case Action::kReconcile:
+      return Reconcile(pending);
+    case Action::kVote:
+      return communicators->host().ExchangeSignatures(kVote, NumberOf(pending));
+    case Action::kCloseLinks:
+      if (communicators) communicators->host().Revoke();
+      communicators.reset();
+      open_epoch_.reset();
+      return absl::OkStatus();
+    case Action::kRestoreInput:
+      return undo_log_.Restore(call, pager);
+    case Action::kLeave: {
+      absl::Status cause = pending.error().ok() ? membership_.eviction() : pending.error();
+      cause.Update(absl::CancelledError("this rank has left"));
+      Fail(cause).IgnoreError();
+      return absl::OkStatus();
     }
+    default:
+      return admitted_ ? group_.waiter().Sleep() : state_sync_.AwaitState(call, group_.waiter());
   }
-  const absl::Status cause = Quit(status.ok() ? waiter_.status() : status);
-  return RollBack(pending).ok() ? cause : Unrestored(cause);
 }
 
-absl::Status MendingTeam::Enter(const ViewPtr& view) {
-  const int least = site_.settings.min_workers;
-  if (std::ssize(view->members) < least) {
-    const Members left = MembersOf(*view);
-    const std::vector<int> lost = Difference(members_, left);
-    const std::string text = absl::StrCat("without ", NameRanks(lost), " the job has ", left.size(),
-                                          " of the ", least, " workers that min-workers asks for");
-    Log(site_.settings.rank, text);
+absl::Status ContinuePolicy::OpenLinks(const ViewPtr& view) {
+  const Members members = MembersOf(*view);
+  if (std::ssize(members) < settings_.min_workers) {
+    std::vector<int> lost;
+    std::ranges::set_difference(group_.members(), members, std::back_inserter(lost));
+    const std::string text =
+        absl::StrCat("without ", NameRanks(lost), " the job has ", members.size(), " of the ",
+                     settings_.min_workers, " workers that min-workers asks for");
+    Log(settings_.rank, text);
     return Blaming(absl::UnavailableError(text), lost);
   }
   const auto channel = static_cast<uint64_t>(view->epoch);
-  site_.connections.DiscardBefore(channel);
-  auto waiter = std::make_shared<Waiter>([this](absl::Duration waited) { return Oversee(waited); });
-  const auto open = [this, view, channel, &waiter = *waiter](int rank) {
-    return site_.connections.Open(*site_.control, PeerInfoOf(*view->Find(Rank{rank})), channel,
-                                  waiter);
-  };
-  const Members members = MembersOf(*view);
-  auto host = std::make_unique<HostCommunicator>(site_.connections.Place(members, PeersOf(*view)),
-                                                 open, *waiter);
-  membership_.Guard(view->epoch, waiter);
-  communicators_ = EpochCommunicators{view, members, std::move(waiter), std::move(host)};
+  connections_.DiscardBefore(channel);
+  waited_before_ += std::exchange(waited_, {});
+  epoch_waiter_ =
+      std::make_shared<Waiter>([this](absl::Duration waited) { return CheckEpochWait(waited); });
+  membership_.AbortWhenOver(view->epoch, epoch_waiter_);
+  group_.communicators() =
+      group_.NewCommunicators({group_.id(), channel, members}, PeersOf(*view), *epoch_waiter_);
+  open_epoch_ = view->epoch;
   return absl::OkStatus();
 }
 
-void MendingTeam::EndTerm() {
-  if (communicators_) communicators_->host->Revoke();
-  communicators_.reset();
-}
-
-// An error means that this rank cannot go on. Anything less is the machine's to deal with.
-absl::Status MendingTeam::Attempt(PendingCall& pending, const Step& step) {
-  const Epoch epoch = step.view->epoch;
-  if (!communicators_ || communicators_->view->epoch != epoch) {
-    RINGMEND_TRY(RollBack(pending));
-    RINGMEND_TRY(Enter(step.view));
+absl::Status ContinuePolicy::Exchange(PendingCall& pending, const Call& call, Pager* pager) {
+  EpochCommunicators& communicators = *group_.communicators();
+  const uint64_t number = NumberOf(pending);
+  if (call.verb == Verb::kSync) {
+    return state_sync_.Run(pending, call, number, pager, communicators.host(), *epoch_waiter_);
   }
-  pending.waited_before += std::exchange(pending.waited, {});
-  std::optional<std::vector<Member>> admitted;
-  absl::Status status = pending.call.verb == Verb::kSync ? Sync(pending, NumberOf(step), admitted)
-                                                         : Exchange(pending, NumberOf(step));
-  if (absl::IsFailedPrecondition(status)) status = Reconcile(pending, NumberOf(step), status);
-  if (!status.ok()) return Report(status, epoch);
-
-  const bool prepared = membership_.Use([&](Membership& machine) {
-    return admitted ? machine.PrepareAdmission(epoch, *admitted) : machine.Prepare(epoch);
-  });
-  if (!prepared) return absl::OkStatus();
-  status = communicators_->host->ExchangeSignatures(kVote, NumberOf(step));
-  if (!status.ok()) return Report(status, epoch);
-  membership_.Use([epoch](Membership& machine) { machine.AllPrepared(epoch); });
-  return absl::OkStatus();
+  if (!OnGpu(call)) return communicators.host().RunWithoutRevoking(call, number, pager);
+  const absl::StatusOr<Call> staged = gpu_staging_.Load(call, settings_.rank);
+  return staged.ok() ? communicators.gpu().RunToEnd(*staged, number) : staged.status();
 }
 
-absl::Status MendingTeam::Exchange(PendingCall& pending, uint64_t number) {
-  const Call& call = pending.call;
-  const Members& issued = call.issued ? *call.issued : members_;
-  pending.missing.reset();
-  if (!CanRunAmong(call, issued, communicators_->members)) {
-    pending.missing = Difference(issued, communicators_->members);
-    return communicators_->host->ExchangeSignatures({.tag = GistOf(call)}, number);
-  }
-  if (OnGpu(call)) return ExchangeOnGpu(call, number);
-  if (Overwrites(call, site_.settings.rank)) {
-    RINGMEND_TRY(undo_log_.Take(call, pending.pager));
-    pending.touched = true;
-  }
-  return communicators_->host->RunWithoutRevoking(call, number, pending.pager);
-}
-
-// NCCL works on a copy, so there is nothing to roll back.
-absl::Status MendingTeam::ExchangeOnGpu(const Call& call, uint64_t number) {
-  if (!communicators_->gpu) {
-    const View& view = *communicators_->view;
-    communicators_->gpu = site_.gpus.NewCommunicator(
-        {id(), static_cast<uint64_t>(view.epoch), communicators_->members, PeersOf(view)},
-        *communicators_->host, *communicators_->waiter);
-  }
-  const absl::StatusOr<Call> staged = gpu_stage_.Load(call, site_.settings.rank);
-  return staged.ok() ? communicators_->gpu->RunToEnd(*staged, number) : staged.status();
-}
-
-absl::Status MendingTeam::DeliverOnGpu(const PendingCall& pending) {
-  RINGMEND_TRY(gpu_stage_.Store(pending.call, site_.settings.rank));
-  // A daemon's trainer has other streams, which do not follow this copy.
-  if (pending.pager == nullptr) return absl::OkStatus();
-  return gpu_stage_.gpu().Synchronize(pending.call.tensor(0).stream);
-}
-
-// Ranks that wait for their calls at different times can issue one under different members. If
-// any of them ran it as an empty call, it is that for all, provided that all meant the same call.
-absl::Status MendingTeam::Reconcile(PendingCall& pending, uint64_t number,
-                                    const absl::Status& mismatch) {
-  // The gist, whether it ran empty, and the missing ranks.
-  std::vector<int32_t> note = {GistOf(pending.call), pending.missing ? 1 : 0};
-  if (pending.missing) note.insert(note.end(), pending.missing->begin(), pending.missing->end());
+absl::Status ContinuePolicy::Reconcile(PendingCall& pending) {
+  HostCommunicator& host = group_.communicators()->host();
+  const std::vector<int32_t> own = pending.Note();
   RINGMEND_TRY(
-      communicators_->host->ExchangeSignatures(kReconcile, number, std::as_bytes(std::span(note))));
-  bool same = true;
-  pending.missing.reset();
-  for (size_t index = 0; index < communicators_->members.size(); ++index) {
-    const Bytes theirs = communicators_->host->PayloadOf(index);
-    note.resize(theirs.size() / sizeof(int32_t));
-    if (note.size() < 2)
-      return LinkFailure(communicators_->members[index], "its note is too short");
-    std::memcpy(note.data(), theirs.data(), note.size() * sizeof(int32_t));
-    same &= note[0] == GistOf(pending.call);
-    if (note[1] != 0 && !pending.missing) pending.missing.emplace(note.begin() + 2, note.end());
+      host.ExchangeSignatures(kReconcile, NumberOf(pending), std::as_bytes(std::span(own))));
+  std::vector<std::vector<int32_t>> notes(pending.step().view->members.size());
+  for (size_t index = 0; index < notes.size(); ++index) {
+    notes[index].resize(host.PayloadOf(index).size() / sizeof(int32_t));
+    const MutableBytes note = std::as_writable_bytes(std::span(notes[index]));
+    std::ranges::copy(host.PayloadOf(index).first(note.size()), note.begin());
   }
-  if (!pending.missing) return mismatch;
-  return same ? absl::OkStatus()
-              : Extended(mismatch, "; barrier() stands for a call that was issued before a loss");
+  return pending.Reconcile(notes);
 }
 
-absl::Status MendingTeam::Report(const absl::Status& failure, Epoch epoch) {
-  if (const std::optional<int> peer = PeerOfLinkFailure(failure)) {
-    site_.control->Suspect(Rank{*peer});
-    membership_.Use([&](Membership& machine) { machine.Interrupt(epoch, Rank{*peer}); });
-  } else if (absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure)) {
-    membership_.Use([&](Membership& machine) { machine.Fail(epoch, failure); });
-  } else if (!absl::IsAborted(failure)) {
-    return failure;
+// The call has committed on all members. Hands its result to the caller.
+absl::Status ContinuePolicy::Commit(const PendingCall& pending, const Call& call, Pager* pager) {
+  group_.MarkCompleted(Sequence{NumberOf(pending)});
+  if (!admitted_) {
+    admitted_ = true;
+    const absl::Status filled = undo_log_.Restore(call, pager);  // It holds the donor's state.
+    if (!filled.ok()) return Unrestored(Fail(filled));
   }
-  return absl::OkStatus();
+  if (pending.step().view != committed_view_) AdoptView(pending.step().view);
+  if (const std::optional<std::vector<int>>& missing = pending.missing()) {
+    const Members members = group_.members();
+    const std::string change = missing->empty()
+                                   ? "the members have changed"
+                                   : absl::StrCat("the job has lost ", NameRanks(*missing));
+    return Blaming(absl::UnavailableError(
+                       absl::StrCat(change, " since this call was issued; its members are now ",
+                                    NameRanks({members.begin(), members.end()}))),
+                   *missing);
+  }
+  if (!OnGpu(call)) return absl::OkStatus();
+  absl::Status copied = gpu_staging_.Store(call, settings_.rank);
+  // A daemon's trainer uses other streams, which do not wait for this copy.
+  if (copied.ok() && pager != nullptr)
+    copied = gpu_staging_.gpu().Synchronize(call.tensor(0).stream);
+  return copied.ok() ? copied : Fail(copied);
 }
 
-// No peer may take the restored memory for what it was lent, so the links go first.
-absl::Status MendingTeam::RollBack(PendingCall& pending) {
-  EndTerm();
-  if (!std::exchange(pending.touched, false)) return absl::OkStatus();
-  return undo_log_.Restore(pending.call, pending.pager);
-}
-
-absl::StatusOr<Outcome> MendingTeam::Conclude(PendingCall& pending, const Step& step) {
-  begun_.store(Sequence{NumberOf(step)}, std::memory_order_relaxed);
-  completed_.store(Sequence{NumberOf(step)}, std::memory_order_relaxed);
-  if (step.kind == Step::Kind::kFail) {
-    const absl::Status& failure = step.view->failure;
-    Log(site_.settings.rank, failure.message());
-    if (const absl::Status restored = RollBack(pending); !restored.ok()) {
-      return Unrestored(Quit(restored));
-    }
-    return absl::IsFailedPrecondition(failure) ? Quit(failure) : failure;
-  }
-  if (!std::exchange(admitted_, true)) {
-    const absl::Status filled = undo_log_.Restore(pending.call, pending.pager);
-    if (!filled.ok()) return Unrestored(Quit(filled));
-    last_view_ = nullptr;
-  }
-  if (step.view != last_view_) NoteMembers(step.view);
-  if (!pending.missing && OnGpu(pending.call)) {
-    if (const absl::Status delivered = DeliverOnGpu(pending); !delivered.ok())
-      return Quit(delivered);
-  }
-  if (!pending.missing) return Outcome{members_};
-  const std::string change = pending.missing->empty()
-                                 ? "the members have changed"
-                                 : absl::StrCat("the job has lost ", NameRanks(*pending.missing));
-  return Blaming(absl::UnavailableError(
-                     absl::StrCat(change, " since this call was issued; its members are now ",
-                                  NameRanks({members_.begin(), members_.end()}))),
-                 *pending.missing);
-}
-
-// `ringmend run` reads these lines to know who is in the job.
-void MendingTeam::NoteMembers(const ViewPtr& view) {
-  const auto say = [&](absl::string_view what, const Member& member) {
-    Log(site_.settings.rank, absl::StrCat("epoch ", static_cast<uint64_t>(view->epoch),
-                                          ": going on ", what, " rank ", ToInt(member.rank)));
+void ContinuePolicy::AdoptView(const ViewPtr& view) {
+  const auto report = [&](JobEvent::Kind kind, absl::string_view what, const Member& member) {
+    const auto epoch = static_cast<uint64_t>(view->epoch);
+    Log(settings_.rank,
+        absl::StrCat("epoch ", epoch, ": going on ", what, " rank ", ToInt(member.rank)));
+    SendJobEvent({kind, {ToInt(member.rank)}, epoch});
   };
-  for (const Member& member : last_view_ ? last_view_->members : std::vector<Member>()) {
-    if (view->Find(member.rank) == nullptr) say("without", member);
+  for (const Member& member : committed_view_ ? committed_view_->members : std::vector<Member>()) {
+    if (view->Find(member.rank) == nullptr) report(JobEvent::Kind::kRemoved, "without", member);
   }
   for (const Member& member : view->members) {
-    if (last_view_ ? !last_view_->Has(member) : member.since == view->epoch) {
-      say("with a new", member);
+    if (committed_view_ ? !committed_view_->Has(member) : member.since == view->epoch) {
+      report(JobEvent::Kind::kAdmitted, "with a new", member);
     }
   }
-  last_view_ = view;
-  const std::lock_guard lock(members_mutex_);
-  members_ = MembersOf(*view);
+  committed_view_ = view;
+  group_.SetMembers(MembersOf(*view));
 }
 
-// Ends the group for this rank, and returns the first cause.
-absl::Status MendingTeam::Quit(const absl::Status& cause) {
-  if (absl::IsCancelled(cause)) site_.leave(std::string(cause.message()));
-  Abort(cause);
-  membership_.Leave(std::string(cause.message()));
-  return waiter_.status();
+absl::Status ContinuePolicy::Fail(const absl::Status& failure) {
+  if (absl::IsCancelled(failure)) job_.Abort(std::string(failure.message()));
+  group_.Abort(failure);
+  membership_.Leave({Exit::kAborted, std::string(failure.message())});
+  return group_.waiter().status();
 }
 
-absl::Status MendingTeam::Oversee(absl::Duration waited) {
-  // A worker that slept through its eviction may have no link left whose end would tell it.
-  if (absl::Floor(waited, site_.settings.failure_timeout) > pending_->waited) {
-    membership_.Use([](Membership& machine) { machine.Inquire(); });
+absl::Status ContinuePolicy::CheckEpochWait(absl::Duration waited) {
+  // A worker that was frozen through its eviction may have no link left whose end would tell it. So
+  // ask for the current view once in each failure timeout.
+  if (absl::Floor(waited, settings_.failure_timeout) > waited_) {
+    membership_.Use([](Membership& machine) { machine.AskForNewerView(); });
   }
-  pending_->waited = waited;
-  return pending_->patience.Check(pending_->waited_before + waited, [this] {
-    return site_.control->Late(id(), begun(),
-                               {communicators_->members.begin(), communicators_->members.end()});
-  });
-}
-
-void MendingTeam::Disband() {
-  membership_.Leave(kFinished);
-  membership_.AwaitGone();
-  site_.control->Flush();
-  membership_.Stop();
-  const std::lock_guard lock(running_);
-  EndTerm();
-}
-
-std::string MendingTeam::Pending() const {
-  const Sequence sequence = begun();
-  if (sequence == completed() || waiter_.aborted()) return "";
-  return absl::StrCat(NameOf(verb_.load(std::memory_order_relaxed)), " (call ",
-                      static_cast<uint64_t>(sequence), ")");
+  waited_ = waited;
+  return group_.CheckTimeout(waited_before_ + waited);
 }
 
 }  // namespace ringmend

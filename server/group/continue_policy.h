@@ -1,107 +1,57 @@
-// The job's one group under on-failure=continue: a call that meets a loss runs again among the
-// survivors.
+// on-failure=continue: a call that meets a loss runs again among the survivors. PendingCall makes
+// every decision, and this class performs its actions.
 #pragma once
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <string>
-#include <vector>
 
-#include "collectives/base/waiter.h"
-#include "collectives/host/host_communicator.h"
 #include "collectives/host/undo_log.h"
 #include "collectives/nccl/gpu_staging_buffer.h"
-#include "server/control/membership_driver.h"
-#include "server/group/call_timeout.h"
+#include "health/membership/pending_call.h"
 #include "server/group/process_group.h"
+#include "server/group/state_sync.h"
 
 namespace ringmend {
 
-class MendingTeam final : public ProcessGroup {
+class ContinuePolicy final : public FailurePolicy {
  public:
-  explicit MendingTeam(Site& site);
+  ContinuePolicy(ProcessGroup& group, const Settings& settings, MembershipDriver& membership,
+                 Prober& prober, ConnectionManager& connections, JobControl& job);
 
-  GroupId id() const override { return {}; }
-  // Those of the last call.
-  Members members() const override;
-  absl::StatusOr<Outcome> Perform(const Call& call, Pager* pager) override;
-  absl::Status WarmUp() override;
-  // The council must then be told to leave.
-  void Abort(const absl::Status& cause) override { waiter_.Abort(cause); }
-  void Wake() override {}
-  // Also waits until the others need this worker's vote no more.
-  void Disband() override;
-  Sequence begun() const override { return begun_.load(std::memory_order_relaxed); }
-  Sequence completed() const override { return completed_.load(std::memory_order_relaxed); }
-  std::string Pending() const override;
-
-  MembershipDriver& membership() { return membership_; }
+  absl::Status Admit(const Call& call) const override;
+  absl::Status Run(const Call& call, Pager* pager) override;
+  absl::Status Fail(const absl::Status& failure) override;
 
  private:
-  // The links of one epoch. They stay open until the next is decided, so that a link that breaks
-  // always says something about its peer.
-  struct EpochCommunicators {
-    ViewPtr view;
-    Members members;
-    std::shared_ptr<Waiter> waiter;
-    std::unique_ptr<HostCommunicator> host;
-    std::unique_ptr<NcclCommunicator> gpu;  // From the first GPU call on.
-  };
+  absl::Status Perform(PendingCall::Action action, PendingCall& pending, const Call& call,
+                       Pager* pager);
+  absl::Status OpenLinks(const ViewPtr& view);
+  absl::Status Exchange(PendingCall& pending, const Call& call, Pager* pager);
+  absl::Status Reconcile(PendingCall& pending);
+  absl::Status Commit(const PendingCall& pending, const Call& call, Pager* pager);
+  void AdoptView(const ViewPtr& view);
+  absl::Status CheckEpochWait(absl::Duration waited);
 
-  // What lasts through the attempts at one call.
-  struct PendingCall {
-    const Call& call;
-    Pager* pager = nullptr;
-    CallTimeout patience;
-    absl::Duration waited_before;  // In earlier attempts.
-    absl::Duration waited;
-    bool touched = false;  // The outputs may differ from the snapshot.
-    // Set if the last attempt ran as an empty call, with the ranks that the call had counted on.
-    std::optional<std::vector<int>> missing;
-  };
+  ProcessGroup& group_;
+  const Settings& settings_;
+  MembershipDriver& membership_;
+  Prober& prober_;
+  ConnectionManager& connections_;
+  JobControl& job_;
+  std::atomic<bool> admitted_;  // False on a replacement until its first sync has committed.
 
-  absl::Status Refusal(const Call& call) const;
-  absl::StatusOr<Outcome> Pursue(PendingCall& pending);
-  absl::Status Enter(const ViewPtr& view);
-  void EndTerm();
-  absl::Status Attempt(PendingCall& pending, const Step& step);
-  absl::Status Exchange(PendingCall& pending, uint64_t number);
-  absl::Status ExchangeOnGpu(const Call& call, uint64_t number);
-  absl::Status DeliverOnGpu(const PendingCall& pending);
-  absl::Status Reconcile(PendingCall& pending, uint64_t number, const absl::Status& mismatch);
-  absl::Status Report(const absl::Status& failure, Epoch epoch);
-  absl::Status RollBack(PendingCall& pending);
-  absl::StatusOr<Outcome> Conclude(PendingCall& pending, const Step& step);
-  void NoteMembers(const ViewPtr& view);
-  absl::Status Quit(const absl::Status& cause);
-  absl::Status Oversee(absl::Duration waited);
-
-  // In team_sync.cc.
-  absl::Status Sync(PendingCall& pending, uint64_t number,
-                    std::optional<std::vector<Member>>& admitted);
-  absl::Status Donate(const PendingCall& pending, const Member& applicant);
-  absl::Status AwaitState(PendingCall& pending);
-  absl::Status ReceiveState(const PendingCall& pending, Peer donor);
-
-  Site& site_;
-  Waiter waiter_;  // Between attempts. Its abort is the group's.
-  MembershipDriver membership_;
-  std::atomic<Sequence> begun_{};
-  std::atomic<Sequence> completed_{};
-  std::atomic<Verb> verb_{};
-
-  mutable std::mutex members_mutex_;
-  Members members_;  // Written under both locks.
-
-  std::mutex running_;  // Held through a call. Guards the rest.
-  bool admitted_;
-  ViewPtr last_view_;  // Of the last call that committed.
-  std::optional<EpochCommunicators> communicators_;
-  PendingCall* pending_ = nullptr;
+  // The rest belong to the thread that runs a collective.
+  ViewPtr committed_view_;  // Of the last call that committed.
+  // The epoch of the group's communicators, and their waiter. They stay open until the next epoch
+  // is decided, so that a link that breaks before then always says something about its peer.
+  std::optional<Epoch> open_epoch_;
+  std::shared_ptr<Waiter> epoch_waiter_;
+  absl::Duration waited_before_;  // By the current call, in its earlier attempts.
+  absl::Duration waited_;
   UndoLog undo_log_;
-  GpuStagingBuffer gpu_stage_;
+  GpuStagingBuffer gpu_staging_;
+  StateSync state_sync_{settings_, membership_, connections_, undo_log_};
 };
 
 }  // namespace ringmend

@@ -7,8 +7,6 @@
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
-#include <map>
-#include <tuple>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
@@ -28,7 +26,7 @@ void FlightRecorder::Record(GroupId group, Sequence sequence, const Call& call,
   const uint64_t microseconds = entry.time / std::chrono::microseconds(1);
   const size_t bucket = std::min<size_t>((std::bit_width(microseconds) + 1) / 2, kBuckets - 1);
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     recent_[count_++ % kRecentCalls] = entry;
     Totals& totals = totals_[static_cast<size_t>(call.verb)];
     totals.failures += failed ? 1 : 0;
@@ -36,19 +34,19 @@ void FlightRecorder::Record(GroupId group, Sequence sequence, const Call& call,
     totals.time += entry.time;
     ++totals.buckets[bucket];
   }
-  // Before the caller hears of the failure, and ends the process.
+  // Write it now, since the caller may end the process as soon as it sees the failure.
   if (failed && !settings_.trace_dir.empty()) std::call_once(written_, [this] { WriteTrace(); });
 }
 
 std::array<FlightRecorder::Totals, kVerbCount> FlightRecorder::totals() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return totals_;
 }
 
 std::string FlightRecorder::Trace() const {
-  std::unique_lock lock(mutex_);
+  mutex_.lock();
   std::vector<Entry> entries(recent_.data(), recent_.data() + std::min(count_, kRecentCalls));
-  lock.unlock();
+  mutex_.unlock();
   std::ranges::sort(entries, {}, &Entry::start);
   // On the wall clock, so that the traces of several hosts line up.
   const int64_t offset = absl::GetCurrentTimeNanos() - Clock::now().time_since_epoch().count();

@@ -1,4 +1,4 @@
-// What a worker remembers of its calls: totals for metrics, and the latest ones for a trace.
+// Records a worker's calls: totals for the metrics, and the latest ones for a trace.
 #pragma once
 
 #include <array>
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "collectives/base/mutex.h"
 #include "collectives/call.h"
 #include "health/ids.h"
 #include "server/config/settings.h"
@@ -57,10 +58,10 @@ class FlightRecorder {
   const Settings& settings_;
   std::once_flag written_;
 
-  mutable std::mutex mutex_;
-  std::vector<Entry> recent_;
-  uint64_t count_ = 0;
-  std::array<Totals, kVerbCount> totals_;
+  mutable Mutex mutex_;
+  std::vector<Entry> recent_ ABSL_GUARDED_BY(mutex_);
+  uint64_t count_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::array<Totals, kVerbCount> totals_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringmend

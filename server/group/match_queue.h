@@ -1,68 +1,60 @@
-// Pairs each send with a receive. The sender offers, and the receiver accepts with a ticket, which
-// says when the data has its turn on their link.
+// A worker's one mailbox: Envelopes from peers wait here until a call asks for them.
 #pragma once
 
 #include <algorithm>
-#include <cstdint>
-#include <cstring>
 #include <deque>
-#include <optional>
-#include <string>
+#include <span>
 
-#include "absl/synchronization/mutex.h"
-#include "collectives/call.h"
-#include "health/ids.h"
+#include "absl/status/statusor.h"
+#include "collectives/base/errors.h"
+#include "server/control/messenger.h"
+#include "server/transport/wait_queue.h"
 
 namespace ringmend {
 
 // Thread-safe.
 class MatchQueue {
  public:
-  // The first byte of a letter.
-  enum class Kind : uint8_t { kOffer = 'O', kAccept = 'A' };
-
-  struct Envelope {
-    Kind kind = Kind::kOffer;
-    uint8_t padding[3] = {};
-    int32_t tag = 0;
-    GroupId group{};
-    uint64_t ticket = 0;
-
-    std::string AsLetter() const { return {reinterpret_cast<const char*>(this), sizeof *this}; }
-  };
-  struct Arrival {
+  struct Entry {
     int from = 0;
     Envelope envelope;
   };
 
-  // False if the letter is of another kind.
-  bool Deliver(int from, const std::string& letter) {
-    Arrival arrival{from};
-    if (letter.size() != sizeof(Envelope)) return false;
-    std::memcpy(&arrival.envelope, letter.data(), sizeof(Envelope));
-    if (arrival.envelope.kind != Kind::kOffer && arrival.envelope.kind != Kind::kAccept)
-      return false;
-    absl::MutexLock lock(&mutex_);
-    arrivals_.push_back(arrival);
-    return true;
+  // Woken on each arrival. Calls that wait for other events from peers may use it too.
+  WaitQueue& wait_queue() { return wait_queue_; }
+
+  void Deliver(Entry entry) {
+    {
+      const MutexLock lock(mutex_);
+      entries_.push_back(std::move(entry));
+    }
+    wait_queue_.Wake();
   }
 
-  // The oldest that fits. `from` may be kAnySource.
-  std::optional<Arrival> Take(Kind kind, GroupId group, int from, int tag) {
-    absl::MutexLock lock(&mutex_);
-    const auto found = std::ranges::find_if(arrivals_, [&](const Arrival& arrival) {
-      return arrival.envelope.kind == kind && arrival.envelope.group == group &&
-             arrival.envelope.tag == tag && (from == kAnySource || arrival.from == from);
-    });
-    if (found == arrivals_.end()) return std::nullopt;
-    const Arrival arrival = *found;
-    arrivals_.erase(found);
-    return arrival;
+  // Sleeps in `waiter` until one of `senders` (ascending) has posted an envelope with the kind,
+  // channel and tag of `wanted`, and takes the oldest.
+  absl::StatusOr<Entry> Await(const Envelope& wanted, std::span<const int> senders,
+                              Waiter& waiter) {
+    const auto matches = [&](const Entry& entry) {
+      return entry.envelope.kind == wanted.kind && entry.envelope.channel == wanted.channel &&
+             entry.envelope.tag == wanted.tag && std::ranges::binary_search(senders, entry.from);
+    };
+    Entry match;
+    RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
+      const MutexLock lock(mutex_);
+      const auto found = std::ranges::find_if(entries_, matches);
+      if (found == entries_.end()) return false;
+      match = std::move(*found);
+      entries_.erase(found);
+      return true;
+    }));
+    return match;
   }
 
  private:
-  absl::Mutex mutex_;
-  std::deque<Arrival> arrivals_ ABSL_GUARDED_BY(mutex_);
+  WaitQueue wait_queue_;
+  Mutex mutex_;
+  std::deque<Entry> entries_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringmend

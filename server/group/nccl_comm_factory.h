@@ -1,76 +1,51 @@
-// What a worker's teams share for GPU tensors. It costs nothing until the first such call.
+// Makes the NCCL communicators of a worker's groups, and owns the watchdog that they share. It
+// loads nothing and starts no thread before the first GPU call.
 #pragma once
 
-#include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <string>
-#include <vector>
 
-#include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "collectives/nccl/communicator.h"
 #include "collectives/nccl/watchdog.h"
-#include "server/control/control.h"
+#include "server/config/settings.h"
+#include "server/group/match_queue.h"
 
 namespace ringmend {
 
-struct Site;
-
-// What a daemon has mapped of its trainer's memory, for one session.
-struct GpuImport {
-  std::string terms;  // The message that it was mapped from.
-  Gpu* gpu = nullptr;
-  Gpu::Handle memory;
-  Gpu::Handle copied;
-  Gpu::Handle stream;
+struct CommunicatorSpec {
+  GroupId group{};
+  uint64_t channel = 0;  // Names its links. No other communicator of the job has it.
+  Members members;
+  // For a GPU call that fails after it has returned. Null if all calls run to their end.
+  std::function<void(const absl::Status& cause)> on_gpu_failure;
 };
 
 // Thread-safe.
 class NcclCommFactory {
  public:
-  // Whom a communicator joins.
-  struct Circle {
-    GroupId group{};
-    uint64_t channel = 0;  // No other communicator of the job has it.
-    Members members;
-    std::vector<PeerInfo> cards;  // In any order. They must include every member's.
-    // For a call that fails after it has returned. It may be null if all calls run to their end.
-    std::function<void(const absl::Status& cause)> on_failure;
-  };
-
-  explicit NcclCommFactory(Site& site);
+  NcclCommFactory(const Settings& settings, Messenger& messenger, MatchQueue& matches)
+      : settings_(settings),
+        messenger_(messenger),
+        matches_(matches),
+        watchdog_(settings.rank, settings.failure_timeout) {}
 
   // Refuses, with INVALID_ARGUMENT, a GPU call that this worker cannot run.
   absl::Status Admit(const Call& call);
-  // For calls that were admitted. `host` and `waiter` must outlive it.
-  std::unique_ptr<NcclCommunicator> NewCommunicator(Circle circle, HostCommunicator& host,
-                                                    Waiter& waiter);
+  // For calls that were admitted. `host` and `waiter` must outlive the result.
+  std::unique_ptr<NcclCommunicator> Create(const CommunicatorSpec& spec, HostCommunicator& host,
+                                           Waiter& waiter);
 
   NcclWatchdog& watchdog() { return watchdog_; }
-  // False if the letter is of another kind.
-  bool Deliver(const std::string& letter);
-  // After all communicators are gone.
-  void Stop();
-
-  // The trainer frees what it has lent once it has closed the job, so closing returns all loans.
-  std::shared_ptr<GpuImport> TakeImport(uint64_t session);
-  void KeepImport(uint64_t session, std::shared_ptr<GpuImport> loan);
-  void ReleaseImports();
 
  private:
-  absl::Status Share(const Circle& circle, Waiter& waiter, std::string& id);
+  absl::Status BroadcastId(const CommunicatorSpec& spec, Waiter& waiter, std::string& id);
 
-  Site& site_;
+  const Settings& settings_;
+  Messenger& messenger_;
+  MatchQueue& matches_;
   NcclWatchdog watchdog_;
-  std::once_flag told_interface_;
-
-  absl::Mutex mutex_;
-  std::map<uint64_t, std::string> ids_ ABSL_GUARDED_BY(mutex_);  // By channel.
-  std::map<uint64_t, std::shared_ptr<GpuImport>> imports_ ABSL_GUARDED_BY(mutex_);
+  std::once_flag interface_set_;
 };
 
 }  // namespace ringmend

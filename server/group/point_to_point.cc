@@ -1,126 +1,102 @@
-// Send and receive. Once the two are matched, they are a broadcast in a group of two.
-#include <algorithm>
-#include <limits>
-#include <optional>
-#include <vector>
-
-#include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
-#include "collectives/signature.h"
-#include "server/group/abort_policy.h"
+#include "server/group/point_to_point.h"
 
 namespace ringmend {
-namespace {
 
-constexpr Sequence kEver{std::numeric_limits<uint64_t>::max()};
+struct PointToPoint::Direction {
+  Direction(ProcessGroup& group, const ClosedGroups& closed_groups, int peer)
+      : waiter([this, &group, &closed_groups, peer](absl::Duration waited) {
+          RINGMEND_TRY(group.waiter().status());
+          // Until the link breaks, what the peer sent before it closed may still arrive.
+          if (broken) RINGMEND_TRY(closed_groups.CheckAnyOpen(group.id(), {peer}));
+          return timeout.Check(waited, [peer] { return std::vector{peer}; });
+        }) {}
 
-}  // namespace
-
-struct StrictTeam::Lane {
-  Lane(StrictTeam& process_group, int sender, int receiver, int peer)
-      : waiter([this, &process_group, peer](absl::Duration waited) {
-          if (process_group.waiter_.aborted()) return process_group.waiter_.status();
-          // Until the link breaks, what the peer sent before it finished may still come.
-          const std::vector<int> gone = broken ? process_group.site_.finishes.Before(
-                                                     process_group.id_, kEver, Members({peer}))
-                                               : std::vector<int>();
-          if (!gone.empty()) return process_group.HasFinished(gone);
-          return patience.Check(waited, [peer] { return std::vector{peer}; });
-        }),
-        pair({std::min(sender, receiver), std::max(sender, receiver)}),
-        channel(Mix(Mix(static_cast<uint64_t>(process_group.id_), sender + 1), receiver + 1)),
-        host(process_group.NewCommunicator(pair, channel, waiter)) {}
-
-  Communicator& CommunicatorFor(const Call& call, StrictTeam& process_group) {
-    if (!OnGpu(call)) return *host;
-    if (!gpu) {
-      gpu = process_group.site_.gpus.NewCommunicator(
-          {process_group.id_, channel, pair, process_group.site_.cards}, *host, waiter);
-    }
-    return *gpu;
-  }
-
-  std::atomic<uint64_t> issued = 0;   // Tickets, by the receiver.
-  std::atomic<uint64_t> serving = 0;  // Its holder owns the rest.
-  CallTimeout patience;
+  std::atomic<uint64_t> next_ticket = 0;  // Only the receiver hands them out.
+  std::atomic<uint64_t> serving = 0;      // The call with this ticket owns the members below.
+  CallTimeout timeout;
   bool broken = false;
   Waiter waiter;
-  const Members pair;
-  const uint64_t channel;
-  const std::unique_ptr<HostCommunicator> host;
-  std::unique_ptr<NcclCommunicator> gpu;
+  std::unique_ptr<EpochCommunicators> communicators;
 };
 
-std::shared_ptr<StrictTeam::Lane> StrictTeam::LaneWith(Verb verb, int peer) {
-  const int rank = site_.settings.rank;
-  absl::MutexLock lock(&mutex_);
-  std::shared_ptr<Lane>& lane = lanes_[{verb, peer}];
-  if (!lane) {
-    lane = verb == Verb::kSend ? std::make_shared<Lane>(*this, rank, peer, peer)
-                               : std::make_shared<Lane>(*this, peer, rank, peer);
-  }
-  return lane;
+std::shared_ptr<PointToPoint::Direction> PointToPoint::DirectionOf(ProcessGroup& group, Verb verb,
+                                                                   int peer) {
+  const MutexLock lock(mutex_);
+  std::shared_ptr<Direction>& direction = directions_[group.id()][{verb, peer}];
+  if (direction) return direction;
+  const int sender = verb == Verb::kSend ? settings_.rank : peer;
+  const int receiver = verb == Verb::kSend ? peer : settings_.rank;
+  const uint64_t channel = Mix(Mix(static_cast<uint64_t>(group.id()), sender + 1), receiver + 1);
+  const Members pair({std::min(sender, receiver), std::max(sender, receiver)});
+  direction = std::make_shared<Direction>(group, closed_groups_, peer);
+  direction->communicators =
+      group.NewCommunicators({group.id(), channel, pair}, peers_, direction->waiter);
+  return direction;
 }
 
-absl::StatusOr<Outcome> StrictTeam::Transfer(const Call& call, Pager* pager) {
-  if (waiter_.aborted()) return waiter_.status();
+void PointToPoint::CloseLinks(GroupId group) {
+  // They are destroyed after the lock is released, since that can wait for the NCCL watchdog.
+  mutex_.lock();
+  const auto closed = directions_.extract(group);
+  mutex_.unlock();
+}
+
+absl::StatusOr<Outcome> PointToPoint::Run(ProcessGroup& group, const Call& call, Pager* pager) {
+  RINGMEND_TRY(group.waiter().status());
   const bool sends = call.verb == Verb::kSend;
-  MatchQueue::Envelope envelope{.tag = call.tag, .group = id_};
-  if (sends) site_.control->Post(Rank{call.root}, envelope.AsLetter());
+  Envelope own{.channel = static_cast<uint64_t>(group.id()), .tag = call.tag};
+  if (sends) messenger_.Post(Rank{call.root}, own);
 
-  CallTimeout patience(site_.settings, call);
-  Waiter waiter([&](absl::Duration waited) { return OverseeMatch(call, patience, waited); });
-  std::optional<MatchQueue::Arrival> match;
-  absl::Status status = site_.wait_queue.Await(waiter, [&] {
-    const MatchQueue::Kind kind = sends ? MatchQueue::Kind::kAccept : MatchQueue::Kind::kOffer;
-    match = site_.match_queue.Take(kind, id_, call.root, call.tag);
-    return match && IndexOf(members_, match->from) >= 0;
-  });
-
-  if (status.ok() && match) {
-    if (!sends) {
-      envelope.kind = MatchQueue::Kind::kAccept;
-      envelope.ticket = LaneWith(call.verb, match->from)->issued++;
-      site_.control->Post(Rank{match->from}, envelope.AsLetter());
-    }
-    status = Carry(call, match->from, sends ? match->envelope.ticket : envelope.ticket, pager);
-    if (status.ok()) return Outcome{sends ? members_ : Members({match->from})};
+  const absl::StatusOr<MatchQueue::Entry> match = AwaitMatch(group, call);
+  absl::Status status = match.status();
+  if (match.ok()) {
+    const std::shared_ptr<Direction> direction = DirectionOf(group, call.verb, match->from);
+    own.kind = Envelope::Kind::kSendAccept;
+    own.ticket = sends ? match->envelope.ticket : direction->next_ticket++;
+    if (!sends) messenger_.Post(Rank{match->from}, own);
+    status = Transfer(group, *direction, call, own.ticket, pager);
+    if (status.ok()) return Outcome{sends ? group.members() : Members({match->from})};
   }
-  // Members that remain may go on with transfers among themselves, after one has finished.
-  if (match || !absl::IsUnavailable(status)) status = Fail(status);
+  // A peer that has closed fails only this call: the others may go on with their own transfers.
+  if (match.ok() || !absl::IsUnavailable(status)) status = group.policy().Fail(status);
   return Extended(status, absl::StrCat("; in ", Describe(call)));
 }
 
-absl::Status StrictTeam::OverseeMatch(const Call& call, CallTimeout& patience,
-                                      absl::Duration waited) {
-  if (waiter_.aborted()) return waiter_.status();
-  std::vector<int> awaited = {call.root};
+absl::StatusOr<MatchQueue::Entry> PointToPoint::AwaitMatch(ProcessGroup& group, const Call& call) {
+  std::vector<int> peers = {call.root};
   if (call.root == kAnySource) {
-    awaited.assign(members_.begin(), members_.end());
-    std::erase(awaited, site_.settings.rank);
+    const Members members = group.members();
+    peers.assign(members.begin(), members.end());
+    std::erase(peers, settings_.rank);
   }
-  if (site_.finishes.Before(id_, kEver, Members(awaited)).size() == awaited.size()) {
-    return HasFinished(awaited);
-  }
-  return patience.Check(waited, [&] { return awaited; });
+  CallTimeout timeout(settings_, call);
+  Waiter waiter([&](absl::Duration waited) {
+    RINGMEND_TRY(group.waiter().status());
+    RINGMEND_TRY(closed_groups_.CheckAnyOpen(group.id(), peers));
+    return timeout.Check(waited, [&] { return peers; });
+  });
+  const auto kind =
+      call.verb == Verb::kSend ? Envelope::Kind::kSendAccept : Envelope::Kind::kSendOffer;
+  return matches_.Await({kind, static_cast<uint64_t>(group.id()), call.tag}, peers, waiter);
 }
 
-absl::Status StrictTeam::Carry(const Call& call, int peer, uint64_t ticket, Pager* pager) {
-  const std::shared_ptr<Lane> lane = LaneWith(call.verb, peer);
-  if (lane->serving != ticket) {
-    // The transfers ahead have their own timeouts, and a failure of one ends the group.
-    Waiter waiter([this](absl::Duration) { return waiter_.status(); });
-    RINGMEND_TRY(site_.wait_queue.Await(waiter, [&] { return lane->serving == ticket; }));
+absl::Status PointToPoint::Transfer(ProcessGroup& group, Direction& direction, const Call& call,
+                                    uint64_t ticket, Pager* pager) {
+  WaitQueue& wait_queue = matches_.wait_queue();
+  if (direction.serving != ticket) {
+    // This needs no timeout: the transfers ahead have theirs, and a failure of one ends the group.
+    Waiter waiter([&](absl::Duration) { return group.waiter().status(); });
+    RINGMEND_TRY(wait_queue.Await(waiter, [&] { return direction.serving == ticket; }));
   }
   {
-    const WaitQueue::Place place(site_.wait_queue, lane->waiter);
-    lane->patience = CallTimeout(site_.settings, call);
-    const absl::Status status = lane->CommunicatorFor(call, *this).Run(call, ticket + 1, pager);
-    lane->broken = !status.ok();
-    if (lane->broken) return AwaitVerdict(status, lane->waiter);
+    const WaitQueue::Registration registration(wait_queue, direction.waiter);
+    direction.timeout = CallTimeout(settings_, call);
+    const absl::Status status = direction.communicators->Run(call, ticket + 1, pager);
+    direction.broken = !status.ok();
+    if (direction.broken) return group.policy().Diagnose(status, direction.waiter);
   }
-  ++lane->serving;
-  site_.wait_queue.Wake();
+  ++direction.serving;
+  wait_queue.Wake();
   return absl::OkStatus();
 }
 

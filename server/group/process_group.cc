@@ -1,12 +1,110 @@
 #include "server/group/process_group.h"
 
+#include "server/group/point_to_point.h"
+
 namespace ringmend {
+
+// Too many for the eager protocol, so that the warm-up opens the links of large calls too.
+constexpr int64_t kWarmUpElements = 8192;
+
+ProcessGroup::ProcessGroup(GroupId id, Members members, const Settings& settings,
+                           Messenger& messenger, ConnectionManager& connections,
+                           NcclCommFactory& nccl, PointToPoint& point_to_point,
+                           FlightRecorder& recorder, PolicyFactory make_policy)
+    : id_(id),
+      settings_(settings),
+      messenger_(messenger),
+      connections_(connections),
+      nccl_(nccl),
+      point_to_point_(point_to_point),
+      recorder_(recorder),
+      waiter_([this](absl::Duration waited) { return policy_->CheckWait(waited); }),
+      members_(std::move(members)),
+      policy_(make_policy(*this)) {}
+
+Members ProcessGroup::members() const {
+  const MutexLock lock(members_mutex_);
+  return members_;
+}
+
+void ProcessGroup::SetMembers(Members members) {
+  const MutexLock lock(members_mutex_);
+  members_ = std::move(members);
+}
+
+std::string ProcessGroup::Pending() const {
+  const Sequence sequence = begun();
+  if (sequence == completed() || waiter_.aborted()) return "";
+  return absl::StrCat(NameOf(verb_.load(std::memory_order_relaxed)), " (call ",
+                      static_cast<uint64_t>(sequence), ")");
+}
 
 absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   const FlightRecorder::Clock::time_point start = FlightRecorder::Clock::now();
-  absl::StatusOr<Outcome> outcome = Perform(call, pager);
-  recorder_.Record(id(), begun(), call, start, outcome.status().code());
+  if (!waiter_.aborted()) RINGMEND_TRY(policy_->Admit(call));
+  if (OnGpu(call)) RINGMEND_TRY(nccl_.Admit(call));
+  absl::StatusOr<Outcome> outcome =
+      IsTransfer(call.verb) ? point_to_point_.Run(*this, call, pager) : RunCollective(call, pager);
+  recorder_.Record(id_, begun(), call, start, outcome.status().code());
   return outcome;
+}
+
+absl::StatusOr<Outcome> ProcessGroup::RunCollective(const Call& call, Pager* pager) {
+  const MutexLock lock(call_mutex_);
+  if (waiter_.aborted()) return policy_->ErrorAfterAbort(waiter_.status());
+  const Sequence sequence = Next(completed());
+  const absl::Status status = Execute(call, sequence, pager);
+  if (status.ok()) return Outcome{members()};
+  return Extended(
+      status, absl::StrCat("; in call ", static_cast<uint64_t>(sequence), ", ", Describe(call)));
+}
+
+absl::Status ProcessGroup::WarmUp() {
+  std::vector<int32_t> ones(kWarmUpElements, 1);
+  const Call call{.verb = Verb::kAllReduce,
+                  .timeout = settings_.join_timeout,
+                  .outputs = {Tensor(ones.data(), DType::kInt32, {kWarmUpElements})}};
+  const MutexLock lock(call_mutex_);
+  RINGMEND_TRY(waiter_.status());
+  RINGMEND_TRY(Execute(call, Sequence{}, nullptr));
+  if (std::ranges::count(ones, std::ssize(members())) == kWarmUpElements) return absl::OkStatus();
+  return policy_->Fail(absl::DataLossError("the first all-reduce gave a wrong sum"));
+}
+
+absl::Status ProcessGroup::Execute(const Call& call, Sequence sequence, Pager* pager) {
+  verb_.store(call.verb, std::memory_order_relaxed);
+  begun_.store(sequence, std::memory_order_relaxed);
+  timeout_ = CallTimeout(settings_, call);
+  return policy_->Run(call, pager);
+}
+
+absl::Status ProcessGroup::CheckTimeout(absl::Duration waited) {
+  return timeout_.Check(
+      waited, [this] { return messenger_.Late(id_, begun(), communicators_->members()); });
+}
+
+void ProcessGroup::MarkCompleted(Sequence sequence) {
+  begun_.store(sequence, std::memory_order_relaxed);
+  completed_.store(sequence, std::memory_order_relaxed);
+}
+
+std::unique_ptr<EpochCommunicators> ProcessGroup::NewCommunicators(CommunicatorSpec spec,
+                                                                   const PeerTable& peers,
+                                                                   Waiter& waiter) {
+  return std::make_unique<EpochCommunicators>(std::move(spec), peers, waiter, connections_, nccl_);
+}
+
+void ProcessGroup::Abort(const absl::Status& cause) {
+  if (!waiter_.aborted()) policy_->OnAbort(cause);
+  waiter_.Abort(cause);
+  nccl_.watchdog().FailGroup(static_cast<uint64_t>(id_), cause);
+  point_to_point_.WakeAll();
+}
+
+void ProcessGroup::Close() {
+  const MutexLock lock(call_mutex_);
+  communicators_.reset();
+  point_to_point_.CloseLinks(id_);
 }
 
 }  // namespace ringmend

@@ -1,77 +1,93 @@
-// One group, as its worker runs it.
+// One group, as its worker runs it: the order of its calls, their timeouts and its communicators.
+// What happens after a loss is left to its FailurePolicy.
 #pragma once
 
-#include <functional>
+#include <atomic>
 #include <memory>
 #include <string>
-#include <vector>
 
-#include "absl/status/statusor.h"
-#include "collectives/call.h"
-#include "collectives/host/staging_buffer.h"
-#include "server/config/settings.h"
-#include "server/control/control.h"
-#include "server/group/closed_groups.h"
+#include "absl/functional/function_ref.h"
+#include "server/group/call_timeout.h"
+#include "server/group/epoch_communicators.h"
+#include "server/group/failure_policy.h"
 #include "server/group/flight_recorder.h"
-#include "server/group/match_queue.h"
-#include "server/group/nccl_comm_factory.h"
-#include "server/transport/connection_manager.h"
-#include "server/transport/wait_queue.h"
 
 namespace ringmend {
 
-// What the teams of one worker share.
-struct Site {
-  explicit Site(Settings given) : settings(std::move(given)) {}
+class PointToPoint;
 
-  const Settings settings;
-  ConnectionManager connections{settings};
-  FlightRecorder recorder{settings};
-  WaitQueue wait_queue;  // Is nudged by every letter, finish and failure.
-  MatchQueue match_queue;
-  ClosedGroups finishes;
-  NcclCommFactory gpus{*this};
-  std::unique_ptr<Control> control;
-  std::vector<PeerInfo> cards;  // By rank, as they were when this worker joined.
-  // Takes this rank out of the job.
-  std::function<void(const std::string& reason)> leave;
-  // Fails every team, on a loss that this worker has announced itself.
-  std::function<void(const absl::Status& cause)> fail;
-};
-
-// Thread-safe. Its worker must outlive it.
+// Thread-safe, except where it says otherwise. Its worker must outlive it.
 class ProcessGroup {
  public:
-  explicit ProcessGroup(Site& site) : recorder_(site.recorder) {}
-  virtual ~ProcessGroup() = default;
+  using PolicyFactory = absl::FunctionRef<std::unique_ptr<FailurePolicy>(ProcessGroup&)>;
 
-  virtual GroupId id() const = 0;
-  virtual Members members() const = 0;
+  ProcessGroup(GroupId id, Members members, const Settings& settings, Messenger& messenger,
+               ConnectionManager& connections, NcclCommFactory& nccl, PointToPoint& point_to_point,
+               FlightRecorder& recorder, PolicyFactory make_policy);
 
-  // Runs a call that CheckCall accepts, on the calling thread. Collectives run one at a time;
-  // transfers run beside them and beside each other.
+  GroupId id() const { return id_; }
+  // Under on-failure=continue, those of the last call that committed.
+  Members members() const;
+  Sequence begun() const { return begun_.load(std::memory_order_relaxed); }
+  Sequence completed() const { return completed_.load(std::memory_order_relaxed); }
+  // "all_reduce (call 7)" while a collective is pending, and otherwise empty.
+  std::string Pending() const;
+
+  // Runs a call that CheckCall accepts, on the calling thread. Collectives run one at a time.
+  // Sends and receives run beside them, and beside each other.
   absl::StatusOr<Outcome> Run(const Call& call, Pager* pager);
 
-  // The rest is for the worker.
+  // These are for the worker.
 
-  // Shows that data moves between all members, before the first call.
-  virtual absl::Status WarmUp() = 0;
-  // Fails pending and later calls. The first cause sticks.
-  virtual void Abort(const absl::Status& cause) = 0;
-  // Some rank has finished.
-  virtual void Wake() = 0;
+  // Runs an all-reduce as call zero, to show that data moves between all members.
+  absl::Status WarmUp();
+  // Fails pending and later calls on this rank. Only the first cause is kept.
+  void Abort(const absl::Status& cause);
   // After Abort: waits for a pending collective, and closes the links.
-  virtual void Disband() = 0;
+  void Close();
 
-  virtual Sequence begun() const = 0;
-  virtual Sequence completed() const = 0;
-  // "all_reduce (call 7)" while one is pending, and otherwise empty.
-  virtual std::string Pending() const = 0;
+  // These are for its policy and for PointToPoint.
+
+  FailurePolicy& policy() { return *policy_; }
+  // It is aborted when the group is. Only the thread that runs a collective may sleep in it.
+  Waiter& waiter() { return waiter_; }
+  std::unique_ptr<EpochCommunicators> NewCommunicators(CommunicatorSpec spec,
+                                                       const PeerTable& peers, Waiter& waiter);
+
+  // The rest are only for the thread that runs a collective.
+
+  // Those that collectives use. They are null until the policy sets them.
+  std::unique_ptr<EpochCommunicators>& communicators() { return communicators_; }
+  // Warns about late members from time to time, and fails once the call has waited for too long.
+  absl::Status CheckTimeout(absl::Duration waited);
+  // Call `sequence` has its final outcome.
+  void MarkCompleted(Sequence sequence);
+  void SetMembers(Members members);
 
  private:
-  virtual absl::StatusOr<Outcome> Perform(const Call& call, Pager* pager) = 0;
+  absl::StatusOr<Outcome> RunCollective(const Call& call, Pager* pager);
+  absl::Status Execute(const Call& call, Sequence sequence, Pager* pager)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(call_mutex_);
 
+  const GroupId id_;
+  const Settings& settings_;
+  Messenger& messenger_;
+  ConnectionManager& connections_;
+  NcclCommFactory& nccl_;
+  PointToPoint& point_to_point_;
   FlightRecorder& recorder_;
+
+  Waiter waiter_;
+  std::atomic<Sequence> begun_{};
+  std::atomic<Sequence> completed_{};
+  std::atomic<Verb> verb_{};
+  mutable Mutex members_mutex_;
+  Members members_ ABSL_GUARDED_BY(members_mutex_);
+  const std::unique_ptr<FailurePolicy> policy_;
+
+  Mutex call_mutex_;  // Held throughout a collective. It guards the two below.
+  CallTimeout timeout_;
+  std::unique_ptr<EpochCommunicators> communicators_;
 };
 
 }  // namespace ringmend

@@ -1,15 +1,10 @@
 #include "server/group/state_transfer.h"
 
 #include <algorithm>
-#include <array>
-#include <span>
-#include <vector>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "collectives/base/errors.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 namespace {
@@ -17,9 +12,9 @@ namespace {
 constexpr size_t kPieceBytes = size_t{256} << 10;
 constexpr size_t kLongestManifest = size_t{16} << 20;
 constexpr size_t kLongestEntryShown = 200;
-constexpr std::array<std::byte, 1> kYes{};
+constexpr std::array<std::byte, 1> kAck{};
 
-struct Offer {
+struct Header {
   Epoch epoch{};
   uint64_t manifest_size = 0;
 };
@@ -31,7 +26,7 @@ std::string ManifestOf(const Call& call) {
   return manifest;
 }
 
-absl::Status Contrast(const std::string& own, const std::string& donors, int donor) {
+absl::Status DescribeMismatch(const std::string& own, const std::string& donors, int donor) {
   const std::vector<std::string> ours = absl::StrSplit(own, '\n');
   const std::vector<std::string> theirs = absl::StrSplit(donors, '\n');
   const auto number = static_cast<size_t>(std::ranges::mismatch(ours, theirs).in1 - ours.begin());
@@ -46,34 +41,34 @@ absl::Status Contrast(const std::string& own, const std::string& donors, int don
 
 }  // namespace
 
-absl::Status StateTransfer::Give(Epoch epoch, const Call& call, Bytes state) {
+absl::Status StateTransfer::Send(Epoch epoch, const Call& call, Bytes state) {
   const std::string manifest = ManifestOf(call);
-  const Offer offer{epoch, manifest.size()};
-  std::array<std::byte, 1> answer;
-  RINGMEND_TRY(Write(std::as_bytes(std::span(&offer, 1))));
+  const Header header{epoch, manifest.size()};
+  std::array<std::byte, 1> ack;
+  RINGMEND_TRY(Write(std::as_bytes(std::span(&header, 1))));
   RINGMEND_TRY(Write(std::as_bytes(std::span(manifest))));
-  RINGMEND_TRY(Read(answer));
+  RINGMEND_TRY(Read(ack));
   RINGMEND_TRY(Write(state));
-  return Read(answer);
+  return Read(ack);
 }
 
-absl::Status StateTransfer::HearOffer(const Call& call, Epoch& epoch) {
-  Offer offer;
-  RINGMEND_TRY(Read(std::as_writable_bytes(std::span(&offer, 1))));
-  if (offer.manifest_size > kLongestManifest) return LinkFailure(peer_.rank, "an oversized offer");
-  std::string manifest(offer.manifest_size, '\0');
+absl::Status StateTransfer::ReceiveManifest(const Call& call, Epoch& epoch) {
+  Header header;
+  RINGMEND_TRY(Read(std::as_writable_bytes(std::span(&header, 1))));
+  if (header.manifest_size > kLongestManifest) return LinkFailure(peer_.rank, "an oversized offer");
+  std::string manifest(header.manifest_size, '\0');
   RINGMEND_TRY(Read(std::as_writable_bytes(std::span(manifest))));
-  epoch = offer.epoch;
+  epoch = header.epoch;
   const std::string own = ManifestOf(call);
-  return own == manifest ? absl::OkStatus() : Contrast(own, manifest, peer_.rank);
+  return own == manifest ? absl::OkStatus() : DescribeMismatch(own, manifest, peer_.rank);
 }
 
-absl::Status StateTransfer::Take(MutableBytes state) {
-  RINGMEND_TRY(Write(kYes));
+absl::Status StateTransfer::ReceiveState(MutableBytes state) {
+  RINGMEND_TRY(Write(kAck));
   return Read(state);
 }
 
-absl::Status StateTransfer::Confirm() { return Write(kYes); }
+absl::Status StateTransfer::Confirm() { return Write(kAck); }
 
 absl::Status StateTransfer::Write(Bytes bytes) {
   for (size_t done = 0; done < bytes.size(); waiter_.Restart()) {

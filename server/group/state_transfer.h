@@ -1,23 +1,20 @@
-// How a sync's state travels from the donor to a newcomer, over a link of their own.
+// How a sync's state travels from the donor to a learner, over a link of their own.
 //
-// The donor sends its epoch and a list of its tensors. If the newcomer has the same tensors it says
-// so, takes their bytes, and says that it holds them all.
+// The donor sends its epoch and a manifest of its tensors. If the learner has the same tensors it
+// acknowledges that, receives their bytes, and acknowledges again.
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
 
 #include "absl/status/status.h"
 #include "collectives/base/waiter.h"
 #include "collectives/call.h"
 #include "collectives/host/progress_engine.h"
-#include "collectives/link.h"
 #include "health/ids.h"
 
 namespace ringmend {
 
-// The links of an epoch have its number as their channel.
+// It cannot collide with the links of an epoch, whose channel is the number of the epoch.
 inline constexpr uint64_t kStateTransferChannel = UINT64_MAX;
 
 // One end. An error is the waiter's or a LinkFailure, unless it says otherwise. The waiter is
@@ -26,12 +23,12 @@ class StateTransfer {
  public:
   StateTransfer(Peer peer, Waiter& waiter) : peer_(peer), waiter_(waiter), engine_(waiter, false) {}
 
-  absl::Status Give(Epoch epoch, const Call& call, Bytes state);
+  absl::Status Send(Epoch epoch, const Call& call, Bytes state);
 
-  // The newcomer calls these three in turn.
+  // The learner calls these three in turn.
   // FAILED_PRECONDITION if the donor's tensors are not those of `call`.
-  absl::Status HearOffer(const Call& call, Epoch& epoch);
-  absl::Status Take(MutableBytes state);
+  absl::Status ReceiveManifest(const Call& call, Epoch& epoch);
+  absl::Status ReceiveState(MutableBytes state);
   absl::Status Confirm();
 
  private:

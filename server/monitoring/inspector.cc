@@ -1,10 +1,5 @@
 #include "server/monitoring/inspector.h"
 
-#include <algorithm>
-#include <atomic>
-#include <set>
-#include <utility>
-
 #include "ringmend/v1/status.grpc.pb.h"
 #include "server/monitoring/metrics.h"
 #include "server/rpc/access.h"
@@ -13,7 +8,7 @@
 namespace ringmend {
 namespace {
 
-using Health = PeerHealth::Health;
+using Health = PeerHealth::State;
 
 constexpr std::array<const char*, 6> kHealthNames = {"ok",     "unprobed", "silent",
                                                      "absent", "lost",     "finished"};
@@ -22,15 +17,21 @@ bool IsIn(Health health) { return health <= Health::kSilent; }
 
 class InspectionService final : public Inspector, private v1::Inspection::Service {
  public:
-  InspectionService(Site& site, std::function<WorkerStatus()> worker_status)
-      : site_(site), worker_status_(std::move(worker_status)) {}
+  InspectionService(const Settings& settings, ControlPlane& control,
+                    const ConnectionManager& connections, const FlightRecorder& recorder,
+                    std::function<WorkerStatus()> worker_status)
+      : settings_(settings),
+        control_(control),
+        connections_(connections),
+        recorder_(recorder),
+        worker_status_(std::move(worker_status)) {}
 
   grpc::Service* service() override { return this; }
 
   absl::Status Start() override {
     started_ = true;
-    if (site_.settings.metrics.empty()) return absl::OkStatus();
-    const auto metrics = ServeMetrics(site_.settings, [this] { return Measure(); });
+    if (settings_.metrics.empty()) return absl::OkStatus();
+    const auto metrics = ServeMetrics(settings_, [this] { return Measure(); });
     if (metrics.ok()) metrics_ = *metrics;
     return metrics.status();
   }
@@ -48,21 +49,24 @@ class InspectionService final : public Inspector, private v1::Inspection::Servic
 
   grpc::Status Trace(grpc::ServerContext* context, const v1::TraceRequest* /*request*/,
                      v1::TraceResponse* response) override {
-    return Answer(*context, [&] { response->set_json(site_.recorder.Trace()); });
+    return Answer(*context, [&] { response->set_json(recorder_.Trace()); });
   }
 
   grpc::Status Answer(const grpc::ServerContext& context, const std::function<void()>& fill) {
-    if (grpc::Status denial = Authorize(site_.settings, context); !denial.ok()) return denial;
-    if (started_ && guard_.Pass(fill)) return grpc::Status::OK;
+    if (grpc::Status denial = Authorize(settings_, context); !denial.ok()) return denial;
+    if (started_ && guard_.RunIfOpen(fill)) return grpc::Status::OK;
     return {grpc::UNAVAILABLE, "the worker is starting or stopping"};
   }
 
   void Describe(v1::StatusResponse& response) const;
-  void Describe(const ProcessGroup& process_group, std::set<int>& unheard,
+  void Describe(const ProcessGroup& process_group, std::set<int>& unresponsive,
                 v1::StatusResponse::Group& group) const;
   MetricsSnapshot Measure() const;
 
-  Site& site_;
+  const Settings& settings_;
+  ControlPlane& control_;
+  const ConnectionManager& connections_;
+  const FlightRecorder& recorder_;
   const std::function<WorkerStatus()> worker_status_;
   std::atomic<bool> started_ = false;
   ShutdownGuard guard_;
@@ -70,46 +74,45 @@ class InspectionService final : public Inspector, private v1::Inspection::Servic
 };
 
 void InspectionService::Describe(v1::StatusResponse& response) const {
-  const Settings& settings = site_.settings;
   const WorkerStatus worker_status = worker_status_();
-  response.set_rank(settings.rank);
+  response.set_rank(settings_.rank);
   response.set_release(RINGMEND_VERSION);
   response.set_state(!worker_status.failure.ok()    ? "failed"
-                     : worker_status.gone           ? "finished"
+                     : worker_status.left           ? "finished"
                      : worker_status.groups.empty() ? "joining"
                                                     : "running");
   response.set_failure(std::string(worker_status.failure.message()));
   response.set_epoch(static_cast<uint64_t>(worker_status.epoch));
 
-  // A frozen rank holds the answer up once, and not for each group.
-  std::set<int> unheard;
-  for (const PeerHealth::Entry& entry : site_.control->Look().ranks) {
+  // Ranks that have not replied are not asked again, so a frozen one delays the answer only once.
+  std::set<int> unresponsive;
+  for (const PeerHealth::Entry& entry : control_.prober().Health().ranks) {
     v1::StatusResponse::Member& member = *response.add_members();
     member.set_rank(entry.rank);
     member.set_address(entry.address);
-    if (std::cmp_less(entry.rank, settings.tasks.size()))
-      member.set_task(settings.tasks[entry.rank]);
-    member.set_health(kHealthNames[static_cast<size_t>(entry.health)]);
+    if (std::cmp_less(entry.rank, settings_.tasks.size()))
+      member.set_task(settings_.tasks[entry.rank]);
+    member.set_health(kHealthNames[static_cast<size_t>(entry.state)]);
     member.set_note(entry.note);
     if (entry.round_trip) member.set_round_trip_seconds(absl::ToDoubleSeconds(*entry.round_trip));
-    member.set_link(site_.connections.traffic(entry.rank).link.load());
-    if (entry.health >= Health::kSilent) unheard.insert(entry.rank);
+    member.set_link(connections_.traffic(entry.rank).link.load());
+    if (entry.state >= Health::kSilent) unresponsive.insert(entry.rank);
   }
   for (const std::shared_ptr<ProcessGroup>& process_group : worker_status.groups) {
-    Describe(*process_group, unheard, *response.add_groups());
+    Describe(*process_group, unresponsive, *response.add_groups());
   }
 }
 
-void InspectionService::Describe(const ProcessGroup& process_group, std::set<int>& unheard,
+void InspectionService::Describe(const ProcessGroup& process_group, std::set<int>& unresponsive,
                                  v1::StatusResponse::Group& group) const {
   const Members members = process_group.members();
   std::vector<int> asked;
   for (const int rank : members) {
     group.add_members(rank);
-    if (!unheard.contains(rank)) asked.push_back(rank);
+    if (!unresponsive.contains(rank)) asked.push_back(rank);
   }
-  std::map<int, Sequence> begun = site_.control->Progress(process_group.id(), asked);
-  begun[site_.settings.rank] = process_group.begun();
+  std::map<int, Sequence> begun = control_.messenger().Progress(process_group.id(), Members(asked));
+  begun[settings_.rank] = process_group.begun();
   Sequence latest{};
   for (const auto& [rank, call] : begun) latest = std::max(latest, call);
 
@@ -119,7 +122,7 @@ void InspectionService::Describe(const ProcessGroup& process_group, std::set<int
   group.set_latest(static_cast<uint64_t>(latest));
   for (const int rank : members) {
     if (!begun.contains(rank)) {
-      unheard.insert(rank);
+      unresponsive.insert(rank);
       group.add_unanswered(rank);
     } else if (begun[rank] < latest) {
       group.add_late(rank);
@@ -128,14 +131,14 @@ void InspectionService::Describe(const ProcessGroup& process_group, std::set<int
 }
 
 MetricsSnapshot InspectionService::Measure() const {
-  const PeerHealth health = site_.control->Look();
-  MetricsSnapshot snapshot{.calls = site_.recorder.totals(),
+  const PeerHealth health = control_.prober().Health();
+  MetricsSnapshot snapshot{.calls = recorder_.totals(),
                            .losses = health.losses,
                            .epoch = static_cast<uint64_t>(worker_status_().epoch)};
   for (const PeerHealth::Entry& entry : health.ranks) {
-    if (IsIn(entry.health)) ++snapshot.members;
+    if (IsIn(entry.state)) ++snapshot.members;
     if (entry.round_trip) snapshot.round_trip[entry.rank] = *entry.round_trip;
-    const ConnectionManager::Traffic& traffic = site_.connections.traffic(entry.rank);
+    const ConnectionManager::Traffic& traffic = connections_.traffic(entry.rank);
     if (*traffic.link.load() != '\0')
       snapshot.waited[entry.rank] = absl::Nanoseconds(traffic.slept.load());
   }
@@ -144,9 +147,12 @@ MetricsSnapshot InspectionService::Measure() const {
 
 }  // namespace
 
-std::unique_ptr<Inspector> Inspector::Make(Site& site,
-                                           std::function<WorkerStatus()> worker_status) {
-  return std::make_unique<InspectionService>(site, std::move(worker_status));
+std::unique_ptr<Inspector> Inspector::Create(const Settings& settings, ControlPlane& control,
+                                             const ConnectionManager& connections,
+                                             const FlightRecorder& recorder,
+                                             std::function<WorkerStatus()> worker_status) {
+  return std::make_unique<InspectionService>(settings, control, connections, recorder,
+                                             std::move(worker_status));
 }
 
 }  // namespace ringmend

@@ -6,26 +6,30 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/control/control_plane.h"
 #include "server/group/process_group.h"
 
 namespace ringmend {
 
-// The part of a worker's state that its Site does not have.
+// A copy of the state that the Worker keeps under its lock.
 struct WorkerStatus {
   std::vector<std::shared_ptr<ProcessGroup>> groups;
   absl::Status failure;
-  bool gone = false;
+  bool left = false;
   Epoch epoch{1};
 };
 
 class Inspector {
  public:
-  // `glimpse` is called on other threads, between Start and Stop.
-  static std::unique_ptr<Inspector> Make(Site& site, std::function<WorkerStatus()> worker_status);
+  // `worker_status` is called on other threads, between Start and Stop.
+  static std::unique_ptr<Inspector> Create(const Settings& settings, ControlPlane& control,
+                                           const ConnectionManager& connections,
+                                           const FlightRecorder& recorder,
+                                           std::function<WorkerStatus()> worker_status);
   virtual ~Inspector() = default;
 
   virtual grpc::Service* service() = 0;
-  // Once the site has its Control. It fails if the metrics cannot be served.
+  // Call it once the control plane is serving. It fails if the metrics cannot be served.
   virtual absl::Status Start() = 0;
   // Waits for the requests that are being answered, and refuses later ones.
   virtual void Stop() = 0;

@@ -6,13 +6,10 @@
 #include <algorithm>
 #include <cmath>
 #include <exception>
-#include <string>
 #include <utility>
-#include <vector>
 
-#include "absl/strings/str_cat.h"
+#include "collectives/base/bytes.h"
 #include "server/config/address.h"
-#include "server/rpc/access.h"
 
 namespace ringmend {
 namespace {

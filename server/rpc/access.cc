@@ -4,19 +4,16 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
-#include <netdb.h>
-#include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
-#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "collectives/base/fd.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/socket.h"
 #include "server/config/address.h"
 
 namespace ringmend {
@@ -49,12 +46,9 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const Settings& setti
 
 // gRPC does not say why it cannot bind, so the address is tried here first. Returns an errno.
 int TryBinding(const Address& numeric) {
-  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(numeric.host.c_str(), absl::StrCat(numeric.port).c_str(), &hints, &found) != 0) {
-    return EADDRNOTAVAIL;
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  const absl::StatusOr<AddressList> addresses = GetAddressList(numeric.host, numeric.port);
+  if (!addresses.ok()) return EADDRNOTAVAIL;
+  const AddressList& found = *addresses;
   const Fd trial(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
   const bool bound = trial &&
@@ -96,12 +90,10 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::
 absl::Status Listen(const Settings& settings, const std::string& address,
                     grpc::ServerBuilder& builder) {
   KeepGrpcRunning();
-  const absl::StatusOr<Address> parsed = ParseAddress(address);
-  if (!parsed.ok()) return parsed.status();
-  const absl::StatusOr<std::vector<std::string>> hosts = Resolve(parsed->host);
-  if (!hosts.ok()) return hosts.status();
+  RINGMEND_ASSIGN(const Address parsed, ParseAddress(address));
+  RINGMEND_ASSIGN(const std::vector<std::string> hosts, Resolve(parsed.host));
   if (settings.token.empty() && settings.tls_ca.empty() && !settings.insecure &&
-      !std::all_of(hosts->begin(), hosts->end(), IsLoopback)) {
+      !std::all_of(hosts.begin(), hosts.end(), IsLoopback)) {
     return absl::InvalidArgumentError(absl::StrCat(
         "anyone who reaches ", address, " could join this job: give every worker the same token ",
         "with RINGMEND_TOKEN or token-file, use mutual TLS, or set insecure"));
@@ -109,8 +101,8 @@ absl::Status Listen(const Settings& settings, const std::string& address,
 
   // A name may also stand for addresses that this host lacks, such as ::1 without IPv6.
   std::vector<std::string> usable;
-  for (const std::string& host : *hosts) {
-    const Address numeric{host, parsed->port};
+  for (const std::string& host : hosts) {
+    const Address numeric{host, parsed.port};
     const int error = TryBinding(numeric);
     if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT) continue;
     if (error != 0) return CannotListen(address, error);
@@ -123,6 +115,11 @@ absl::Status Listen(const Settings& settings, const std::string& address,
     builder.AddListeningPort(numeric, ServerCredentials(settings));
   }
   return absl::OkStatus();
+}
+
+gpr_timespec DeadlineIn(absl::Duration delay) {
+  return gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                      gpr_time_from_nanos(absl::ToInt64Nanoseconds(delay), GPR_TIMESPAN));
 }
 
 void Sign(const Settings& settings, grpc::ClientContext& context) {
@@ -138,17 +135,10 @@ grpc::Status Authorize(const Settings& settings, const grpc::ServerContextBase& 
   }
   const absl::string_view given(found->second.data(), found->second.size());
   if (absl::StartsWithIgnoreCase(given, kTokenPrefix) &&
-      SecretsEqual(given.substr(kTokenPrefix.size()), settings.token)) {
+      SecretsEqual<absl::string_view>(given.substr(kTokenPrefix.size()), settings.token)) {
     return grpc::Status::OK;
   }
   return {grpc::UNAUTHENTICATED, "the token is not this job's"};
-}
-
-bool SecretsEqual(absl::string_view a, absl::string_view b) {
-  if (a.size() != b.size()) return false;
-  volatile int difference = 0;
-  for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
-  return difference == 0;
 }
 
 // gRPC passes the errno on only as text.

@@ -27,13 +27,13 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::
 absl::Status Listen(const Settings& settings, const std::string& address,
                     grpc::ServerBuilder& builder);
 
+// A deadline on the monotonic clock, so that setting the date does not move it.
+gpr_timespec DeadlineIn(absl::Duration delay);
+
 // Adds the job's token to a call.
 void Sign(const Settings& settings, grpc::ClientContext& context);
 // UNAUTHENTICATED unless the call has the job's token, or the job has none.
 grpc::Status Authorize(const Settings& settings, const grpc::ServerContextBase& context);
-
-// The time that it takes depends only on the sizes.
-bool SecretsEqual(absl::string_view a, absl::string_view b);
 
 // Whether a call failed because nothing listens on its port.
 bool WasRefused(const grpc::Status& status);

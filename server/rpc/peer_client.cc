@@ -1,63 +1,60 @@
 #include "server/rpc/peer_client.h"
 
-#include "absl/time/clock.h"
 #include "collectives/base/waiter.h"
 #include "server/rpc/access.h"
 
 namespace ringmend {
 
-PeerClient::Attempt::Attempt(PeerClient& owner, std::string to, absl::Duration limit)
-    : client(owner), address(std::move(to)), stub(owner.StubFor(address)) {
-  Sign(client.settings_, context);
-  if (limit != absl::InfiniteDuration()) {
-    context.set_deadline(
-        gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                     gpr_time_from_nanos(absl::ToInt64Nanoseconds(limit), GPR_TIMESPAN)));
-  }
-  client.attempts_.insert(this);
+void PeerClient::Register(PendingRpc& rpc, absl::Duration limit) {
+  rpc.stub = StubFor(rpc.address);
+  Sign(settings_, rpc.context);
+  if (limit != absl::InfiniteDuration()) rpc.context.set_deadline(DeadlineIn(limit));
+  rpcs_.insert(&rpc);
 }
 
-void PeerClient::Attempt::Done(bool /*ok*/) {
-  const std::unique_ptr<Attempt> self(this);
+void PeerClient::PendingRpc::Done(bool /*ok*/) {
+  const std::unique_ptr<PendingRpc> self(this);
   {
-    const std::lock_guard lock(client.mutex_);
-    client.attempts_.erase(this);
-    // A channel that has failed waits before it connects again, and a new one does not.
-    const auto line = client.lines_.find(address);
-    if (!status.ok() && line != client.lines_.end() && line->second.stub == stub) {
-      client.lines_.erase(line);
+    const MutexLock lock(client.mutex_);
+    client.rpcs_.erase(this);
+    // Drop a channel that has failed: it would back off before reconnecting, and a new one does
+    // not.
+    const auto connection = client.connections_.find(address);
+    if (!status.ok() && connection != client.connections_.end() &&
+        connection->second.stub == stub) {
+      client.connections_.erase(connection);
     }
   }
-  client.guard_.Pass([this] { Report(); });
+  client.guard_.RunIfOpen([this] { RunCallback(); });
 }
 
-void PeerClient::HangUp(const std::string& address) {
-  const std::lock_guard lock(mutex_);
-  for (Attempt* attempt : attempts_) {
-    if (attempt->address == address) attempt->context.TryCancel();
+void PeerClient::Disconnect(const std::string& address) {
+  const MutexLock lock(mutex_);
+  for (PendingRpc* rpc : rpcs_) {
+    if (rpc->address == address) rpc->context.TryCancel();
   }
-  lines_.erase(address);
+  connections_.erase(address);
 }
 
 void PeerClient::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   closed_ = true;
-  for (Attempt* attempt : attempts_) attempt->context.TryCancel();
-  lines_.clear();
+  for (PendingRpc* rpc : rpcs_) rpc->context.TryCancel();
+  connections_.clear();
 }
 
 std::shared_ptr<PeerClient::Stub> PeerClient::StubFor(const std::string& address) {
   const absl::Duration now = Uptime();
   const absl::Duration longest_idle = 4 * settings_.failure_timeout;
-  Line& line = lines_[address];
-  line.used = now;
-  if (!line.stub) line.stub = v1::Peer::NewStub(MakeChannel(settings_, address));
+  Connection& connection = connections_[address];
+  connection.used = now;
+  if (!connection.stub) connection.stub = v1::Peer::NewStub(MakeChannel(settings_, address));
   if (now >= next_sweep_) {
-    std::erase_if(lines_,
+    std::erase_if(connections_,
                   [&](const auto& entry) { return now - entry.second.used > longest_idle; });
     next_sweep_ = now + longest_idle;
   }
-  return line.stub;
+  return connection.stub;
 }
 
 }  // namespace ringmend

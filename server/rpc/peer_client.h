@@ -6,13 +6,13 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <type_traits>
 #include <utility>
 
 #include "absl/time/time.h"
+#include "collectives/base/mutex.h"
 #include "collectives/grpc/poller.h"
 #include "ringmend/v1/peer.grpc.pb.h"
 #include "server/config/settings.h"
@@ -30,71 +30,73 @@ class PeerClient {
   using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
       grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
   template <typename Response>
-  using Then = std::function<void(const grpc::Status&, const Response&)>;
+  using Callback = std::function<void(const grpc::Status&, const Response&)>;
 
   PeerClient(const Settings& settings, grpc::CompletionQueue* queue, ShutdownGuard& guard)
       : settings_(settings), queue_(queue), guard_(guard) {}
 
-  // Returns at once. `then` runs on the queue's thread, unless the gate has closed.
+  // Returns at once. `done` runs on the queue's thread, unless the guard has been closed.
   template <typename Request, typename Response>
   void Call(const std::string& address, Method<Request, Response> method, const Request& request,
-            absl::Duration limit, std::type_identity_t<Then<Response>> then,
+            absl::Duration limit, std::type_identity_t<Callback<Response>> done,
             IfDown if_down = IfDown::kFail) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (closed_) return;
-    auto* call = new Pending<Response>(*this, address, limit, std::move(then));
+    auto* call = new TypedRpc<Response>(*this, address, std::move(done));
+    Register(*call, limit);
     call->context.set_wait_for_ready(if_down == IfDown::kWait);
     call->reader = ((*call->stub).*method)(&call->context, request, queue_);
     call->reader->Finish(&call->response, &call->status, static_cast<Completion*>(call));
   }
 
   // Cancels the calls to `address`. The next one makes a new connection.
-  void HangUp(const std::string& address);
+  void Disconnect(const std::string& address);
   // Cancels the calls in flight, and makes no more.
   void Close();
 
  private:
-  struct Line {
+  struct Connection {
     std::shared_ptr<Stub> stub;
     absl::Duration used;
   };
 
-  // Owns itself. It is made with the lock held.
-  struct Attempt : Completion {
-    Attempt(PeerClient& owner, std::string to, absl::Duration limit);
-    virtual ~Attempt() = default;
+  // Deletes itself when it is done.
+  struct PendingRpc : Completion {
+    PendingRpc(PeerClient& owner, std::string to) : client(owner), address(std::move(to)) {}
+    virtual ~PendingRpc() = default;
     void Done(bool ok) final;
-    virtual void Report() = 0;
+    virtual void RunCallback() = 0;
 
     PeerClient& client;
     const std::string address;
-    const std::shared_ptr<Stub> stub;
+    std::shared_ptr<Stub> stub;
     grpc::ClientContext context;
     grpc::Status status;
   };
 
   template <typename Response>
-  struct Pending final : Attempt {
-    Pending(PeerClient& owner, std::string to, absl::Duration limit, Then<Response> callback)
-        : Attempt(owner, std::move(to), limit), then(std::move(callback)) {}
-    void Report() override { then(status, response); }
+  struct TypedRpc final : PendingRpc {
+    TypedRpc(PeerClient& owner, std::string to, Callback<Response> callback)
+        : PendingRpc(owner, std::move(to)), done(std::move(callback)) {}
+    void RunCallback() override { done(status, response); }
 
-    const Then<Response> then;
+    const Callback<Response> done;
     std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> reader;
     Response response;
   };
 
-  std::shared_ptr<Stub> StubFor(const std::string& address);
+  void Register(PendingRpc& rpc, absl::Duration limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Stub> StubFor(const std::string& address) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Settings& settings_;
   grpc::CompletionQueue* const queue_;
   ShutdownGuard& guard_;
 
-  std::mutex mutex_;
-  std::map<std::string, Line> lines_;
-  absl::Duration next_sweep_;
-  std::set<Attempt*> attempts_;
-  bool closed_ = false;
+  Mutex mutex_;
+  std::map<std::string, Connection> connections_ ABSL_GUARDED_BY(mutex_);
+  absl::Duration next_sweep_ ABSL_GUARDED_BY(mutex_);
+  std::set<PendingRpc*> rpcs_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace ringmend

@@ -5,29 +5,23 @@
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/support/server_interceptor.h>
 
-#include <chrono>
 #include <future>
-#include <thread>
-#include <type_traits>
-#include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "server/rpc/access.h"
 
 namespace ringmend {
 namespace {
 
-// gRPC cannot stop while a write to a frozen peer is stuck. It is then left to finish by itself.
 constexpr std::chrono::milliseconds kLongestShutdown(700);
 // For a client to get the answer to its last call.
 constexpr std::chrono::milliseconds kGrace(250);
-// Of the blocking services. Probes and links need none of them.
+// The thread limit of the blocking services. Probes and links need none of them.
 constexpr int kMostThreads = 128;
 
-// The reflection service has no place for a check of its own. The health service stays open, since
-// the probes of Kubernetes cannot send a token.
+// Checks the token on the reflection service, whose handlers are gRPC's own. The health service
+// stays open, since the probes of Kubernetes cannot send a token.
 class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactoryInterface {
  public:
   explicit ReflectionGuard(const Settings& settings) : settings_(settings) {}
@@ -62,11 +56,7 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
   const Settings& settings_;
 };
 
-absl::string_view Text(const Secret& secret) {
-  return {reinterpret_cast<const char*>(secret.data()), secret.size()};
-}
-
-// It has to come before a builder is made.
+// Enables the health and reflection services, which must be done before a ServerBuilder is made.
 Settings WithStandardServices(Settings settings) {
   [[maybe_unused]] static const bool kEnabled = [] {
     grpc::EnableDefaultHealthCheckService(true);
@@ -78,7 +68,7 @@ Settings WithStandardServices(Settings settings) {
 
 }  // namespace
 
-// The next call of one method. It owns itself.
+// Waits for the next call of one method, answers it, and deletes itself.
 template <typename Request, typename Response>
 class PeerServer::Incoming final : public Completion {
  public:
@@ -95,7 +85,7 @@ class PeerServer::Incoming final : public Completion {
   }
 
   void Done(bool ok) override {
-    if (!ok || std::exchange(answered_, true) || !server_.guard_.Pass([this] { Answer(); })) {
+    if (!ok || std::exchange(answered_, true) || !server_.guard_.RunIfOpen([this] { Answer(); })) {
       delete this;
     }
   }
@@ -108,9 +98,9 @@ class PeerServer::Incoming final : public Completion {
     Response response;
     grpc::Status status = Authorize(server_.settings_, context_);
     if (status.ok()) {
-      status = server_.operator_.Handle(request_, response);
+      status = server_.handler_.Handle(request_, response);
     } else if constexpr (std::is_same_v<Request, v1::HelloRequest>) {
-      status = server_.operator_.Refuse(request_, status);
+      status = server_.handler_.Refuse(request_, status);
     }
     writer_.Finish(response, status, static_cast<Completion*>(this));
   }
@@ -123,31 +113,32 @@ class PeerServer::Incoming final : public Completion {
   bool answered_ = false;
 };
 
-PeerServer::PeerServer(Settings settings, const Secret& secret, Operator& handler,
-                       const std::vector<grpc::Service*>& services)
+PeerServer::PeerServer(Settings settings, const Secret& secret, Handler& handler)
     : settings_(WithStandardServices(std::move(settings))),
       secret_(secret),
-      operator_(handler),
-      grace_(services.empty() ? std::chrono::milliseconds(0) : kGrace),
+      handler_(handler),
       poller_(builder_.AddCompletionQueue(), "ringmend-peers"),
       client_(settings_, poller_.queue(), guard_),
       hub_(
           builder_,
           [this](const grpc::ServerContext& context, const LinkHello& hello) {
-            if (SecretsEqual(Text(hello.secret), Text(secret_)))
-              return Authorize(settings_, context);
+            if (SecretsEqual(hello.secret, secret_)) return Authorize(settings_, context);
             return grpc::Status(grpc::UNAUTHENTICATED, "the link's secret is not this worker's");
           },
           [this](grpc::ClientContext& context) { Sign(settings_, context); },
           [this](const LinkHello& hello, std::unique_ptr<Link> link) {
-            guard_.Pass([&] { operator_.Connect(hello, std::move(link)); });
+            guard_.RunIfOpen([&] { handler_.Connect(hello, std::move(link)); });
           }) {
   std::vector<std::unique_ptr<grpc::experimental::ServerInterceptorFactoryInterface>> guards;
   guards.push_back(std::make_unique<ReflectionGuard>(settings_));
   builder_.experimental().SetInterceptorCreators(std::move(guards));
   builder_.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostThreads));
   builder_.RegisterService(&service_);
-  for (grpc::Service* service : services) builder_.RegisterService(service);
+}
+
+void PeerServer::AddService(grpc::Service* service) {
+  builder_.RegisterService(service);
+  grace_ = kGrace;
 }
 
 PeerServer::~PeerServer() {
@@ -176,14 +167,17 @@ absl::Status PeerServer::Open() {
   return absl::OkStatus();
 }
 
-void PeerServer::SetReady() {
-  if (grpc_server_) grpc_server_->GetHealthCheckService()->SetServingStatus(true);
+void PeerServer::SetServing(bool serving) {
+  if (grpc_server_) grpc_server_->GetHealthCheckService()->SetServingStatus(serving);
 }
 
-void PeerServer::Retire(std::unique_ptr<PeerServer> server, absl::Duration patience) {
-  server->hub_.Close(patience);
-  server->guard_.Close();
-  server->client_.Close();
+void PeerServer::Close(absl::Duration limit) {
+  hub_.Close(limit);
+  guard_.Close();
+  client_.Close();
+}
+
+void PeerServer::Destroy(std::unique_ptr<PeerServer> server) {
   std::promise<void> gone;
   const std::future<void> waited = gone.get_future();
   std::thread([server = std::move(server), gone = std::move(gone)]() mutable {

@@ -6,7 +6,6 @@
 
 #include <chrono>
 #include <memory>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "collectives/grpc/hub.h"
@@ -21,8 +20,8 @@ namespace ringmend {
 // Thread-safe once Open has succeeded.
 class PeerServer {
  public:
-  // Answers the calls that have the job's token, on the switchboard's threads. Nothing may block.
-  class Operator {
+  // Answers the calls that have the job's token, on the server's threads. Nothing may block.
+  class Handler {
    public:
     virtual grpc::Status Handle(const v1::HelloRequest& request, v1::HelloResponse& response) = 0;
     virtual grpc::Status Handle(const v1::ProbeRequest& request, v1::ProbeResponse& response) = 0;
@@ -34,25 +33,29 @@ class PeerServer {
     virtual void Connect(const LinkHello& hello, std::unique_ptr<Link> link) = 0;
 
    protected:
-    ~Operator() = default;
+    ~Handler() = default;
   };
 
   // A link's hello must have `secret`.
-  PeerServer(Settings settings, const Secret& secret, Operator& handler,
-             const std::vector<grpc::Service*>& services);
+  PeerServer(Settings settings, const Secret& secret, Handler& handler);
   ~PeerServer();
 
+  // Before Open. The service must outlive the server.
+  void AddService(grpc::Service* service);
   // Binds and serves. After NOT_FOUND, which is about the host's name, it may be tried again.
   absl::Status Open();
-  void SetReady();
+  // Sets what the health service answers.
+  void SetServing(bool serving);
 
   PeerClient& client() { return client_; }
   GrpcHub& hub() { return hub_; }
 
-  // Lets links deliver what was written to them, for `patience` at most, and stops serving. When it
-  // returns, which it does within a bound, the operator and the caller's callbacks are not called
-  // any more.
-  static void Retire(std::unique_ptr<PeerServer> server, absl::Duration patience);
+  // Lets links deliver what was written to them, for `limit` at most. After that, neither the
+  // handler nor a callback of the client is called.
+  void Close(absl::Duration limit);
+  // After Close. gRPC cannot shut down while a write to a frozen peer is stuck, so this waits only
+  // briefly, and then leaves the rest to a detached thread.
+  static void Destroy(std::unique_ptr<PeerServer> server);
 
  private:
   template <typename Request, typename Response>
@@ -60,8 +63,8 @@ class PeerServer {
 
   const Settings settings_;
   const Secret secret_;
-  Operator& operator_;
-  const std::chrono::milliseconds grace_;
+  Handler& handler_;
+  std::chrono::milliseconds grace_{};
   ShutdownGuard guard_;
   v1::Peer::AsyncService service_;
   grpc::ServerBuilder builder_;

@@ -1,4 +1,4 @@
-// Keeps gRPC's threads, which may outlast an object, from calling into it.
+// Keeps gRPC's threads from calling into an object after it has begun to shut down.
 #pragma once
 
 #include <mutex>
@@ -8,15 +8,15 @@ namespace ringmend {
 
 class ShutdownGuard {
  public:
-  // Runs `action` unless the gate has closed, and says whether it did.
+  // Runs `action` unless Close has been called, and says whether it did.
   template <typename Action>
-  bool Pass(const Action& action) {
+  bool RunIfOpen(const Action& action) {
     const std::shared_lock lock(mutex_);
     if (!closed_) action();
     return !closed_;
   }
 
-  // Waits for the actions that are running.
+  // Waits for the actions that are running, and refuses later ones.
   void Close() {
     const std::lock_guard lock(mutex_);
     closed_ = true;

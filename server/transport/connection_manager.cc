@@ -1,14 +1,9 @@
 #include "server/transport/connection_manager.h"
 
 #include <sched.h>
-#include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
-#include <string>
 
-#include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
 #include "collectives/call.h"
 #include "collectives/shm/shm.h"
 #include "collectives/tcp/tcp.h"
@@ -18,8 +13,8 @@ namespace ringmend {
 namespace {
 
 // Network namespaces of one machine are hosts of their own, but share its cores.
-absl::string_view MachineOf(const PeerInfo& card) {
-  return absl::string_view(card.host).substr(0, card.host.find('/'));
+absl::string_view MachineOf(const PeerInfo& peer) {
+  return absl::string_view(peer.host).substr(0, peer.host.find('/'));
 }
 
 int UsableCores() {
@@ -53,26 +48,24 @@ bool ConnectionManager::UsesShm() const {
 }
 
 absl::Status ConnectionManager::Listen() {
-  card_ = {
+  own_ = {
       .rank = Rank{settings_.rank}, .address = settings_.peers[settings_.rank], .host = HostId()};
-  if (getentropy(&card_.incarnation, sizeof card_.incarnation) != 0 ||
-      getentropy(card_.secret.data(), card_.secret.size()) != 0) {
+  if (getentropy(&own_.incarnation, sizeof own_.incarnation) != 0 ||
+      getentropy(own_.secret.data(), own_.secret.size()) != 0) {
     return absl::ErrnoToStatus(errno, "cannot draw a secret");
   }
   const LinkSink sink = [this](const LinkHello& hello, std::unique_ptr<Link> link) {
-    Park(hello, std::move(link));
+    AddIncoming(hello, std::move(link));
   };
   if (UsesShm()) {
-    card_.shm_socket =
-        absl::StrCat("@ringmend-link-", absl::Hex(static_cast<uint64_t>(card_.incarnation)));
-    auto acceptor = ListenShm(card_.shm_socket, card_.secret, sink);
-    if (!acceptor.ok()) return acceptor.status();
-    shm_ = *std::move(acceptor);
+    own_.shm_socket =
+        absl::StrCat("@ringmend-link-", absl::Hex(static_cast<uint64_t>(own_.incarnation)));
+    RINGMEND_ASSIGN(shm_, ListenShm(own_.shm_socket, own_.secret, sink));
   }
   // A tcp link is not encrypted.
   const bool prefers_tcp = settings_.transport == Transport::kAuto && settings_.tls_cert.empty();
   if (prefers_tcp || settings_.transport == Transport::kTcp) {
-    auto listener = ListenTcp(HostOf(settings_.listen), card_.secret, sink);
+    auto listener = ListenTcp(HostOf(settings_.listen), own_.secret, sink);
     if (absl::IsNotFound(listener.status()) && settings_.transport == Transport::kAuto) {
       Log(settings_.rank, absl::StrCat(listener.status().message(),
                                        "; other hosts will reach this worker over grpc"));
@@ -80,7 +73,7 @@ absl::Status ConnectionManager::Listen() {
     }
     if (!listener.ok()) return listener.status();
     tcp_ = std::move(listener->acceptor);
-    card_.tcp_port = listener->port;
+    own_.tcp_port = listener->port;
   }
   return absl::OkStatus();
 }
@@ -88,15 +81,15 @@ absl::Status ConnectionManager::Listen() {
 void ConnectionManager::StopListening() {
   shm_.reset();
   tcp_.reset();
-  absl::MutexLock lock(&mutex_);
-  parked_.clear();
+  const MutexLock lock(mutex_);
+  incoming_.clear();
 }
 
-absl::Status ConnectionManager::CheckReach(const std::vector<PeerInfo>& cards) const {
-  for (const PeerInfo& card : cards) {
-    if (settings_.transport == Transport::kShm && card.host != card_.host) {
+absl::Status ConnectionManager::CheckTransport(const std::vector<PeerInfo>& peers) const {
+  for (const PeerInfo& peer : peers) {
+    if (settings_.transport == Transport::kShm && peer.host != own_.host) {
       return absl::FailedPreconditionError(absl::StrCat(
-          "transport is shm, but ", NameWorker(settings_, ToInt(card.rank), card.address),
+          "transport is shm, but ", NameWorker(settings_, ToInt(peer.rank), peer.address),
           " is on another host; use transport=auto"));
     }
   }
@@ -104,35 +97,33 @@ absl::Status ConnectionManager::CheckReach(const std::vector<PeerInfo>& cards) c
 }
 
 Placement ConnectionManager::Place(const Members& members,
-                                   const std::vector<PeerInfo>& cards) const {
+                                   const std::vector<PeerInfo>& peers) const {
   Placement placement{.members = members,
                       .index = static_cast<size_t>(IndexOf(members, settings_.rank)),
                       .hosts = std::vector<int>(members.size()),
                       .shm = UsesShm()};
   // Hosts are numbered by their lowest rank, whatever their ids are in this run.
   std::map<absl::string_view, int> lowest;
-  for (const PeerInfo& card : cards) {
-    int& rank = lowest.try_emplace(card.host, ToInt(card.rank)).first->second;
-    rank = std::min(rank, ToInt(card.rank));
+  for (const PeerInfo& peer : peers) {
+    int& rank = lowest.try_emplace(peer.host, ToInt(peer.rank)).first->second;
+    rank = std::min(rank, ToInt(peer.rank));
   }
-  int neighbours = 0;
-  for (const PeerInfo& card : cards) {
-    const int index = IndexOf(members, ToInt(card.rank));
-    if (index >= 0) placement.hosts[index] = lowest[card.host];
-    if (MachineOf(card) == MachineOf(card_)) ++neighbours;
+  int local_ranks = 0;
+  for (const PeerInfo& peer : peers) {
+    const int index = IndexOf(members, ToInt(peer.rank));
+    if (index >= 0) placement.hosts[index] = lowest[peer.host];
+    if (MachineOf(peer) == MachineOf(own_)) ++local_ranks;
   }
   placement.pipeline = PipelineOf(placement, settings_);
-  placement.may_spin = neighbours <= UsableCores();
+  placement.may_spin = local_ranks <= UsableCores();
   return placement;
 }
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(Control& control,
-                                                              const PeerInfo& peer,
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& peer,
                                                               uint64_t channel, Waiter& waiter) {
-  control.Watch(peer.rank);
-  auto link = card_.rank < peer.rank
-                  ? Dial(control, peer, {channel, settings_.rank, peer.secret}, waiter)
-                  : Await(peer, channel, waiter);
+  control_->prober().Watch(peer.rank);
+  auto link =
+      own_.rank < peer.rank ? Dial(peer, channel, waiter) : AwaitIncoming(peer, channel, waiter);
   if (link.ok() && std::cmp_less(ToInt(peer.rank), traffic_.size())) {
     Traffic& traffic = traffic_[ToInt(peer.rank)];
     traffic.link = (*link)->kind();
@@ -141,28 +132,29 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(Control& control,
   return link;
 }
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Await(const PeerInfo& peer,
-                                                               uint64_t channel, Waiter& waiter) {
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::AwaitIncoming(const PeerInfo& peer,
+                                                                       uint64_t channel,
+                                                                       Waiter& waiter) {
   std::unique_ptr<Link> link;
   RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
-    absl::MutexLock lock(&mutex_);
-    if (auto node = parked_.extract({channel, ToInt(peer.rank)})) link = std::move(node.mapped());
+    const MutexLock lock(mutex_);
+    if (auto node = incoming_.extract({channel, ToInt(peer.rank)})) link = std::move(node.mapped());
     return link != nullptr;
   }));
   return link;
 }
 
-void ConnectionManager::Park(const LinkHello& hello, std::unique_ptr<Link> link) {
+void ConnectionManager::AddIncoming(const LinkHello& hello, std::unique_ptr<Link> link) {
   {
-    absl::MutexLock lock(&mutex_);
-    parked_[{hello.channel, hello.from}].swap(link);
+    const MutexLock lock(mutex_);
+    incoming_[{hello.channel, hello.from}].swap(link);
   }
   wait_queue_.Wake();
 }
 
 void ConnectionManager::DiscardBefore(uint64_t channel) {
-  absl::MutexLock lock(&mutex_);
-  std::erase_if(parked_, [channel](const auto& entry) { return entry.first.first < channel; });
+  const MutexLock lock(mutex_);
+  std::erase_if(incoming_, [channel](const auto& entry) { return entry.first.first < channel; });
 }
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(uint64_t channel, Waiter& waiter,
@@ -170,29 +162,29 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(uint64_t channel
   std::unique_ptr<Link> link;
   bool slept = false;
   RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
-    absl::MutexLock lock(&mutex_);
-    const auto found = parked_.lower_bound({channel, 0});
-    if (found == parked_.end() || found->first.first != channel) return std::exchange(slept, true);
+    const MutexLock lock(mutex_);
+    const auto found = incoming_.lower_bound({channel, 0});
+    if (found == incoming_.end() || found->first.first != channel)
+      return std::exchange(slept, true);
     from = static_cast<int>(found->first.second);
-    link = std::move(parked_.extract(found).mapped());
+    link = std::move(incoming_.extract(found).mapped());
     return true;
   }));
   return link;
 }
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(Control& control,
-                                                              const PeerInfo& peer,
-                                                              const LinkHello& hello,
-                                                              Waiter& waiter) {
-  if (UsesShm() && peer.host == card_.host) {
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(const PeerInfo& peer,
+                                                              uint64_t channel, Waiter& waiter) {
+  const LinkHello hello{channel, settings_.rank, peer.secret};
+  if (UsesShm() && peer.host == own_.host) {
     auto link = DialShm(peer.shm_socket, hello);
-    // Running out of files or memory is this worker's own trouble.
+    // Running out of files or memory is this worker's own error, and no fault of the link.
     if (link.ok() || absl::IsResourceExhausted(link.status())) return link;
     return LinkFailure(ToInt(peer.rank), link.status().message());
   }
   bool try_tcp = peer.tcp_port != 0;
   {
-    absl::MutexLock lock(&mutex_);
+    const MutexLock lock(mutex_);
     try_tcp = try_tcp && !without_tcp_.contains(peer.incarnation);
   }
   if (try_tcp) {
@@ -204,10 +196,10 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(Control& control,
                                              ": ", link.status().message());
     if (settings_.transport == Transport::kTcp) return LinkFailure(ToInt(peer.rank), problem);
     Log(settings_.rank, problem + "; falling back to grpc, which is slower");
-    absl::MutexLock lock(&mutex_);
+    const MutexLock lock(mutex_);
     without_tcp_.insert(peer.incarnation);
   }
-  return control.Dial(peer, hello);
+  return control_->Dial(peer, hello);
 }
 
 }  // namespace ringmend

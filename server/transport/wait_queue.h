@@ -1,9 +1,9 @@
-// The waiters that want to look again whenever something arrives from a peer.
+// Like a condition variable, for threads that sleep in a Waiter.
 #pragma once
 
 #include <set>
 
-#include "absl/synchronization/mutex.h"
+#include "collectives/base/errors.h"
 #include "collectives/base/waiter.h"
 
 namespace ringmend {
@@ -11,42 +11,41 @@ namespace ringmend {
 // Thread-safe.
 class WaitQueue {
  public:
-  // Keeps a waiter in the crowd for as long as it lives.
-  class Place {
+  // Keeps a waiter in the queue for as long as it lives.
+  class Registration {
    public:
-    Place(WaitQueue& wait_queue, Waiter& waiter) : wait_queue_(wait_queue) {
-      absl::MutexLock lock(&wait_queue_.mutex_);
-      entry_ = wait_queue_.waiters_.insert(&waiter);
+    Registration(WaitQueue& queue, Waiter& waiter) : queue_(queue) {
+      const MutexLock lock(queue_.mutex_);
+      entry_ = queue_.waiters_.insert(&waiter);
     }
-    Place(const Place&) = delete;
-    Place& operator=(const Place&) = delete;
-    ~Place() {
-      absl::MutexLock lock(&wait_queue_.mutex_);
-      wait_queue_.waiters_.erase(entry_);
+    Registration(const Registration&) = delete;
+    Registration& operator=(const Registration&) = delete;
+    ~Registration() {
+      const MutexLock lock(queue_.mutex_);
+      queue_.waiters_.erase(entry_);
     }
 
    private:
-    WaitQueue& wait_queue_;
+    WaitQueue& queue_;
     std::multiset<Waiter*>::iterator entry_;
   };
 
+  // Wakes all registered waiters.
   void Wake() {
-    absl::MutexLock lock(&mutex_);
+    const MutexLock lock(mutex_);
     for (Waiter* waiter : waiters_) waiter->Wake();
   }
 
-  // Sleeps in `waiter` until `ready()`, which must be followed by a Wake when it turns true.
+  // Sleeps in `waiter` until `ready()`. Whoever makes that true must call Wake afterwards.
   template <typename Ready>
   absl::Status Await(Waiter& waiter, Ready ready) {
-    const Place place(*this, waiter);
-    while (!ready()) {
-      if (absl::Status status = waiter.Sleep(); !status.ok()) return status;
-    }
+    const Registration registration(*this, waiter);
+    while (!ready()) RINGMEND_TRY(waiter.Sleep());
     return absl::OkStatus();
   }
 
  private:
-  absl::Mutex mutex_;
+  Mutex mutex_;
   std::multiset<Waiter*> waiters_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -1,7 +1,3 @@
-if(NOT TARGET ringmend_cli)
-  return()
-endif()
-
 add_executable(conformance_rank
   array.cc collectives_cases.cc groups_cases.cc rank.cc reference.cc values_cases.cc)
 target_link_libraries(conformance_rank PRIVATE ringmend_embedded ringmend_collectives GTest::gtest)

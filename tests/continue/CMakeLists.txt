@@ -1,8 +1,4 @@
 # on-failure=continue, with real processes.
-if(NOT TARGET ringmend_cli)
-  return()
-endif()
-
 add_executable(test_survivor survivor.cc)
 target_link_libraries(test_survivor PRIVATE ringmend_embedded ringmend_collectives)
 

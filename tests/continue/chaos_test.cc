@@ -52,7 +52,7 @@ class Chaos : public testing::TestWithParam<const char*> {
     const int second = Victim();
     const int kind = Below(3);
     Kill(first);
-    if (kind == 0 && second != first) {  // During the regroup.
+    if (kind == 0 && second != first) {  // During the view change.
       Pause(4000);
       Kill(second);
       Replace(second);

@@ -59,7 +59,7 @@ TEST(Jobs, AnEmbeddedPairStopsWithoutRankZero) {
   EXPECT_TRUE(job.trainer(1).Prints("no quorum of the 2 members; rank 0 is lost"));
 }
 
-// It has no link of its last epoch, and it sleeps until the letters to it have expired.
+// It has no link of its last epoch, and it sleeps until the messages to it have expired.
 TEST(Jobs, ARankThatSleptThroughItsEvictionFindsOut) {
   Cluster job({.hosting = Hosting::kEmbedded, .settings = Continuing()});
   job.Start({"init", "0: pause", "3: pause", "0: barrier", "1,2: allreduce shape=1 forever"});

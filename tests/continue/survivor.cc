@@ -25,7 +25,7 @@
 namespace ringmend {
 namespace {
 
-// One that rides with the roll call, and one that is worth lending.
+// One for the eager protocol, and one that is large enough to be lent.
 constexpr std::array<size_t, 2> kSizes = {8, 16 << 10};
 // Too large for a daemon to take whole.
 constexpr size_t kPagedSize = 300 << 10;

@@ -1,8 +1,9 @@
-// Joining, access and news, over real connections.
+// Joining, access and notices, over real connections.
 #include <grpcpp/generic/generic_stub.h>
 
 #include "collectives/base/errors.h"
 #include "ringmend/v1/peer.grpc.pb.h"
+#include "server/control/joiner.h"
 #include "server/rpc/access.h"
 #include "tests/control/job.h"
 
@@ -34,15 +35,15 @@ grpc::Status CallRaw(Node& node, const Settings& as, const std::string& method,
   return status;
 }
 
-TEST(Join, GivesEveryRankEveryCard) {
+TEST(Join, GivesEveryRankEveryPeerInfo) {
   for (const int size : {1, 2, 19}) {
     Job job(size);
     ASSERT_TRUE(job.Form());
     for (int rank = 0; rank < size; ++rank) {
-      ASSERT_EQ(job[rank].cards().size(), size);
-      const PeerInfo& own = job[rank].cards()[rank];
+      ASSERT_EQ(job[rank].peers().size(), size);
+      const PeerInfo& own = job[rank].peers()[rank];
       EXPECT_EQ(own.address, job.AddressOf(rank));
-      EXPECT_EQ(EncodePeerInfo(job[0].cards()[rank]), EncodePeerInfo(own));
+      EXPECT_EQ(EncodePeerInfo(job[0].peers()[rank]), EncodePeerInfo(own));
       EXPECT_EQ(DecodePeerInfo(EncodePeerInfo(own))->secret, own.secret);
     }
   }
@@ -55,15 +56,15 @@ TEST(Join, NamesTheAbsentAndTakesARestartedRank) {
   EXPECT_TRUE(Says(job.Start(1, {{"join-timeout", "1s"}}).Joined(), Code::kDeadlineExceeded,
                    {"[2] rank 2 did not join within 1s", job.AddressOf(2)}));
   job.Start(1);
-  // Rank 2 starts once rank 0 has the cards of both of rank 1's lives.
+  // Rank 2 starts once rank 0 has the PeerInfos of both of rank 1's incarnations.
   v1::HelloRequest request;
-  request.set_protocol(1);
+  request.set_protocol(kPeerProtocol);
   request.mutable_from()->set_rank(2);
   for (const auto& [name, text] : SharedSettings(job[0].settings())) {
     (*request.mutable_settings())[name] = text;
   }
   v1::HelloResponse response;
-  for (int tries = 0; tries < 6000 && response.cards_size() < 3; ++tries) {
+  for (int tries = 0; tries < 6000 && response.peers_size() < 3; ++tries) {
     absl::SleepFor(absl::Milliseconds(10));
     std::string bytes;
     CallRaw(job[0], job[0].settings(), "/ringmend.v1.Peer/Hello", request.SerializeAsString(),
@@ -71,7 +72,7 @@ TEST(Join, NamesTheAbsentAndTakesARestartedRank) {
     ASSERT_TRUE(response.ParseFromString(bytes));
   }
   ASSERT_TRUE(job.Form());
-  EXPECT_EQ(job[2].cards()[1].incarnation, job[1].cards()[1].incarnation);
+  EXPECT_EQ(job[2].peers()[1].incarnation, job[1].peers()[1].incarnation);
 }
 
 TEST(Join, StopsBothSidesOfADisagreement) {
@@ -94,7 +95,7 @@ TEST(Join, NamesBothProtocols) {
   const grpc::Status refusal =
       CallRaw(node, node.settings(), "/ringmend.v1.Peer/Hello", request.SerializeAsString());
   EXPECT_TRUE(Says(node.Joined(), Code::kFailedPrecondition,
-                   {"protocol 999 (Ringmend 9.9) but rank 0 speaks 1", refusal.error_message()}));
+                   {"protocol 999 (Ringmend 9.9) but rank 0 speaks 2", refusal.error_message()}));
 }
 
 TEST(Join, TurnsAwayStrangersAndGoesOn) {
@@ -132,8 +133,8 @@ TEST(Join, TellsThePeersOfARankThatGivesUp) {
 TEST(Join, ShowsAReplacementTheRunningJobThroughAnyMember) {
   Job job(12, {{"on-failure", "continue"}});
   ASSERT_TRUE(job.Form());
-  const PeerInfo survivor = job[3].cards()[3];  // No neighbour of rank 0.
-  job[3].control().SetMembers({survivor});
+  const PeerInfo survivor = job[3].peers()[3];  // No neighbour of rank 0.
+  job[3].prober().SetMembers(std::make_shared<std::vector<PeerInfo>>(1, survivor));
   for (int rank = 0; rank < 12; ++rank) {
     if (rank != 3) job.Stop(rank);
   }
@@ -141,9 +142,9 @@ TEST(Join, ShowsAReplacementTheRunningJobThroughAnyMember) {
   for (int rank = 1; rank < 12; ++rank) peers += "," + job.AddressOf(rank);
   Node& replacement = job.Start(0, {{"peers", peers}});
   ASSERT_EQ(replacement.Joined(), absl::OkStatus());
-  ASSERT_EQ(replacement.cards().size(), 1);
-  EXPECT_EQ(EncodePeerInfo(replacement.cards()[0]), EncodePeerInfo(survivor));
-  replacement.control().Post(survivor, "let me in");
+  ASSERT_EQ(replacement.peers().size(), 1);
+  EXPECT_EQ(EncodePeerInfo(replacement.peers()[0]), EncodePeerInfo(survivor));
+  replacement.messenger().Post(survivor, Text("let me in"));
   EXPECT_EQ(job[3].Events(1), Lines{"0 wrote let me in"});
 }
 
@@ -168,7 +169,7 @@ TEST(Access, EveryPeerCallNeedsTheTokenAndNonsenseHarmsNoOne) {
     EXPECT_FALSE(CallRaw(job[0], job[0].settings(), path, std::string(5 << 20, 'x')).ok());
   }
   EXPECT_EQ(CallRaw(job[0], stranger, "/no.Such/Method", "").error_code(), grpc::UNIMPLEMENTED);
-  job[1].control().Post(Rank{0}, "still here");
+  job[1].messenger().Post(Rank{0}, Text("still here"));
   EXPECT_EQ(job[0].Events(1), Lines{"1 wrote still here"});
 }
 
@@ -193,14 +194,14 @@ TEST(Health, ServesOnceReady) {
     return response;
   };
   EXPECT_EQ(check(), "\x08\x02");  // NOT_SERVING
-  job[0].control().SetReady();
+  job[0].control().SetServing(true);
   EXPECT_EQ(check(), "\x08\x01");
 }
 
 TEST(Control, ReportsAWorkerThatIsGoneToAll) {
   Job job(12);
   ASSERT_TRUE(job.Form());
-  job[5].control().AnnounceFinish({});
+  job[5].prober().AnnounceClose({});
   job[5].control().Flush();
   job.Stop(5);
   const Lines expected = {
@@ -208,28 +209,28 @@ TEST(Control, ReportsAWorkerThatIsGoneToAll) {
   for (const int rank : {0, 4, 8, 11}) EXPECT_EQ(job[rank].Events(2), expected);
 }
 
-TEST(Control, PassesOnNewsInOrderAndLosesNoOneWhoFinished) {
+TEST(Control, PassesOnNoticesInOrderAndLosesNoOneWhoFinished) {
   Job job(12);
   ASSERT_TRUE(job.Form());
-  Control& leaver = job[3].control();
+  Prober& leaver = job[3].prober();
   leaver.AnnounceFailure(GroupId{7}, Blaming(absl::DeadlineExceededError("late\xff"), {4, 5}));
-  leaver.AnnounceFinish({.completed = {{GroupId{0}, Sequence{9}}}, .all = true});
-  leaver.Flush();
+  leaver.AnnounceClose({.completed = {{GroupId{0}, Sequence{9}}}, .all = true});
+  job[3].control().Flush();
   job.Stop(3);
-  job[2].control().Suspect(Rank{3});
-  job[2].control().AnnounceLoss(Rank{6}, "it said so");
+  job[2].prober().Suspect(Rank{3});
+  job[2].prober().AnnounceLoss(Rank{6}, "it said so").IgnoreError();
   const std::string name = "rank 6 (" + job.AddressOf(6) + ")";
   EXPECT_EQ(job[10].Events(3), (Lines{"group 7: DEADLINE_EXCEEDED [4,5] late\xff", "3 left 0:9",
                                       "UNAVAILABLE [6] lost " + name + ": it said so"}));
   EXPECT_EQ(job[6].Events(3).back(), "ABORTED [6] " + name + " is out of the job: it said so");
 }
 
-TEST(Control, DeliversALetterThatIsSentTwiceOnce) {
+TEST(Control, DeliversAMessageThatIsSentTwiceOnce) {
   Job job(2);
   ASSERT_TRUE(job.Form());
   for (const int number : {1, 1, 0, 2, 1, 0, 3}) {
     v1::PostRequest request;
-    request.set_letter(std::to_string(number));
+    request.mutable_message()->mutable_envelope()->set_nccl_id(std::to_string(number));
     request.set_number(number);
     request.set_oldest_number(number == 2 ? 2 : 0);
     EXPECT_TRUE(
@@ -239,9 +240,9 @@ TEST(Control, DeliversALetterThatIsSentTwiceOnce) {
   EXPECT_EQ(job[0].Events(4), (Lines{"0 wrote 1", "0 wrote 0", "0 wrote 2", "0 wrote 3"}));
 }
 
-TEST(Control, SendsALetterAgainIfItsConnectionFails) {
+TEST(Control, SendsAMessageAgainIfItsConnectionFails) {
   Job job(2);
-  job.Start(0).control().Post(Rank{1}, "early");
+  job.Start(0).messenger().Post(Rank{1}, Text("early"));
   absl::SleepFor(absl::Milliseconds(50));
   ASSERT_TRUE(job.Form());
   EXPECT_EQ(job[1].Events(1), Lines{"0 wrote early"});
@@ -250,7 +251,8 @@ TEST(Control, SendsALetterAgainIfItsConnectionFails) {
 TEST(Control, FindsWhoIsLate) {
   Job job(4);
   ASSERT_TRUE(job.Form());
-  EXPECT_EQ(job[3].control().Late(GroupId{0}, Sequence{2}, {0, 1, 2, 3}), (std::vector{0, 1}));
+  EXPECT_EQ(job[3].messenger().Late(GroupId{0}, Sequence{2}, Members({0, 1, 2, 3})),
+            (std::vector{0, 1}));
 }
 
 }  // namespace

@@ -30,19 +30,22 @@ testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
 Node::Node(const SettingTexts& texts) : settings_(ParseSettings(texts).value()) {
   static std::atomic<uint8_t> lives = 0;
   const uint8_t life = ++lives;
-  auto started = Control::Start(
-      settings_, {.incarnation = Incarnation{1000U + life}, .host = "here", .secret = {life}},
-      *this, {});
-  if (started.ok()) control_.swap(*started);
-  joining_ = std::async(std::launch::async, [this, status = started.status()] {
-    return control_ ? control_->Join(waiter_) : absl::StatusOr<std::vector<PeerInfo>>(status);
+  control_ = ControlPlane::Create(settings_,
+                                  {.rank = Rank{settings_.rank},
+                                   .incarnation = Incarnation{1000U + life},
+                                   .address = settings_.peers[settings_.rank],
+                                   .host = "here",
+                                   .secret = {life}},
+                                  *this);
+  joining_ = std::async(std::launch::async, [this, status = control_->Serve({})] {
+    return status.ok() ? control_->Join(waiter_) : absl::StatusOr<PeerTable>(status);
   });
 }
 
 Node::~Node() {
   waiter_.Abort(absl::CancelledError("the test is over"));
   joining_.wait();
-  control_.reset();
+  control_->Stop();
 }
 
 std::vector<std::string> Node::Events(size_t count) {
@@ -59,11 +62,11 @@ std::unique_ptr<Link> Node::NextLink() {
   return link;
 }
 
-void Node::OnLost(Rank /*rank*/, const absl::Status& cause) { Record(Show(cause)); }
+void Node::OnLost(const Loss& /*loss*/, const absl::Status& cause) { Record(Show(cause)); }
 
-void Node::OnFinished(Rank rank, const Finish& finish) {
-  std::string event = absl::StrCat(ToInt(rank), finish.all ? " left" : " closed");
-  for (const auto& [group, call] : finish.completed) {
+void Node::OnClosed(const PeerInfo& peer, const CloseNotice& notice) {
+  std::string event = absl::StrCat(ToInt(peer.rank), notice.all ? " left" : " closed");
+  for (const auto& [group, call] : notice.completed) {
     absl::StrAppend(&event, " ", static_cast<uint64_t>(group), ":", static_cast<uint64_t>(call));
   }
   Record(event);
@@ -73,8 +76,8 @@ void Node::OnGroupFailed(GroupId group, const absl::Status& cause) {
   Record(absl::StrCat("group ", static_cast<uint64_t>(group), ": ", Show(cause)));
 }
 
-void Node::OnLetter(Rank from, const std::string& letter) {
-  Record(absl::StrCat(ToInt(from), " wrote ", letter));
+void Node::OnMessage(Rank from, PeerMessage message) {
+  Record(absl::StrCat(ToInt(from), " wrote ", std::get<Envelope>(message).nccl_id));
 }
 
 void Node::OnLink(const LinkHello& /*hello*/, std::unique_ptr<Link> link) {

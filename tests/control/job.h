@@ -9,22 +9,29 @@
 
 #include "gtest/gtest.h"
 #include "server/config/port.h"
-#include "server/control/control.h"
+#include "server/control/control_plane.h"
 
 namespace ringmend::test {
 
 testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
                               const std::vector<std::string>& texts);
 
-// One Control, which starts to join at once, and all that it is told.
-class Node : private Control::Listener {
+// A message that a Node records as "RANK wrote TEXT".
+inline Envelope Text(std::string text) {
+  return {.kind = Envelope::Kind::kNcclId, .nccl_id = std::move(text)};
+}
+
+// One ControlPlane, which starts to join at once, and all that it is told.
+class Node : private ControlPlane::Listener {
  public:
   explicit Node(const SettingTexts& texts);
   ~Node() override;
 
   absl::Status Joined() { return joining_.get().status(); }  // Waits.
-  const std::vector<PeerInfo>& cards() { return *joining_.get(); }
-  Control& control() { return *control_; }
+  const std::vector<PeerInfo>& peers() { return **joining_.get(); }
+  ControlPlane& control() { return *control_; }
+  Prober& prober() { return control_->prober(); }
+  Messenger& messenger() { return control_->messenger(); }
   Waiter& waiter() { return waiter_; }
   const Settings& settings() const { return settings_; }
 
@@ -33,10 +40,11 @@ class Node : private Control::Listener {
   std::unique_ptr<Link> NextLink();  // Waits.
 
  private:
-  void OnLost(Rank rank, const absl::Status& cause) override;
-  void OnFinished(Rank rank, const Finish& finish) override;
+  void OnLost(const Loss& loss, const absl::Status& cause) override;
+  void OnClosed(const PeerInfo& peer, const CloseNotice& notice) override;
+  void OnTick() override {}
   void OnGroupFailed(GroupId group, const absl::Status& cause) override;
-  void OnLetter(Rank from, const std::string& letter) override;
+  void OnMessage(Rank from, PeerMessage message) override;
   void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) override;
   // Its own rank.
   Sequence Begun(GroupId /*group*/) override { return Sequence(settings_.rank); }
@@ -48,8 +56,8 @@ class Node : private Control::Listener {
   std::vector<std::string> events_;
   std::vector<std::unique_ptr<Link>> links_;
   Waiter waiter_;
-  std::unique_ptr<Control> control_;
-  std::shared_future<absl::StatusOr<std::vector<PeerInfo>>> joining_;
+  std::unique_ptr<ControlPlane> control_;
+  std::shared_future<absl::StatusOr<PeerTable>> joining_;
 };
 
 class Job {

@@ -45,7 +45,7 @@ class GrpcLink : public testing::Test {
  protected:
   void SetUp() override {
     ASSERT_TRUE(job_.Form());
-    ends_[0] = job_[0].control().Dial(Rank{1}, {.secret = job_[0].cards()[1].secret});
+    ends_[0] = job_[0].control().Dial(job_[0].peers()[1], {.secret = job_[0].peers()[1].secret});
     ends_[1] = job_[1].NextLink();
     ASSERT_TRUE(ends_[1]);
   }
@@ -92,7 +92,7 @@ TEST_F(GrpcLink, BreaksWhenEitherWorkerStops) {
 }
 
 TEST_F(GrpcLink, NeedsTheSecret) {
-  const std::unique_ptr<Link> link = job_[0].control().Dial(Rank{1}, {});
+  const std::unique_ptr<Link> link = job_[0].control().Dial(job_[0].peers()[1], {});
   Await(*link, {.read = true});
   EXPECT_TRUE(link->Broken());
 }

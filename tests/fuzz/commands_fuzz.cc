@@ -73,6 +73,7 @@ std::string NewRequest(size_t kind, Input& input) {
 void Fuzz(Input& input) {
   static const auto kRoomRegion = Region::Create(kStagingBytes, Region::Use::kLend).value();
   static const auto kBuffer = Region::Create(8192, Region::Use::kLend).value();
+  GpuImports gpu_imports;
   std::array<int, 2> ends{};
   Require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()) == 0);
   MessageSocket trainer{Fd(ends[0])};
@@ -96,7 +97,7 @@ void Fuzz(Input& input) {
     Require(trainer.Send(text, waiter, kind == 1 ? kBuffer->fd() : -1).ok());
   }
   shutdown(ends[0], SHUT_WR);
-  Require(!ServeSession(LiveWorker(), daemon, waiter, kRoom).ok());
+  Require(!ServeSession(LiveWorker(), gpu_imports, daemon, waiter, kRoom).ok());
 }
 
 }  // namespace

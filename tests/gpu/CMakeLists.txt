@@ -1,7 +1,3 @@
-if(NOT TARGET ringmend_cli)
-  return()
-endif()
-
 add_executable(gpu_rank conformance.cc rank.cc ${PROJECT_SOURCE_DIR}/cli/bench_pattern.cc)
 target_link_libraries(gpu_rank
   PRIVATE ringmend_embedded ringmend_nccl GTest::gtest ${CMAKE_DL_LIBS})

@@ -55,7 +55,7 @@ const std::vector<Layer> kLayers = {
     {"collectives/nccl/", kHost},
     {"health/", {}},
     {"health/detector/", {"collectives/base/", "health/"}},
-    {"health/membership/", {"health/"}},
+    {"health/membership/", {"collectives/base/", "health/"}},
     {"server/config/", kBase},
     {"server/rpc/", ServerBefore("server/rpc/") + Names{"collectives/grpc/", kGrpc}},
     {"server/bootstrap/", ServerBefore("server/bootstrap/") + Names{kGrpc}},

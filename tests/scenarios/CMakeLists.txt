@@ -1,7 +1,3 @@
-if(NOT TARGET ringmend_cli)
-  return()
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_test(scenarios_test
   SOURCES ${sources}

@@ -9,10 +9,10 @@
 namespace ringmend::simulation {
 namespace {
 
-constexpr int kTimeoutSteps = kPatience * kStepsPerTick;
-constexpr int kLongestRecovery = 20 * kPatience;
+constexpr int kTimeoutSteps = kTimeoutTicks * kStepsPerTick;
+constexpr int kLongestRecovery = 20 * kTimeoutTicks;
 
-ViewPtr Founding(int ranks) {
+ViewPtr FirstView(int ranks) {
   View view{.epoch = Epoch{1}};
   for (int rank = 0; rank < ranks; ++rank) {
     view.members.push_back({Rank{rank}, Incarnation{static_cast<uint64_t>(rank)}, view.epoch});
@@ -23,31 +23,33 @@ ViewPtr Founding(int ranks) {
 }  // namespace
 
 Job::Job(uint64_t seed, int ranks, Mutation mutation)
-    : world_(seed, ranks, mutation), founding_(Founding(ranks)), judge_(founding_) {
-  for (const Member& member : founding_->members) Start(member.rank, founding_);
+    : world_(seed, ranks, mutation), first_view_(FirstView(ranks)), checker_(first_view_) {
+  for (const Member& member : first_view_->members) Start(member.rank, first_view_);
 }
 
 void Job::Start(Rank rank, ViewPtr view) {
-  nodes_.push_back(std::make_unique<Node>(world_, judge_, Member{rank, Incarnation{nodes_.size()}},
-                                          std::move(view), world_.random().OneIn(2)));
+  nodes_.push_back(std::make_unique<Node>(world_, checker_,
+                                          Member{rank, Incarnation{nodes_.size()}}, std::move(view),
+                                          world_.random().OneIn(2)));
   world_.At(rank) = nodes_.back().get();
 }
 
-void Job::Play() {
-  Storm();
-  world_.Calm();
+void Job::Run() {
+  InjectFaults();
+  world_.HealNetwork();
   for (const auto& node : nodes_) node->Thaw();
-  // Messages from the storm are still on their way, and can start one more regroup.
-  RunUntil(2 * kPatience, [] { return false; });
+  // Messages from the faulty period are still on their way, and can start one more view change.
+  RunUntil(2 * kTimeoutTicks, [] { return false; });
   if (!RunUntil(kLongestRecovery, [&] { return Recovered(); })) {
-    judge_.Object(founding_->members[0], "saw no recovery once the faults had stopped");
+    checker_.ReportViolation(first_view_->members[0],
+                             "saw no recovery once the faults had stopped");
   }
   if (fair_) CheckEvictions();
   Finish();
 }
 
 bool Job::RunUntil(int ticks, const std::function<bool()>& done) {
-  for (int step = 0; step < ticks * kStepsPerTick && judge_.objection().empty(); ++step) {
+  for (int step = 0; step < ticks * kStepsPerTick && checker_.violation().empty(); ++step) {
     if (step % kStepsPerTick == 0 && done()) return true;
     Advance();
   }
@@ -59,18 +61,18 @@ void Job::Advance() {
   for (int rank = 0; rank < world_.ranks(); ++rank) world_.At(Rank{rank})->Act();
 }
 
-void Job::Storm() {
+void Job::InjectFaults() {
   Random& random = world_.random();
   fair_ = random.OneIn(3);
-  Weather weather{.longest_delay = 1 + random.Below(kStepsPerTick / 3), .repeat = 10};
+  NetworkFaults network{.longest_delay = 1 + random.Below(kStepsPerTick / 3), .repeat = 10};
   if (!fair_) {
-    weather.longest_delay = 1 + random.Below(kStepsPerTick);
-    weather.loss = 4 * random.Below(5);
-    weather.straggle = 8 * random.Below(4);
+    network.longest_delay = 1 + random.Below(kStepsPerTick);
+    network.loss = 4 * random.Below(5);
+    network.straggle = 8 * random.Below(4);
   }
-  world_.SetWeather(weather);
+  world_.SetNetworkFaults(network);
   for (int faults = 2 + random.Below(12); faults > 0; --faults) {
-    // Half of the faults come on the heels of another, and so during a regroup.
+    // Half of the faults come right after another, and so during a view change.
     const int pause = random.Below(random.OneIn(2) ? kStepsPerTick : 2 * kTimeoutSteps);
     for (int step = 0; step < pause; ++step) Advance();
     for (int rank = 0; rank < world_.ranks(); ++rank) {
@@ -80,14 +82,14 @@ void Job::Storm() {
     Node& victim = *world_.At(Rank{random.OneIn(4) ? 0 : random.Below(world_.ranks())});
     if (!victim.awake()) continue;
     if (!fair_ && random.OneIn(2)) {
-      Sever(victim);
+      InjectNetworkFault(victim);
     } else {
-      Strike(victim);
+      InjectProcessFault(victim);
     }
   }
 }
 
-void Job::Strike(Node& node) {
+void Job::InjectProcessFault(Node& node) {
   Random& random = world_.random();
   switch (random.Below(7)) {
     case 0:
@@ -101,13 +103,13 @@ void Job::Strike(Node& node) {
     case 4:
       return node.Leave();
     case 5:
-      return node.Dawdle(random.Below(2 * kTimeoutSteps));
+      return node.Idle(random.Below(2 * kTimeoutSteps));
     default:
       return node.TimeOut();
   }
 }
 
-void Job::Sever(Node& node) {
+void Job::InjectNetworkFault(Node& node) {
   Random& random = world_.random();
   const Rank self = node.self().rank;
   const Rank other{random.Below(world_.ranks())};
@@ -139,9 +141,9 @@ bool Job::AllLiving(const std::function<bool(const Node&)>& holds) {
 
 // Either all have stopped, or all who live, replacements included, work in one epoch.
 bool Job::Recovered() {
-  const View& view = *judge_.latest();
+  const View& view = *checker_.latest();
   return AllLiving([&](const Node& node) {
-    return node.machine().Working() == view.epoch &&
+    return node.machine().ActiveEpoch() == view.epoch &&
            std::ranges::all_of(view.members,
                                [&](const Member& member) { return world_.Find(member); });
   });
@@ -160,13 +162,13 @@ void Job::CheckEvictions() {
     if (view.Has(node->self()) && !quorum) continue;
     // A frozen rank that reports in two epochs all the same makes a failing pair with its accuser.
     if (absl::StrContains(*node->machine().out(), "twice running") && froze_) continue;
-    judge_.Object(node->self(),
-                  absl::StrCat("is out for no good reason: ", *node->machine().out()));
+    checker_.ReportViolation(node->self(),
+                             absl::StrCat("is out for no good reason: ", *node->machine().out()));
   }
 }
 
 void Job::Finish() {
-  const Sequence last{static_cast<uint64_t>(judge_.last_call()) + 3};
+  const Sequence last{static_cast<uint64_t>(checker_.last_call()) + 3};
   std::vector<Node*> members;
   for (const auto& node : nodes_) {
     if (node->alive()) members.push_back(node.get());
@@ -175,7 +177,7 @@ void Job::Finish() {
   RunUntil(kLongestRecovery, [&] { return AllLiving([](const Node&) { return false; }); });
   for (const Node* node : members) {
     if (node->alive() || node->returned() != last) {
-      judge_.Object(node->self(), "did not finish once the faults had stopped");
+      checker_.ReportViolation(node->self(), "did not finish once the faults had stopped");
     }
   }
 }

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tests/simulation/judge.h"
+#include "tests/simulation/checker.h"
 #include "tests/simulation/node.h"
 #include "tests/simulation/world.h"
 
@@ -19,19 +19,19 @@ class Job {
 
   // A time of faults, then recovery, more calls, and an orderly end. It stops at the first broken
   // promise.
-  void Play();
+  void Run();
   // Whether `done` came to hold within `ticks`, with no objection.
   bool RunUntil(int ticks, const std::function<bool()>& done);
 
   World& world() { return world_; }
-  const Judge& judge() const { return judge_; }
+  const Checker& checker() const { return checker_; }
 
  private:
   void Start(Rank rank, ViewPtr view);
   void Advance();
-  void Storm();
-  void Strike(Node& node);
-  void Sever(Node& node);
+  void InjectFaults();
+  void InjectProcessFault(Node& node);
+  void InjectNetworkFault(Node& node);
   void Restart(Rank rank);
   bool Recovered();
   void Finish();
@@ -39,8 +39,8 @@ class Job {
   bool AllLiving(const std::function<bool(const Node&)>& holds);
 
   World world_;
-  const ViewPtr founding_;
-  Judge judge_;
+  const ViewPtr first_view_;
+  Checker checker_;
   std::vector<std::unique_ptr<Node>> nodes_;  // Every incarnation so far.
   // The network is sound and no one is falsely accused, so evictions must be deserved.
   bool fair_ = true;

@@ -1,23 +1,24 @@
-// One simulated worker: the production Membership, with a model of all that surrounds it.
+// One simulated worker: the production Membership and PendingCall, with a model of all that
+// surrounds it.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 #include <vector>
 
-#include "health/membership/membership.h"
-#include "tests/simulation/judge.h"
+#include "health/membership/pending_call.h"
+#include "tests/simulation/checker.h"
 #include "tests/simulation/world.h"
 
 namespace ringmend::simulation {
 
-// Its caller makes one call after another. In each it offers its input, reads every member's, says
-// that it is prepared, and waits until all have said so. It moves a random way at each step, so any
-// event can come between two of these.
+// Its caller makes one call after another. In each attempt it offers its input, adds up every
+// member's in place, says that it is prepared, and waits until all have said so. It gets a random
+// distance at each step, so any event can come between two of these.
 class Node {
  public:
   // With `lends`, peers read this worker's memory in place, and otherwise a copy.
-  Node(World& world, Judge& judge, Member self, ViewPtr view, bool lends);
+  Node(World& world, Checker& checker, Member self, ViewPtr view, bool lends);
 
   void Deliver(Message message);
   void Act();
@@ -26,7 +27,7 @@ class Node {
   void Freeze(int steps);
   void Thaw() { frozen_until_ = idle_until_ = 0; }
   // Its caller does something else for a while.
-  void Dawdle(int steps) { idle_until_ = world_.now() + steps; }
+  void Idle(int steps) { idle_until_ = world_.now() + steps; }
   void Leave();
   void TimeOut();
   void Accuse(Rank rank);
@@ -35,7 +36,7 @@ class Node {
 
   const Member& self() const { return machine_.self(); }
   const Membership& machine() const { return machine_; }
-  bool alive() const { return !crashed_ && !machine_.Gone(); }
+  bool alive() const { return !crashed_ && !machine_.MayExit(); }
   bool awake() const { return alive() && world_.now() >= frozen_until_; }
   // Whether it was killed, or frozen for long enough to be lost.
   bool faulty() const { return faulty_; }
@@ -43,22 +44,27 @@ class Node {
   Sequence returned() const { return returned_; }
 
  private:
-  enum class Phase : uint8_t { kIdle, kReading, kDonating, kVoting, kWaiting };
+  enum class Phase : uint8_t { kIdle, kReading, kDonating, kReconciling, kVoting };
 
   void Flush();
   void Probe();
   void Call();
-  void Begin(const Step& step);
-  void End(const Step& step);
+  void Issue();
+  void Advance(absl::Status result);
+  bool Perform(PendingCall::Action action);
+  void BeginExchange(bool empty);
+  void BeginVote();
+  void End();
   void Work();
   bool Read(const Member& member);
+  bool AllRanAlike() const;
   void Donate();
-  void Prepare();
+  void EndExchange(const absl::Status& result);
   bool Hear(const Member& member, bool said);
   bool Revoked(Epoch epoch) const { return epoch < open_from_; }
 
   World& world_;
-  Judge& judge_;
+  Checker& checker_;
   Membership machine_;
   const bool lends_;
   const int tick_phase_;
@@ -71,16 +77,21 @@ class Node {
   std::vector<Message> backlog_;  // What came while it was frozen.
   std::vector<int> silence_;      // By incarnation: probes missed in a row.
 
-  Phase phase_ = Phase::kIdle;
+  std::optional<PendingCall> pending_;
+  std::vector<int> known_;      // The members as its caller knows them, which may be out of date.
+  Phase phase_ = Phase::kIdle;  // Of the action that is under way.
+  absl::Status broken_;         // The link failure that ends that action.
+  std::optional<Epoch> open_;
   Step attempt_;
   int begun_at_ = 0;
   Round* round_ = nullptr;
   size_t cursor_ = 0;  // The next member to read or hear from.
-  std::vector<Member> applicants_;
+  std::vector<Member> learners_;
   std::vector<Member> served_;
   Epoch open_from_{};    // The links of earlier epochs are revoked.
   uint64_t memory_ = 0;  // What its peers see if they read in place.
-  uint64_t result_ = 0;
+  uint64_t tensor_ = 0;  // Its caller's input, and then the result.
+  uint64_t undo_log_ = 0;
   uint64_t state_ = 0;
   Sequence held_{};  // The last call whose whole result, or failure, it has had.
   Sequence returned_{};

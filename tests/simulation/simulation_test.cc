@@ -19,13 +19,13 @@ constexpr uint64_t kSeeds = 2000;
 
 int RanksFor(uint64_t seed) { return 2 + static_cast<int>(seed % 6); }
 
-// Whether some seed makes the judge object to the mutation in these words.
+// Whether some seed makes the checker report the mutation in these words.
 bool Shows(Mutation mutation, const std::string& words) {
   for (uint64_t seed = 1; seed <= 25 * kSeeds; ++seed) {
     Job job(seed, RanksFor(seed), mutation);
-    job.Play();
-    if (!absl::StrContains(job.judge().objection(), words)) continue;
-    std::cout << "seed " << seed << ": " << job.judge().objection() << '\n';
+    job.Run();
+    if (!absl::StrContains(job.checker().violation(), words)) continue;
+    std::cout << "seed " << seed << ": " << job.checker().violation() << '\n';
     return true;
   }
   return false;
@@ -40,18 +40,18 @@ TEST(Simulation, KeepsThePromises) {
         << "RINGMEND_SEEDS must be FIRST-LAST";
   }
   uint64_t calls = 0;
-  uint64_t regroups = 0;
+  uint64_t view_changes = 0;
   uint64_t finished = 0;
   for (uint64_t seed = first; seed <= last; ++seed) {
     Job job(seed, RanksFor(seed), Mutation::kNone);
-    job.Play();
-    ASSERT_EQ(job.judge().objection(), "") << "seed " << seed << ", step " << job.world().now();
-    calls += static_cast<uint64_t>(job.judge().last_call());
-    regroups += static_cast<uint64_t>(job.judge().latest()->epoch) - 1;
-    finished += job.judge().latest()->members.empty() ? 1 : 0;
+    job.Run();
+    ASSERT_EQ(job.checker().violation(), "") << "seed " << seed << ", step " << job.world().now();
+    calls += static_cast<uint64_t>(job.checker().last_call());
+    view_changes += static_cast<uint64_t>(job.checker().latest()->epoch) - 1;
+    finished += job.checker().latest()->members.empty() ? 1 : 0;
   }
-  std::cout << "seeds " << first << " to " << last << ": " << calls << " calls, " << regroups
-            << " regroups, " << finished << " jobs ended in order\n";
+  std::cout << "seeds " << first << " to " << last << ": " << calls << " calls, " << view_changes
+            << " view changes, " << finished << " jobs ended in order\n";
 }
 
 TEST(Simulation, NeedsWaitingForAllToBePrepared) {
@@ -70,23 +70,30 @@ TEST(Simulation, NeedsTheRevocationCheck) {
   EXPECT_TRUE(Shows(Mutation::kSkipRevocationCheck, "a wrong sum"));
 }
 
+TEST(Simulation, NeedsRestoringTheInput) {
+  EXPECT_TRUE(Shows(Mutation::kSkipRestore, "a wrong sum"));
+  EXPECT_TRUE(Shows(Mutation::kSkipRestore, "a changed input"));
+}
+
+TEST(Simulation, NeedsReconciling) { EXPECT_TRUE(Shows(Mutation::kSkipReconcile, "a mismatch")); }
+
 TEST(Simulation, AWrongVerdictDoesNotCostAPairItsHigherRank) {
   Job job(1, 2, Mutation::kNone);
   job.world().At(Rank{1})->Accuse(Rank{0});
-  ASSERT_TRUE(job.RunUntil(40, [&] { return job.judge().last_call() >= Sequence{3}; }));
-  EXPECT_EQ(job.judge().latest()->members.size(), 2);
+  ASSERT_TRUE(job.RunUntil(40, [&] { return job.checker().last_call() >= Sequence{3}; }));
+  EXPECT_EQ(job.checker().latest()->members.size(), 2);
 }
 
-TEST(Simulation, RegroupsAThousandWorkersWithAFewMessagesEach) {
+TEST(Simulation, ChangesTheViewOfAThousandWorkersWithAFewMessagesEach) {
   constexpr int kRanks = 1024;
   Job job(1, kRanks, Mutation::kNone);
-  ASSERT_TRUE(job.RunUntil(20, [&] { return job.judge().last_call() == Sequence{1}; }));
+  ASSERT_TRUE(job.RunUntil(20, [&] { return job.checker().last_call() == Sequence{1}; }));
   job.world().At(Rank{0})->Crash();
-  ASSERT_TRUE(job.RunUntil(40, [&] { return job.judge().last_call() >= Sequence{3}; }))
-      << job.judge().objection();
-  EXPECT_EQ(job.judge().latest()->epoch, Epoch{2});
-  EXPECT_EQ(job.judge().latest()->members.size(), kRanks - 1);
-  std::cout << job.world().sent() << " messages in one regroup of " << kRanks << " workers\n";
+  ASSERT_TRUE(job.RunUntil(40, [&] { return job.checker().last_call() >= Sequence{3}; }))
+      << job.checker().violation();
+  EXPECT_EQ(job.checker().latest()->epoch, Epoch{2});
+  EXPECT_EQ(job.checker().latest()->members.size(), kRanks - 1);
+  std::cout << job.world().sent() << " messages in one view change of " << kRanks << " workers\n";
   EXPECT_LT(job.world().sent(), 12 * kRanks);
 }
 

@@ -7,7 +7,7 @@
 namespace ringmend::simulation {
 namespace {
 
-constexpr int kWheelSize = 2 * kPatience * kStepsPerTick;
+constexpr int kWheelSize = 2 * kTimeoutTicks * kStepsPerTick;
 
 }  // namespace
 
@@ -24,20 +24,20 @@ Node* World::Find(const Member& member) {
   return node->alive() && node->self().Is(member) ? node : nullptr;
 }
 
-void World::Calm() {
+void World::HealNetwork() {
   std::ranges::fill(blocked_until_, 0);
-  weather_ = {.longest_delay = 2};
+  network_ = {.longest_delay = 2};
 }
 
 void World::Send(Message message) {
   ++sent_;
-  if (!Passes(message.from.rank, message.to.rank) || random_.OneIn(weather_.loss)) return;
-  if (random_.OneIn(weather_.repeat)) Schedule(message);
+  if (!Passes(message.from.rank, message.to.rank) || random_.OneIn(network_.loss)) return;
+  if (random_.OneIn(network_.repeat)) Schedule(message);
   Schedule(std::move(message));
 }
 
 void World::Schedule(Message message) {
-  const int longest = random_.OneIn(weather_.straggle) ? kWheelSize - 1 : weather_.longest_delay;
+  const int longest = random_.OneIn(network_.straggle) ? kWheelSize - 1 : network_.longest_delay;
   wheel_[(now_ + 1 + random_.Below(longest)) % kWheelSize].push_back(std::move(message));
 }
 
@@ -52,6 +52,8 @@ Round& World::RoundOf(Epoch epoch, Sequence call) {
   Round& round = rounds_[{epoch, call}];
   round.inputs.resize(ranks_);
   round.prepared.resize(ranks_);
+  round.ran_empty.resize(ranks_);
+  round.notes.resize(ranks_);
   return round;
 }
 

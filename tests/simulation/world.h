@@ -12,7 +12,7 @@
 namespace ringmend::simulation {
 
 inline constexpr int kStepsPerTick = 12;
-inline constexpr int kPatience = 4;  // The failure timeout, in ticks.
+inline constexpr int kTimeoutTicks = 4;  // The failure timeout, in ticks.
 
 // The finaliser of SplitMix64.
 constexpr uint64_t Mix(uint64_t x) {
@@ -36,13 +36,15 @@ class Random {
   uint64_t state_;
 };
 
-// A rule of the protocol that the simulated workers break, to show that the judge notices.
+// A rule of the protocol that the simulated workers break, to show that the checker notices.
 enum class Mutation : uint8_t {
   kNone,
   kReturnWhenPrepared,
   kCutAtMaximum,
   kWorkAfterReporting,
   kSkipRevocationCheck,
+  kSkipRestore,
+  kSkipReconcile,
 };
 
 class Node;
@@ -51,10 +53,13 @@ class Node;
 struct Round {
   std::vector<std::optional<uint64_t>> inputs;
   std::vector<bool> prepared;
+  std::vector<bool> ran_empty;
+  // Set by those that reconcile.
+  std::vector<std::vector<int32_t>> notes;
   std::optional<bool> admitting;  // For a sync: what the donor has said.
 };
 
-struct Weather {
+struct NetworkFaults {
   int longest_delay = 1;  // In steps.
   // Odds of one in so many, or zero for never.
   int loss = 0;
@@ -79,9 +84,9 @@ class World {
   bool Passes(Rank from, Rank to) const { return blocked_until_[Path(from, to)] <= now_; }
   bool Connects(Rank a, Rank b) const { return Passes(a, b) && Passes(b, a); }
   void Block(Rank from, Rank to, int steps) { blocked_until_[Path(from, to)] = now_ + steps; }
-  void SetWeather(Weather weather) { weather_ = weather; }
-  // Mends every path, and stops losing messages.
-  void Calm();
+  void SetNetworkFaults(NetworkFaults network) { network_ = network; }
+  // Restores every path, and stops losing messages.
+  void HealNetwork();
 
   void Send(Message message);
   // Moves the clock on by a step, and delivers what is due.
@@ -102,7 +107,7 @@ class World {
   int now_ = 0;
   std::vector<Node*> nodes_;
   std::vector<int> blocked_until_;
-  Weather weather_;
+  NetworkFaults network_;
   std::vector<std::vector<Message>> wheel_;  // By step of arrival, modulo its size.
   int64_t sent_ = 0;
   std::map<std::pair<Epoch, Sequence>, Round> rounds_;

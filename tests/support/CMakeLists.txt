@@ -1,7 +1,3 @@
-if(NOT TARGET ringmend_cli)
-  return()
-endif()
-
 add_executable(test_trainer trainer.cc)
 target_link_libraries(test_trainer PRIVATE ringmend_embedded ringmend_collectives)
 

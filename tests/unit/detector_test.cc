@@ -23,7 +23,7 @@ void ExpectAllLose(const ProbedJob& job, const Ranks& lost, const Ranks& except 
   }
 }
 
-TEST(LinkCache, AreSymmetricFewAndConnectedWhoeverIsAbsent) {
+TEST(Neighbours, AreSymmetricFewAndConnectedWhoeverIsAbsent) {
   std::mt19937 random(7);
   for (const size_t size : {1, 2, 8, 9, 33, 64, 200}) {
     for (const unsigned percent : {100, 50, 5}) {
@@ -246,9 +246,9 @@ TEST(Monitor, SendsProbesFlushesNewsAndReportsAVerdict) {
   std::promise<Notice> verdict;
   Monitor* running = nullptr;
   const auto send = [&](const Probe& probe) {
-    notices += probe.news.size();
+    notices += probe.notices.size();
     running->Use([&](Detector& detector, absl::Duration now) {
-      alive ? detector.OnAnswer(probe.to, {}, now) : detector.OnMiss(probe.to, {true, "gone"}, now);
+      alive ? detector.OnReply(probe.to, {}, now) : detector.OnError(probe.to, {true, "gone"}, now);
     });
   };
   Monitor monitor(IdOf(0), {absl::Hours(1), absl::Hours(9)},

@@ -54,7 +54,7 @@ class ProbedJob {
     if (node.frozen) return node.backlog.push_back(event);
     event(node.detector);
     for (const Probe& probe : node.detector.Poll(now_)) Send(probe);
-    for (const Notice& notice : node.detector.TakeNews()) node.heard.push_back({notice, now_});
+    for (const Notice& notice : node.detector.TakeNotices()) node.heard.push_back({notice, now_});
     node.dead = node.leaving && node.detector.Flushed();
     After(node.detector.NextPoll(), [this, rank, alarm = ++node.alarm] {
       if (nodes_[rank].alarm == alarm) At(rank, [](Detector&) {});
@@ -118,12 +118,12 @@ class ProbedJob {
     After(Latency(), [=, this] {
       if (nodes_[to].dead) {
         return Carry(from, [=, this](Detector& caller) {
-          caller.OnMiss(probe.to, {true, "connection refused"}, now_);
+          caller.OnError(probe.to, {true, "connection refused"}, now_);
         });
       }
       At(to, [=, this](Detector& callee) {
-        Carry(from, [=, this, answer = callee.OnProbe(probe, now_)](Detector& caller) {
-          caller.OnAnswer(probe.to, answer, now_);
+        Carry(from, [=, this, reply = callee.OnProbe(probe, now_)](Detector& caller) {
+          caller.OnReply(probe.to, reply, now_);
         });
       });
     });

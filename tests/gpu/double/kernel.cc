@@ -108,7 +108,7 @@ struct Flow {
   size_t done = 0;
 };
 
-bool ProgressEngine(std::vector<Flow>& flows, const Mesh& mesh) {
+bool MoveData(std::vector<Flow>& flows, const Mesh& mesh) {
   constexpr int kAbortCheckMilliseconds = 5;
   while (!mesh.aborted) {
     std::vector<pollfd> waiting;
@@ -184,7 +184,7 @@ bool Run(const std::vector<Operation>& operations, const Mesh& mesh) {
     flows.push_back({mesh.in[peer], /*sends=*/false});
   }
   for (const Operation& operation : operations) Post(operation, mesh.rank, flows);
-  if (!ProgressEngine(flows, mesh)) return false;
+  if (!MoveData(flows, mesh)) return false;
   for (Flow& flow : flows) flow.done = 0;
   for (const Operation& operation : operations) Finish(operation, mesh, flows);
   return true;

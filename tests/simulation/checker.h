@@ -1,4 +1,4 @@
-// Holds all that workers decide and return against the promises of on-failure=continue.
+// Checks all that workers decide and return against the promises of on-failure=continue.
 #pragma once
 
 #include <cstdint>
@@ -13,21 +13,25 @@ namespace ringmend::simulation {
 // What `member` puts into `call`.
 uint64_t InputOf(const Member& member, Sequence call);
 
-// Every fourth call is a sync, and the others are sums.
+// Every fourth call is a sync, and the others are sums in place. One sum in three needs the very
+// members that its caller knew, as an all_gather does.
 bool IsSync(Sequence call);
+bool NeedsIssuedMembers(Sequence call);
 
-class Judge {
+class Checker {
  public:
-  explicit Judge(const ViewPtr& founding) { history_[founding->epoch] = founding; }
+  explicit Checker(const ViewPtr& first_view) { history_[first_view->epoch] = first_view; }
 
   // `member`, which holds the results of the calls up to `held`, has learnt of `view`.
   void Learned(const Member& member, const ViewPtr& view, Sequence held);
-  // `state` sums up all that the member has been returned so far.
-  void Returned(const Member& member, const Step& step, uint64_t result, uint64_t state);
-  void Object(const Member& member, const std::string& text);
+  // `state` sums up all that the member has been returned so far. `tensor` is what the call left in
+  // its caller's memory.
+  void Returned(const Member& member, const Step& step, bool ran_empty, uint64_t tensor,
+                uint64_t state);
+  void ReportViolation(const Member& member, const std::string& text);
 
   // The first broken promise, or nothing.
-  const std::string& objection() const { return objection_; }
+  const std::string& violation() const { return violation_; }
   const ViewPtr& latest() const { return history_.rbegin()->second; }
   const ViewPtr& ViewOf(Epoch epoch) const { return history_.at(epoch); }
   Sequence last_call() const { return outcomes_.empty() ? Sequence{} : outcomes_.rbegin()->first; }
@@ -35,12 +39,13 @@ class Judge {
  private:
   struct Outcome {
     Step step;
+    bool ran_empty = false;
     uint64_t state = 0;
   };
 
   std::map<Epoch, ViewPtr> history_;
   std::map<Sequence, Outcome> outcomes_;
-  std::string objection_;
+  std::string violation_;
 };
 
 }  // namespace ringmend::simulation

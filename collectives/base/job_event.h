@@ -1,0 +1,40 @@
+// What a worker tells the `ringmend run` that started it. The launcher cannot tell from exit codes
+// alone who failed first, or who is still a member.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+
+namespace ringmend {
+
+// Names the launcher's Unix socket. A name, unlike an inherited descriptor, still reaches a worker
+// that was started through a wrapper that closes descriptors.
+inline constexpr char kLauncherVariable[] = "RINGMEND_LAUNCHER";
+
+struct JobEvent {
+  enum class Kind : uint8_t {
+    kBlamed,    // `ranks` were lost, had finished too early, or made a call time out.
+    kAbsent,    // The job is forming, and `ranks` have not joined yet.
+    kRemoved,   // A call has committed in `epoch`, of which `ranks` are no longer members.
+    kAdmitted,  // A call has committed in `epoch`, with replacements for `ranks`.
+  };
+
+  Kind kind = Kind::kBlamed;
+  std::vector<int> ranks;
+  uint64_t epoch = 0;
+  absl::Duration time;  // The sender's Uptime(), which SendJobEvent fills in.
+};
+
+// Does nothing without a launcher, and never blocks.
+void SendJobEvent(const JobEvent& event);
+// Sends kBlamed if `cause` names lost or late ranks.
+void SendBlame(const absl::Status& cause);
+
+std::optional<JobEvent> DecodeJobEvent(absl::string_view message);
+
+}  // namespace ringmend

@@ -1,0 +1,61 @@
+// Small messages and queries from one worker to another. Tensor data never goes this way.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "health/membership/view.h"
+#include "ringmend/outcome.h"
+#include "server/control/peer_directory.h"
+
+namespace ringmend {
+
+// A message that waits in its receiver's MatchQueue until a call asks for it.
+struct Envelope {
+  enum class Kind : uint8_t {
+    kSendOffer,   // The sender has begun a send with `tag`.
+    kSendAccept,  // A recv has matched that send. `ticket` is its place in the order of their link.
+    kNcclId,      // `nccl_id` is the unique id of the communicator on `channel`.
+  };
+
+  Kind kind = Kind::kSendOffer;
+  uint64_t channel = 0;  // For the first two kinds, the group's id.
+  int tag = 0;
+  uint64_t ticket = 0;
+  std::string nccl_id;
+};
+
+// Everything that one worker can post to another. Worker::OnMessage dispatches it.
+using PeerMessage = std::variant<Envelope, Message>;
+
+// Thread-safe.
+class Messenger {
+ public:
+  virtual ~Messenger() = default;
+
+  // Delivers `envelope` exactly once, unless its receiver is lost. It returns at once, and messages
+  // may overtake one another.
+  virtual void Post(Rank to, const Envelope& envelope) = 0;
+  // Makes one attempt, since the membership protocol repeats its own messages. `to` need not be a
+  // member.
+  virtual void Post(const PeerInfo& to, const PeerMessage& message) = 0;
+
+  // The last call that each other one of `members` has begun in `group`. It waits a second at most,
+  // and leaves out those that have not replied by then.
+  virtual std::map<int, Sequence> Progress(GroupId group, const Members& members) = 0;
+
+  // Those of `members` that have not begun `call`. One that does not reply is not listed: if it is
+  // frozen, the failure detector will report it.
+  std::vector<int> Late(GroupId group, Sequence call, const Members& members) {
+    std::vector<int> late;
+    for (const auto& [rank, begun] : Progress(group, members)) {
+      if (begun < call) late.push_back(rank);
+    }
+    return late;
+  }
+};
+
+}  // namespace ringmend

@@ -1,0 +1,48 @@
+// What a ProcessGroup does when a call meets a lost or late member: the `on-failure` setting.
+#pragma once
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "collectives/base/waiter.h"
+#include "collectives/communicator.h"
+
+namespace ringmend {
+
+// What a policy may do to the whole job. The Worker implements it.
+class JobControl {
+ public:
+  // Takes this rank out of the job, and tells the others `reason`.
+  virtual void Abort(const std::string& reason) = 0;
+  // Aborts all of this rank's groups with `cause`. It tells no one.
+  virtual void FailJob(const absl::Status& cause) = 0;
+
+ protected:
+  ~JobControl() = default;
+};
+
+// It belongs to one group. AbortPolicy and ContinuePolicy implement it.
+class FailurePolicy {
+ public:
+  virtual ~FailurePolicy() = default;
+
+  // INVALID_ARGUMENT for a call that cannot begin under this policy.
+  virtual absl::Status Admit(const Call& /*call*/) const { return absl::OkStatus(); }
+  // Runs a collective to its outcome, and tells the group through MarkCompleted when it has one.
+  // It is called for one call at a time.
+  virtual absl::Status Run(const Call& call, Pager* pager) = 0;
+  // Runs before each sleep of the group's waiter. An error ends the wait.
+  virtual absl::Status CheckWait(absl::Duration /*waited*/) { return absl::OkStatus(); }
+
+  // Ends the group because of a failure seen on this rank, sees to it that the other members find
+  // out, and returns the group's first cause. Any thread may call it.
+  virtual absl::Status Fail(const absl::Status& failure) = 0;
+  // If `failure` is a broken link, finds out what broke it, sleeping in `waiter`, and returns that.
+  virtual absl::Status Diagnose(const absl::Status& failure, Waiter& /*waiter*/) { return failure; }
+  // Runs just before the group is first aborted, on the thread that aborts it.
+  virtual void OnAbort(const absl::Status& /*cause*/) {}
+  // The error for collectives that begin after the group has been aborted with `cause`.
+  virtual absl::Status ErrorAfterAbort(const absl::Status& cause) const { return cause; }
+};
+
+}  // namespace ringmend
