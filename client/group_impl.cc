@@ -65,6 +65,8 @@ Work Group::Impl::Queue(Call&& call, absl::Status status) {
     status = scheduler_.Submit(
         key, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); });
   }
+  // The other members will wait for this call, so the rank cannot stay without making it.
+  if (absl::IsResourceExhausted(status)) Abort(std::string(status.message()));
   if (!status.ok()) state->Complete(status);
   return Work(std::move(state));
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/resources.h"
 
 namespace ringmend {
 namespace {
@@ -22,13 +23,10 @@ bool Scheduler::TryAcquire(const QueueKey& key) {
 }
 
 void Scheduler::Release(const QueueKey& key) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   const auto entry = queues_.find(key);
-  if (entry->second.tasks.empty()) {
-    MarkIdle(entry);
-  } else {
-    Dispatch(entry);
-  }
+  // If no thread can be started for the calls that have queued meanwhile, this one runs them.
+  if (entry->second.tasks.empty() || !Dispatch(entry).ok()) RunTasks(entry, lock);
 }
 
 absl::Status Scheduler::Submit(const QueueKey& key, std::function<void()> task) {
@@ -45,18 +43,37 @@ absl::Status Scheduler::Submit(const QueueKey& key, std::function<void()> task) 
         absl::StrCat("the limit of ", kMaxQueuedCalls, " pending calls is reached; wait for some"));
   }
   entry->second.tasks.push_back(std::move(task));
-  if (!std::exchange(entry->second.busy, true)) {
-    ++busy_queues_;
-    Dispatch(entry);
+  if (std::exchange(entry->second.busy, true)) return absl::OkStatus();
+  ++busy_queues_;
+  const absl::Status dispatched = Dispatch(entry);
+  if (!dispatched.ok()) {
+    entry->second.tasks.clear();
+    MarkIdle(entry);
   }
-  return absl::OkStatus();
+  return dispatched;
 }
 
-void Scheduler::Dispatch(Entry entry) {
-  ready_.push_back(entry);
-  if (ready_.size() <= idle_threads_) return queue_ready_.notify_one();
-  ++idle_threads_;
-  threads_.emplace_back([this] { RunThread(); });
+absl::Status Scheduler::Dispatch(Entry entry) {
+  return CatchExhaustion([&] {
+    if (ready_.size() >= idle_threads_) {
+      threads_.emplace_back([this] { RunThread(); });
+      ++idle_threads_;
+    }
+    ready_.push_back(entry);
+    queue_ready_.notify_one();
+    return absl::OkStatus();
+  });
+}
+
+void Scheduler::RunTasks(Entry entry, std::unique_lock<std::mutex>& lock) {
+  for (auto& tasks = entry->second.tasks; !tasks.empty();) {
+    std::function<void()> task = std::move(tasks.front());
+    tasks.pop_front();
+    lock.unlock();
+    std::exchange(task, nullptr)();
+    lock.lock();
+  }
+  MarkIdle(entry);
 }
 
 void Scheduler::MarkIdle(Entry entry) {
@@ -74,15 +91,8 @@ void Scheduler::RunThread() {
     const Entry entry = ready_.front();
     ready_.pop_front();
     --idle_threads_;
-    for (auto& tasks = entry->second.tasks; !tasks.empty();) {
-      std::function<void()> task = std::move(tasks.front());
-      tasks.pop_front();
-      lock.unlock();
-      std::exchange(task, nullptr)();
-      lock.lock();
-    }
+    RunTasks(entry, lock);
     ++idle_threads_;
-    MarkIdle(entry);
   }
 }
 

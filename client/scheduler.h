@@ -40,7 +40,7 @@ class Scheduler {
   bool TryAcquire(const QueueKey& key);
   void Release(const QueueKey& key);
 
-  // Fails if the scheduler is closed or a limit is reached.
+  // Fails if the scheduler is closed, a limit is reached, or no thread can be started.
   absl::Status Submit(const QueueKey& key, std::function<void()> task);
 
   // Refuses further calls, and says whether all queues became idle within `timeout`.
@@ -61,7 +61,8 @@ class Scheduler {
   bool IsFull(const QueueKey& key) const {
     return queues_.size() > kMaxTransferQueues && !queues_.contains(key);
   }
-  void Dispatch(Entry entry);
+  absl::Status Dispatch(Entry entry);
+  void RunTasks(Entry entry, std::unique_lock<std::mutex>& lock);
   void MarkIdle(Entry entry);
   void RunThread();
 

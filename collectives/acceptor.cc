@@ -7,6 +7,7 @@
 #include "collectives/base/socket.h"
 
 namespace ringmend {
+
 // The limit on connections that have not sent a whole hello. Beyond it, the oldest is dropped.
 constexpr size_t kMaxPendingConnections = 128;
 

@@ -1,11 +1,8 @@
 #include "collectives/base/errors.h"
 
 #include <algorithm>
-#include <cstdio>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -58,16 +55,6 @@ std::string NameRanks(const std::vector<int>& ranks) {
                                   absl::StrJoin(ranks.data(), ranks.data() + named, ", "));
   if (named < ranks.size()) absl::StrAppend(&text, " and ", ranks.size() - named, " more");
   return text;
-}
-
-void Log(int rank, absl::string_view text) {
-  std::string line = absl::StrCat("ringmend[", rank, "]: ");
-  for (const char& character : text) {
-    const absl::string_view piece(&character, 1);
-    line += absl::ascii_iscntrl(character) ? absl::CHexEscape(piece) : std::string(piece);
-  }
-  line += '\n';
-  (void)std::fwrite(line.data(), 1, line.size(), stderr);
 }
 
 }  // namespace ringmend

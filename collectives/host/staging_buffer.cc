@@ -6,7 +6,6 @@
 #include "collectives/layout.h"
 
 namespace ringmend {
-namespace {}  // namespace
 
 void StagingBuffer::Begin(const Call& call, Pager* pager) {
   call_ = &call;

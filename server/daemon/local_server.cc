@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "collectives/base/interrupt.h"
+#include "collectives/base/resources.h"
 #include "collectives/base/socket.h"
 #include "ringmend/v1/local.pb.h"
 #include "server/daemon/local_session.h"
@@ -80,11 +81,27 @@ void LocalServer::Accept() {
     if (!socket && errno != EAGAIN) waiter_.Sleep().IgnoreError();
     if (!socket || connections_.size() == kMostConnections) continue;
     Connection& connection = connections_.emplace_back(std::move(socket));
-    connection.thread = std::thread([this, &connection] {
-      Serve(connection);
-      connection.over = true;
+    const absl::Status started = CatchExhaustion([&] {
+      connection.thread = std::thread([this, &connection] {
+        const absl::Status served = CatchExhaustion([&] {
+          Serve(connection);
+          return absl::OkStatus();
+        });
+        if (!served.ok()) Drop(connection, served);
+        connection.over = true;
+      });
+      return absl::OkStatus();
     });
+    if (started.ok()) continue;
+    Drop(connection, started);
+    connections_.pop_back();
   }
+}
+
+// The trainer's call on this connection can never be answered, so the rank leaves.
+void LocalServer::Drop(Connection& connection, const absl::Status& cause) {
+  slot_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", cause.message()));
+  connection.messages.HangUp();
 }
 
 void LocalServer::Serve(Connection& connection) {

@@ -38,6 +38,7 @@ class LocalServer {
   LocalServer(std::string name, Fd listener, TrainerSlot& slot);
   void Accept();
   void Serve(Connection& connection);
+  void Drop(Connection& connection, const absl::Status& cause);
   void ServeTrainer(Connection& connection);
 
   const std::string name_;

@@ -80,7 +80,7 @@ absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
     if (action == Action::kOut)
       return pending.restore_failed() ? Unrestored(waiter.status()) : waiter.status();
     if (action == Action::kFail) break;
-    result = Perform(action, pending, call, pager);
+    result = CatchExhaustion([&] { return Perform(action, pending, call, pager); });
     if (const std::optional<int> peer = PeerOfLinkFailure(result)) prober_.Suspect(Rank{*peer});
   }
   const absl::Status& failure = pending.step().view->failure;

@@ -43,8 +43,12 @@ absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   const FlightRecorder::Clock::time_point start = FlightRecorder::Clock::now();
   if (!waiter_.aborted()) RINGMEND_TRY(policy_->Admit(call));
   if (OnGpu(call)) RINGMEND_TRY(nccl_.Admit(call));
-  absl::StatusOr<Outcome> outcome =
-      IsTransfer(call.verb) ? point_to_point_.Run(*this, call, pager) : RunCollective(call, pager);
+  absl::StatusOr<Outcome> outcome = CatchExhaustion([&] {
+    return IsTransfer(call.verb) ? point_to_point_.Run(*this, call, pager)
+                                 : RunCollective(call, pager);
+  });
+  // The other members may be waiting for this rank, which has left the call halfway.
+  if (absl::IsResourceExhausted(outcome.status())) policy_->Fail(outcome.status()).IgnoreError();
   recorder_.Record(id_, begun(), call, start, outcome.status().code());
   return outcome;
 }

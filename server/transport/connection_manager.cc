@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "collectives/base/interrupt.h"
 #include "collectives/call.h"
 #include "collectives/shm/shm.h"
 #include "collectives/tcp/tcp.h"
@@ -11,6 +12,9 @@
 
 namespace ringmend {
 namespace {
+
+// A shorter shortage only delays the link.
+constexpr absl::Duration kLongestWithoutDescriptors = absl::Milliseconds(500);
 
 // Network namespaces of one machine are hosts of their own, but share its cores.
 absl::string_view MachineOf(const PeerInfo& peer) {
@@ -35,6 +39,14 @@ Pipeline PipelineOf(const Placement& placement, const Settings& settings) {
   if (!placement.shm) return {.window = 1};
   if (placement.hosts.size() > 2) return {.window = 2};
   return {.segment_bytes = size_t{512} << 10, .window = 1};
+}
+
+// An incoming link needs a socket and, for shm, the descriptor of its memory. The acceptors have no
+// call to report a lack of them to, so a call that waits for a link checks by itself.
+absl::Status CheckFreeDescriptors() {
+  const Fd first(eventfd(0, EFD_CLOEXEC));
+  const Fd second(eventfd(0, EFD_CLOEXEC));
+  return second ? absl::OkStatus() : absl::ErrnoToStatus(errno, "it cannot accept a link");
 }
 
 std::string HostOf(const std::string& address) {
@@ -136,11 +148,19 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::AwaitIncoming(const Pee
                                                                        uint64_t channel,
                                                                        Waiter& waiter) {
   std::unique_ptr<Link> link;
+  absl::Status descriptors;
+  const absl::Duration start = Uptime();
+  absl::Duration available = start;
   RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
     const MutexLock lock(mutex_);
     if (auto node = incoming_.extract({channel, ToInt(peer.rank)})) link = std::move(node.mapped());
-    return link != nullptr;
+    // Only after a while, or the check would take the descriptors that the link is about to use.
+    if (link || Uptime() < start + kInterruptInterval) return link != nullptr;
+    descriptors = CheckFreeDescriptors();
+    if (descriptors.ok()) available = Uptime();
+    return Uptime() - available > kLongestWithoutDescriptors;
   }));
+  if (!link) return descriptors;
   return link;
 }
 
