@@ -108,6 +108,7 @@ void ProcessGroup::Abort(const absl::Status& cause) {
 void ProcessGroup::Close() {
   const MutexLock lock(call_mutex_);
   communicators_.reset();
+  connections_.Discard(static_cast<uint64_t>(id_));
   point_to_point_.CloseLinks(id_);
 }
 

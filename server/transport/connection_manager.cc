@@ -167,9 +167,15 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::AwaitIncoming(const Pee
 void ConnectionManager::AddIncoming(const LinkHello& hello, std::unique_ptr<Link> link) {
   {
     const MutexLock lock(mutex_);
-    incoming_[{hello.channel, hello.from}].swap(link);
+    if (!discarded_.contains(hello.channel)) incoming_[{hello.channel, hello.from}].swap(link);
   }
   wait_queue_.Wake();
+}
+
+void ConnectionManager::Discard(uint64_t channel) {
+  const MutexLock lock(mutex_);
+  discarded_.insert(channel);
+  std::erase_if(incoming_, [channel](const auto& entry) { return entry.first.first == channel; });
 }
 
 void ConnectionManager::DiscardBefore(uint64_t channel) {

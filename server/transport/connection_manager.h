@@ -52,6 +52,8 @@ class ConnectionManager {
   absl::StatusOr<std::unique_ptr<Link>> Open(const PeerInfo& peer, uint64_t channel,
                                              Waiter& waiter);
   void AddIncoming(const LinkHello& hello, std::unique_ptr<Link> link);
+  // Closes the incoming links of a channel that no call will use any more, and any that come later.
+  void Discard(uint64_t channel);
   // Closes the incoming links of lower channels, which no call will ask for any more.
   void DiscardBefore(uint64_t channel);
 
@@ -75,6 +77,7 @@ class ConnectionManager {
   Mutex mutex_;
   // By channel and dialler.
   std::map<std::pair<uint64_t, int64_t>, std::unique_ptr<Link>> incoming_ ABSL_GUARDED_BY(mutex_);
+  std::set<uint64_t> discarded_ ABSL_GUARDED_BY(mutex_);
   std::set<Incarnation> without_tcp_ ABSL_GUARDED_BY(mutex_);
 
   std::unique_ptr<Acceptor> shm_;
