@@ -23,8 +23,13 @@ absl::Status Group::Impl::Check(Call& call) const {
   if (!fork_guard_.in_same_process()) return ForkGuard::ForkedChildError();
   if (call.verb == Verb::kGather && call.root != rank()) call.outputs.clear();
   if (call.verb == Verb::kScatter && call.root != rank()) call.inputs.clear();
-  if (known_members_) call.issued = known_members_->members();
-  const Members& members = call.issued ? *call.issued : backend_->members();
+  // The copy is avoided under on-failure=abort, where the members never change.
+  const std::optional<Members> known =
+      known_members_ ? std::optional(known_members_->members()) : std::nullopt;
+  const Members& members = known ? *known : backend_->members();
+  // Without `issued`, CheckCall refuses a root that is not a member.
+  if (known_members_ && (!HasRoot(call.verb) || call.root <= known_members_->highest_rank()))
+    call.issued = members;
   RINGMEND_TRY(CheckCall(call, rank(), members));
   RINGMEND_TRY(CheckMemory(call, rank(), members));
   return OnGpu(call) ? CheckGpuCall(call) : absl::OkStatus();

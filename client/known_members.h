@@ -1,6 +1,7 @@
 // The members of a group as its caller knows them under on-failure=continue.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -18,6 +19,12 @@ class KnownMembers {
  public:
   explicit KnownMembers(Members members) : members_(std::move(members)) {}
 
+  // Of all that have been members.
+  int highest_rank() const {
+    const std::lock_guard lock(mutex_);
+    return highest_rank_;
+  }
+
   Members members() const {
     const std::lock_guard lock(mutex_);
     return members_;
@@ -34,6 +41,7 @@ class KnownMembers {
     latest_sequence_ = sequence;
     if (outcome.ok()) {
       members_ = outcome->members;
+      highest_rank_ = std::max(highest_rank_, members_[members_.size() - 1]);
       return;
     }
     std::vector<int> survivors(members_.begin(), members_.end());
@@ -46,6 +54,7 @@ class KnownMembers {
   mutable std::mutex mutex_;
   uint64_t latest_sequence_ = 0;
   Members members_;
+  int highest_rank_ = members_[members_.size() - 1];
 };
 
 }  // namespace ringmend

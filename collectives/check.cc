@@ -150,7 +150,11 @@ absl::Status CheckCall(const Call& call, int rank, const Members& members) {
     return Refuse(call, "the timeout must be positive, not ", absl::FormatDuration(*call.timeout));
   }
   const bool anyone = call.verb == Verb::kRecv && call.root == kAnySource;
-  if ((HasRoot(call.verb) || IsTransfer(call.verb)) && !anyone && IndexOf(members, call.root) < 0) {
+  // Under on-failure=continue, a call whose root has been lost fails on all members alike, although
+  // only some of them may know of the loss.
+  const bool may_be_lost = HasRoot(call.verb) && call.issued && call.root >= 0;
+  if ((HasRoot(call.verb) || IsTransfer(call.verb)) && !anyone && !may_be_lost &&
+      IndexOf(members, call.root) < 0) {
     return Refuse(call, HasRoot(call.verb) ? "the root" : "the peer", ", rank ", call.root,
                   ", is not in this group of ", NameRanks({members.begin(), members.end()}));
   }

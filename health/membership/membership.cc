@@ -1,6 +1,7 @@
 #include "health/membership/membership.h"
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
 
 namespace ringmend {
 
@@ -85,9 +86,10 @@ void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
   Advance();
 }
 
-void Membership::Fail(Epoch epoch, absl::Status failure) {
+void Membership::Fail(Epoch epoch, absl::Status failure, bool evicts_late) {
   // Otherwise the call will run again, and meet the same failure if it is still there.
   if (ActiveEpoch() != epoch) return;
+  Stop().report().evicts_late = evicts_late && !LostRanks(failure).empty();
   Stop().report().failure = std::move(failure);
   Advance();
 }

@@ -42,8 +42,8 @@ class Membership {
   void AllPrepared(Epoch epoch);
   // The call cannot go on in this epoch. `peer` is set if the link to that member failed.
   void Interrupt(Epoch epoch, std::optional<Rank> peer);
-  // A timeout or mismatch. Only a decision fails the call.
-  void Fail(Epoch epoch, absl::Status failure);
+  // A timeout or mismatch. Only a decision fails the call, or evicts the late members.
+  void Fail(Epoch epoch, absl::Status failure, bool evicts_late);
 
   // Those to whom this worker, as the donor, should give its state in the next sync.
   std::vector<Member> LearnersToServe() const;

@@ -43,7 +43,7 @@ void PendingCall::ReportFailure(Membership& membership, const absl::Status& fail
   if (const std::optional<int> peer = PeerOfLinkFailure(failure)) {
     membership.Interrupt(*open_, Rank{*peer});
   } else if (absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure)) {
-    membership.Fail(*open_, failure);
+    membership.Fail(*open_, failure, info_.evicts_late && absl::IsDeadlineExceeded(failure));
   } else if (!absl::IsAborted(failure)) {  // ABORTED only means that the epoch is over.
     Abandon(failure);
   }
@@ -80,6 +80,9 @@ Action PendingCall::StartAttempt() {
     return info_.overwrites_input && !saved_ ? Action::kSaveInput : Action::kExchange;
   }
   missing_.emplace(info_.issued.begin(), info_.issued.end());
+  if (info_.root && !std::ranges::binary_search(*missing_, *info_.root)) {
+    missing_->insert(std::ranges::lower_bound(*missing_, *info_.root), *info_.root);
+  }
   std::erase_if(*missing_, [&](int rank) { return view.Find(Rank{rank}) != nullptr; });
   return Action::kExchangeEmpty;
 }
@@ -93,8 +96,8 @@ std::optional<Action> PendingCall::RollBack() {
 }
 
 bool PendingCall::CanRunAmong(const View& view) const {
-  if (info_.needs == CallInfo::Needs::kRoot) return view.Find(Rank{info_.root}) != nullptr;
-  return info_.needs == CallInfo::Needs::kNone ||
+  if (info_.root && view.Find(Rank{*info_.root}) == nullptr) return false;
+  return !info_.needs_issued_members ||
          std::ranges::equal(info_.issued, view.members, {}, {},
                             [](const Member& member) { return ToInt(member.rank); });
 }

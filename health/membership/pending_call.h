@@ -14,14 +14,13 @@ namespace ringmend {
 
 // What the protocol needs to know about a call.
 struct CallInfo {
-  // Which members it cannot run without.
-  enum class Needs : uint8_t { kNone, kRoot, kIssuedMembers };
-
-  Needs needs = Needs::kNone;
-  int root = 0;
+  std::optional<int> root;  // It cannot run without this member.
+  bool needs_issued_members =
+      false;                    // It has a part for each of `issued`, and runs among no others.
   std::span<const int> issued;  // The members, ascending, as its caller knew them.
   bool overwrites_input = false;
-  int32_t digest = 0;  // A hash of those arguments that do not depend on the members.
+  int32_t digest = 0;        // A hash of those arguments that do not depend on the members.
+  bool evicts_late = false;  // A timeout evicts the late members, instead of failing the call.
 };
 
 // A state machine without I/O. Its driver performs each action that Next returns, and passes the

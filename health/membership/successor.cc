@@ -3,6 +3,7 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/errors.h"
 
 namespace ringmend {
 namespace {
@@ -16,11 +17,27 @@ Sequence CutOf(const Reports& reports) {
   return cut;
 }
 
-void CarryFailure(const Reports& reports, View& next) {
-  // A failure is ignored if the cut commits the call in which it happened.
+void ApplyFailures(const View& view, const Reports& reports, std::map<Rank, Departure>& departures,
+                   View& next) {
+  bool evicted = false;
   for (const auto& [rank, report] : reports) {
-    if (report.settled == next.cut) next.failure.Update(report.failure);
+    // A failure is ignored if the cut commits the call in which it happened.
+    if (report.settled != next.cut) continue;
+    if (!report.evicts_late) {
+      next.failure.Update(report.failure);
+      continue;
+    }
+    for (const int late : LostRanks(report.failure)) {
+      const Member* member = view.Find(Rank{late});
+      if (member == nullptr) continue;
+      evicted = true;
+      departures.try_emplace(member->rank,
+                             Departure{*member, absl::StrCat("it was late: rank ", ToInt(rank), " ",
+                                                             report.failure.message())});
+    }
   }
+  // A member whose timeout named no one was waiting for the same ranks.
+  if (evicted && absl::IsDeadlineExceeded(next.failure)) next.failure = absl::OkStatus();
 }
 
 std::map<Rank, Departure> Departures(const View& view, const Reports& reports,
@@ -105,8 +122,8 @@ void AdmitLearners(const View& view, const Reports& reports, View& next) {
 
 View Successor(const View& view, const Reports& reports, const std::vector<Loss>& lost) {
   View next{.epoch = Next(view.epoch), .cut = CutOf(reports)};
-  CarryFailure(reports, next);
   std::map<Rank, Departure> departures = Departures(view, reports, lost);
+  ApplyFailures(view, reports, departures, next);
   ApplyPairRule(view, reports, departures, next);
   for (const Member& member : view.members) {
     if (!departures.contains(member.rank)) next.members.push_back(member);

@@ -83,9 +83,10 @@ struct Loss {
 
 // How far a member got in an epoch. It sends this once it has stopped running calls there.
 struct Report {
-  Sequence settled{};    // Its last call with a known outcome.
-  Sequence prepared{};   // That, or the next one.
-  absl::Status failure;  // A timeout or mismatch in the call after `settled`.
+  Sequence settled{};        // Its last call with a known outcome.
+  Sequence prepared{};       // That, or the next one.
+  absl::Status failure;      // A timeout or mismatch in the call after `settled`.
+  bool evicts_late = false;  // That timeout evicts the ranks that it names, and fails no call.
   // If call `prepared` is a sync: the learners that have received all of this member's state.
   std::vector<Member> learners;
 

@@ -28,6 +28,7 @@ constexpr absl::Duration kShortestDuration = absl::Milliseconds(1);
 constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
 
 constexpr std::array<absl::string_view, 2> kOnFailureNames = {"abort", "continue"};
+constexpr std::array<absl::string_view, 2> kOnTimeoutNames = {"fail", "evict"};
 constexpr std::array<absl::string_view, 4> kTransportNames = {"auto", "shm", "tcp", "grpc"};
 
 std::string Quoted(absl::string_view text) {
@@ -198,6 +199,10 @@ constexpr std::array kTable = {
     Entry{{"on-failure", "MODE", "abort", "What a lost worker means: abort or continue", false},
           Scope::kJob,
           kChoice<OnFailure, &Settings::on_failure, kOnFailureNames>},
+    Entry{{"on-timeout", "MODE", "fail", "What a timeout does: fail the call, or evict late ranks",
+           false},
+          Scope::kJob,
+          kChoice<OnTimeout, &Settings::on_timeout, kOnTimeoutNames>},
     Entry{{"transport", "LINK", "auto", "Link for host tensors: auto, shm, tcp or grpc", false},
           Scope::kJob,
           kChoice<Transport, &Settings::transport, kTransportNames>},
@@ -274,6 +279,9 @@ absl::Status CheckTogether(const Settings& settings) {
   }
   if (std::cmp_greater(settings.min_workers, size)) {
     return Invalid("min-workers: ", settings.min_workers, " is more than the job's ", size);
+  }
+  if (settings.on_timeout == OnTimeout::kEvict && settings.on_failure != OnFailure::kContinue) {
+    return Invalid("on-timeout: evict needs on-failure=continue");
   }
   if (settings.tls_cert.empty() != settings.tls_key.empty() ||
       (settings.tls_cert.empty() && !settings.tls_ca.empty())) {

@@ -16,6 +16,7 @@
 namespace ringmend {
 
 enum class OnFailure : uint8_t { kAbort, kContinue };
+enum class OnTimeout : uint8_t { kFail, kEvict };
 enum class Transport : uint8_t { kAuto, kShm, kTcp, kGrpc };
 
 inline constexpr size_t kMaxPeers = 4096;
@@ -26,6 +27,7 @@ struct Settings {
   std::vector<std::string> tasks;  // Each rank's TF_CONFIG task name, if there are any.
   std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
   OnFailure on_failure = OnFailure::kAbort;
+  OnTimeout on_timeout = OnTimeout::kFail;
   Transport transport = Transport::kAuto;
   absl::Duration probe_interval;
   absl::Duration failure_timeout;

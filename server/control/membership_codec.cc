@@ -39,6 +39,7 @@ void Put(const View& view, Proto::View& out) {
 void Put(const Report& report, Proto::Report& out) {
   out.set_settled(Number(report.settled));
   out.set_prepared(Number(report.prepared));
+  out.set_evicts_late(report.evicts_late);
   if (!report.failure.ok()) *out.mutable_failure() = Pack(report.failure);
   for (const Member& learner : report.learners) Put(learner, *out.add_learners());
   if (report.leaving) {
@@ -137,6 +138,7 @@ class Reader {
 
   Report Get(const Proto::Report& in) {
     Report report{Sequence{in.settled()}, Sequence{in.prepared()}};
+    report.evicts_late = in.evicts_late();
     if (in.has_failure()) report.failure = Unpack(in.failure());
     for (const Proto::Member& learner : in.learners()) report.learners.push_back(Get(learner));
     if (in.has_leaving())

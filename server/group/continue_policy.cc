@@ -11,27 +11,27 @@ using Action = PendingCall::Action;
 const Call kVote{.tag = 1};
 const Call kReconcile{.tag = 2};
 
-// A hash of the arguments that must agree whatever members the call was issued under. It is
-// negative, so it can be the tag of the barrier that stands in for a call that runs empty.
+// A hash of the arguments that must agree whatever members the call was issued under. That leaves
+// out the root, which a caller may have chosen from the members. It is negative, so it can be the
+// tag of the barrier that stands in for a call that runs empty.
 int32_t DigestOf(const Call& call) {
-  uint64_t hash = Mix(static_cast<uint64_t>(call.verb), HasRoot(call.verb) ? call.root : 0);
+  uint64_t hash = Mix(0, static_cast<uint64_t>(call.verb));
   if (Reduces(call.verb)) hash = Mix(hash, static_cast<uint64_t>(call.op));
   if (call.tensor_count() > 0) hash = Mix(hash, static_cast<uint64_t>(call.tensor(0).dtype));
   return static_cast<int32_t>(hash) | INT32_MIN;
 }
 
-CallInfo InfoOf(const Call& call, int rank, const Members& issued) {
+CallInfo InfoOf(const Call& call, const Settings& settings, const Members& issued) {
   // The output of a reduce_scatter may be a part of its input. NCCL works on a copy.
   const bool in_place =
       (IsInPlace(call.verb) && call.verb != Verb::kSync) || call.verb == Verb::kReduceScatter;
-  return {.needs = !IsInPlace(call.verb) ? CallInfo::Needs::kIssuedMembers
-                   : HasRoot(call.verb)  ? CallInfo::Needs::kRoot
-                                         : CallInfo::Needs::kNone,
-          .root = call.root,
+  return {.root = HasRoot(call.verb) ? std::optional(call.root) : std::nullopt,
+          .needs_issued_members = !IsInPlace(call.verb),
           .issued = {issued.begin(), issued.end()},
           .overwrites_input =
-              in_place && !call.outputs.empty() && !OnGpu(call) && Writes(call, rank, 0),
-          .digest = DigestOf(call)};
+              in_place && !call.outputs.empty() && !OnGpu(call) && Writes(call, settings.rank, 0),
+          .digest = DigestOf(call),
+          .evicts_late = settings.on_timeout == OnTimeout::kEvict};
 }
 
 // The state machine counts the warm-up as call 1, and the group counts it as call 0.
@@ -67,7 +67,7 @@ absl::Status ContinuePolicy::Admit(const Call& call) const {
 
 absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
   const Members issued = call.issued ? *call.issued : group_.members();
-  PendingCall pending(InfoOf(call, settings_.rank, issued), open_epoch_);
+  PendingCall pending(InfoOf(call, settings_, issued), open_epoch_);
   Waiter& waiter = group_.waiter();
   waiter.Restart();
   waited_before_ = waited_ = absl::ZeroDuration();
@@ -138,6 +138,8 @@ absl::Status ContinuePolicy::OpenLinks(const ViewPtr& view) {
   const auto channel = static_cast<uint64_t>(view->epoch);
   connections_.DiscardBefore(channel);
   waited_before_ += std::exchange(waited_, {});
+  // The time was spent waiting for ranks that have just been evicted.
+  if (settings_.on_timeout == OnTimeout::kEvict && !view->departures.empty()) waited_before_ = {};
   epoch_waiter_ =
       std::make_shared<Waiter>([this](absl::Duration waited) { return CheckEpochWait(waited); });
   membership_.AbortWhenOver(view->epoch, epoch_waiter_);
@@ -202,8 +204,7 @@ absl::Status ContinuePolicy::Commit(const PendingCall& pending, const Call& call
 void ContinuePolicy::AdoptView(const ViewPtr& view) {
   const auto report = [&](JobEvent::Kind kind, absl::string_view what, const Member& member) {
     const auto epoch = static_cast<uint64_t>(view->epoch);
-    Log(settings_.rank,
-        absl::StrCat("epoch ", epoch, ": going on ", what, " rank ", ToInt(member.rank)));
+    Log(settings_.rank, absl::StrCat("going on ", what, " rank ", ToInt(member.rank)));
     SendJobEvent({kind, {ToInt(member.rank)}, epoch});
   };
   for (const Member& member : committed_view_ ? committed_view_->members : std::vector<Member>()) {

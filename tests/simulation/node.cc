@@ -54,7 +54,15 @@ void Node::Leave() {
 
 void Node::TimeOut() {
   if (phase_ == Phase::kIdle || !machine_.ActiveEpoch()) return;
-  Advance(absl::DeadlineExceededError("late"));
+  std::vector<int> late;
+  for (const Member& member : attempt_.view->members) {
+    Node* peer = world_.Find(member);
+    if (peer == nullptr || round_->inputs[ToInt(member.rank)] || peer->returned_ >= attempt_.call)
+      continue;
+    late.push_back(ToInt(member.rank));
+    peer->faulty_ |= world_.ranks() % 2 == 1;  // It may be evicted.
+  }
+  Advance(Blaming(absl::DeadlineExceededError("late"), late));
   Flush();
 }
 
@@ -107,12 +115,11 @@ void Node::Issue() {
   const Sequence call = Next(returned_);
   const bool sums = !IsSync(call) && machine_.learner() == nullptr;
   tensor_ = InputOf(self(), call);
-  pending_.emplace(
-      CallInfo{.needs = sums && NeedsIssuedMembers(call) ? CallInfo::Needs::kIssuedMembers
-                                                         : CallInfo::Needs::kNone,
-               .issued = known_,
-               .overwrites_input = sums},
-      open_);
+  pending_.emplace(CallInfo{.needs_issued_members = sums && NeedsIssuedMembers(call),
+                            .issued = known_,
+                            .overwrites_input = sums,
+                            .evicts_late = world_.ranks() % 2 == 1},
+                   open_);
 }
 
 // Gives PendingCall the result of its last action, and performs the next ones until one takes time.
