@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "collectives/call.h"
+#include "collectives/pending_transfer.h"
 #include "ringmend/outcome.h"
 
 namespace ringmend {
@@ -27,6 +27,8 @@ class Backend {
   virtual absl::StatusOr<Outcome> Run(const Call& call) = 0;
   virtual absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) = 0;
 
+  // See Worker::BeginClose. It may be repeated as calls end.
+  virtual void BeginClose(const std::vector<PendingTransfer>& pending) = 0;
   // Only Abort may be called afterwards. No call may be pending, and the subgroups must be closed
   // before the world group.
   virtual void Close() = 0;

@@ -96,8 +96,12 @@ void Group::Impl::Close() {
     return;
   }
   std::call_once(closed_, [this] {
+    // Peers may be closing too, each waiting for a call that the other will never make.
+    std::optional<std::vector<PendingTransfer>> announced;
     while (!scheduler_.Close(kInterruptInterval)) {
       if (InterruptRequested()) Abort(std::string(Interrupted().message()));
+      const auto pending = scheduler_.OnlyPendingTransfers();
+      if (pending && std::exchange(announced, pending) != pending) backend_->BeginClose(*pending);
     }
     scheduler_.Join();
     std::vector<std::weak_ptr<Impl>> subgroups;
@@ -106,6 +110,8 @@ void Group::Impl::Close() {
       job_->closed = true;
       subgroups.swap(job_->subgroups);
     }
+    // Closing a subgroup may wait for a peer that is itself waiting for a call in this group.
+    if (!subgroups.empty()) backend_->BeginClose({});
     for (const std::weak_ptr<Impl>& subgroup : subgroups) {
       if (const std::shared_ptr<Impl> alive = subgroup.lock()) alive->Close();
     }

@@ -103,6 +103,17 @@ bool Scheduler::Close(absl::Duration timeout) {
                             [this] { return busy_queues_ == 0; });
 }
 
+std::optional<std::vector<PendingTransfer>> Scheduler::OnlyPendingTransfers() {
+  const std::lock_guard lock(mutex_);
+  std::vector<PendingTransfer> pending;
+  for (const auto& [key, queue] : queues_) {
+    if (!queue.busy) continue;
+    if (key == QueueKey{}) return std::nullopt;
+    pending.push_back({key.verb, key.peer, key.tag});
+  }
+  return pending;
+}
+
 void Scheduler::Join() {
   std::unique_lock lock(mutex_);
   stopping_ = true;

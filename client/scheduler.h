@@ -8,12 +8,13 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
-#include "collectives/call.h"
+#include "collectives/pending_transfer.h"
 
 namespace ringmend {
 
@@ -45,6 +46,8 @@ class Scheduler {
 
   // Refuses further calls, and says whether all queues became idle within `timeout`.
   bool Close(absl::Duration timeout);
+  // The sends and receives that are running or queued. Nothing while a collective is.
+  std::optional<std::vector<PendingTransfer>> OnlyPendingTransfers();
   // Ends the threads. Call it after Close has returned true, and before destruction.
   void Join();
 

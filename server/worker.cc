@@ -134,6 +134,13 @@ absl::StatusOr<std::shared_ptr<ProcessGroup>> Worker::Subgroup(GroupId parent,
   return AddGroup(GroupId{Mix(hash, subgroups_[hash]++)}, Members(std::move(ranks)));
 }
 
+void Worker::BeginClose(GroupId group, std::vector<PendingTransfer> pending) {
+  const std::shared_ptr<ProcessGroup> open = Find(group);
+  if (!open || open->waiter().aborted() || membership() != nullptr) return;
+  control_->prober().AnnounceClose(
+      {.completed = {{group, open->completed()}}, .pending = std::move(pending)});
+}
+
 void Worker::Close(GroupId group) {
   CloseNotice notice{.all = group == kWorld};
   nccl_.watchdog().Drain(notice.all ? std::nullopt : std::optional(static_cast<uint64_t>(group)));

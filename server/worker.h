@@ -42,6 +42,9 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   // Tells the other members that this rank has finished with the group; with kWorld, with all
   // groups. Pending calls fail.
   void Close(GroupId group);
+  // Tells the other members that this rank will begin no more calls in the group, has no collective
+  // pending, and waits only for `pending`. Their calls that cannot be matched then fail.
+  void BeginClose(GroupId group, std::vector<PendingTransfer> pending);
   // Takes this rank out of the job at once. Joining and all calls fail with CANCELLED.
   void Abort(const std::string& reason) override;
   // Abort, when the trainer has not asked for it. Its daemon then reports ABORTED to the trainer.

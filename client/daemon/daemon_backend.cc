@@ -34,17 +34,33 @@ class DaemonBackend final : public Backend {
     return std::make_unique<DaemonBackend>(connection_, group, outcome->members);
   }
 
+  void BeginClose(const std::vector<PendingTransfer>& pending) override {
+    v1::local::Request request;
+    request.mutable_begin_close()->set_group(group_);
+    for (const PendingTransfer& transfer : pending) {
+      v1::local::BeginClose::Transfer& entry = *request.mutable_begin_close()->add_pending();
+      entry.set_sends(transfer.verb == Verb::kSend);
+      entry.set_peer(transfer.peer);
+      entry.set_tag(transfer.tag);
+    }
+    Notify(request);
+  }
+
   void Close() override {
     v1::local::Request request;
     request.set_close(group_);
-    connection_->WithSession([&](Session& session) { return session.RoundTrip(request); })
-        .IgnoreError();
+    Notify(request);
     if (group_ == kWorld) connection_->Disconnect();
   }
 
   void Abort(const std::string& reason) override { connection_->Abort(reason); }
 
  private:
+  void Notify(const v1::local::Request& request) {
+    connection_->WithSession([&](Session& session) { return session.RoundTrip(request); })
+        .IgnoreError();
+  }
+
   const std::shared_ptr<DaemonConnection> connection_;
   const uint64_t group_;
 };

@@ -50,6 +50,10 @@ class EmbeddedBackend final : public Backend {
     return std::make_unique<EmbeddedBackend>(owner_, std::move(process_group));
   }
 
+  void BeginClose(const std::vector<PendingTransfer>& pending) override {
+    owner_->worker->BeginClose(id_, pending);
+  }
+
   void Close() override {
     group_.reset();
     if (id_ == Worker::kWorld) return owner_->Stop();

@@ -25,6 +25,7 @@ absl::StatusOr<Settings> ParseClientSettings(SettingTexts texts) {
     if (spec.per_rank) texts.erase(std::string(spec.name));
   }
   texts.erase("min-workers");
+  texts.erase("on-timeout");
   texts["rank"] = "0";
   texts["peers"] = "127.0.0.1:1";
   return ParseSettings(texts);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "collectives/base/interrupt.h"
+#include "collectives/base/resources.h"
 
 namespace ringmend {
 namespace {
@@ -46,7 +47,7 @@ HostCommunicator::HostCommunicator(const Placement& placement, LinkOpener open, 
       selector_(placement, links_, engine_) {}
 
 absl::Status HostCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
-  absl::Status status = RunWithoutRevoking(call, sequence, pager);
+  absl::Status status = CatchExhaustion([&] { return RunWithoutRevoking(call, sequence, pager); });
   if (!status.ok()) Revoke();
   return status;
 }

@@ -69,6 +69,13 @@ v1::Completed Pack(const CloseNotice& notice) {
   for (const auto& [group, call] : notice.completed) {
     (*message.mutable_calls_by_group())[static_cast<uint64_t>(group)] = static_cast<uint64_t>(call);
   }
+  message.set_closing(notice.pending.has_value());
+  for (const PendingTransfer& transfer : notice.pending.value_or(std::vector<PendingTransfer>())) {
+    v1::Completed::Transfer& packed = *message.add_pending();
+    packed.set_sends(transfer.verb == Verb::kSend);
+    packed.set_peer(transfer.peer);
+    packed.set_tag(transfer.tag);
+  }
   return message;
 }
 
@@ -76,6 +83,12 @@ CloseNotice Unpack(const v1::Completed& message) {
   CloseNotice notice;
   for (const auto& entry : message.calls_by_group()) {
     notice.completed[GroupId{entry.first}] = Sequence{entry.second};
+  }
+  if (!message.closing()) return notice;
+  notice.pending.emplace();
+  for (const v1::Completed::Transfer& transfer : message.pending()) {
+    notice.pending->push_back(
+        {transfer.sends() ? Verb::kSend : Verb::kRecv, transfer.peer(), transfer.tag()});
   }
   return notice;
 }

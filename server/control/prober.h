@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "collectives/pending_transfer.h"
 #include "health/detector/monitor.h"
 #include "health/membership/view.h"
 #include "server/config/settings.h"
@@ -16,10 +17,12 @@
 
 namespace ringmend {
 
-// Says that a rank has closed groups, and how many calls it completed in each.
+// Says that a rank has closed groups, or has begun to, and how many calls it completed in each.
 struct CloseNotice {
   std::map<GroupId, Sequence> completed;
   bool all = false;  // It has left the job, and completed no call in a group that is not listed.
+  // Set while it is closing one group: the sends and receives that it still waits for.
+  std::optional<std::vector<PendingTransfer>> pending;
 };
 
 // What this worker knows of every rank, for `ringmend status` and the metrics.

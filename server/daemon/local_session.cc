@@ -82,6 +82,14 @@ class Session final : public Pager {
         return SendDone(messages_, waiter_, Outcome{(*process_group)->members()},
                         (*process_group)->id());
       }
+      case local::Request::kBeginClose: {
+        std::vector<PendingTransfer> pending;
+        for (const local::BeginClose::Transfer& entry : request.begin_close().pending()) {
+          pending.push_back({entry.sends() ? Verb::kSend : Verb::kRecv, entry.peer(), entry.tag()});
+        }
+        worker_.BeginClose(GroupId{request.begin_close().group()}, std::move(pending));
+        return Answer(Outcome());
+      }
       case local::Request::kClose:
         worker_.Close(GroupId{request.close()});
         if (GroupId{request.close()} == Worker::kWorld) gpu_imports_.Release();

@@ -31,12 +31,18 @@ class ClosedGroups {
     return absl::OkStatus();
   }
 
-  // UNAVAILABLE if all of `ranks` have closed `group`.
-  absl::Status CheckAnyOpen(GroupId group, const std::vector<int>& ranks) const {
+  // UNAVAILABLE if none of `ranks` can match `transfer`, a call of `own_rank`: each has closed
+  // `group`, or is closing it and waits for no such call.
+  absl::Status CheckAnyCanMatch(GroupId group, const std::vector<int>& ranks, const Call& transfer,
+                                int own_rank) const {
+    const auto matches = [&](const PendingTransfer& pending) {
+      return pending.Matches(transfer, own_rank);
+    };
     const MutexLock lock(mutex_);
     for (const int rank : ranks) {
       const auto closed = std::ranges::find_if(entries_, [&](const Entry& entry) {
-        return entry.rank == rank && entry.ClosedBefore(group, Sequence{UINT64_MAX});
+        return entry.rank == rank && entry.ClosedBefore(group, Sequence{UINT64_MAX}) &&
+               !(entry.notice.pending && std::ranges::any_of(*entry.notice.pending, matches));
       });
       if (closed == entries_.end()) return absl::OkStatus();
       if (ranks.size() == 1) return closed->Error();

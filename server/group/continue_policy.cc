@@ -1,6 +1,7 @@
 #include "server/group/continue_policy.h"
 
 #include "collectives/base/job_event.h"
+#include "collectives/base/resources.h"
 
 namespace ringmend {
 namespace {

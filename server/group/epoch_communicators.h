@@ -4,7 +4,6 @@
 
 #include <memory>
 
-#include "collectives/base/resources.h"
 #include "collectives/host/host_communicator.h"
 #include "server/group/nccl_comm_factory.h"
 #include "server/transport/connection_manager.h"
@@ -41,10 +40,7 @@ class EpochCommunicators {
     if (OnGpu(call)) return gpu().Run(call, sequence, pager);
     // Callers take a host call's success to mean that the GPU results before it are valid.
     if (gpu_ && !IsTransfer(call.verb)) RINGMEND_TRY(gpu_->CheckErrors());
-    const absl::Status status =
-        CatchExhaustion([&] { return host_.RunWithoutRevoking(call, sequence, pager); });
-    if (!status.ok()) host_.Revoke();
-    return status;
+    return host_.Run(call, sequence, pager);
   }
 
  private:

@@ -3,16 +3,17 @@
 namespace ringmend {
 
 struct PointToPoint::Direction {
-  Direction(ProcessGroup& group, const ClosedGroups& closed_groups, int peer)
-      : waiter([this, &group, &closed_groups, peer](absl::Duration waited) {
+  Direction(ProcessGroup& group, const ClosedGroups& closed_groups, int rank, int peer)
+      : waiter([this, &group, &closed_groups, rank, peer](absl::Duration waited) {
           RINGMEND_TRY(group.waiter().status());
           // Until the link breaks, what the peer sent before it closed may still arrive.
-          if (broken) RINGMEND_TRY(closed_groups.CheckAnyOpen(group.id(), {peer}));
+          if (broken) RINGMEND_TRY(closed_groups.CheckAnyCanMatch(group.id(), {peer}, *call, rank));
           return timeout.Check(waited, [peer] { return std::vector{peer}; });
         }) {}
 
   std::atomic<uint64_t> next_ticket = 0;  // Only the receiver hands them out.
   std::atomic<uint64_t> serving = 0;      // The call with this ticket owns the members below.
+  const Call* call = nullptr;
   CallTimeout timeout;
   bool broken = false;
   Waiter waiter;
@@ -28,7 +29,7 @@ std::shared_ptr<PointToPoint::Direction> PointToPoint::DirectionOf(ProcessGroup&
   const int receiver = verb == Verb::kSend ? peer : settings_.rank;
   const uint64_t channel = Mix(Mix(static_cast<uint64_t>(group.id()), sender + 1), receiver + 1);
   const Members pair({std::min(sender, receiver), std::max(sender, receiver)});
-  direction = std::make_shared<Direction>(group, closed_groups_, peer);
+  direction = std::make_shared<Direction>(group, closed_groups_, settings_.rank, peer);
   direction->communicators =
       group.NewCommunicators({group.id(), channel, pair}, peers_, direction->waiter);
   return direction;
@@ -72,7 +73,7 @@ absl::StatusOr<MatchQueue::Entry> PointToPoint::AwaitMatch(ProcessGroup& group, 
   CallTimeout timeout(settings_, call);
   Waiter waiter([&](absl::Duration waited) {
     RINGMEND_TRY(group.waiter().status());
-    RINGMEND_TRY(closed_groups_.CheckAnyOpen(group.id(), peers));
+    RINGMEND_TRY(closed_groups_.CheckAnyCanMatch(group.id(), peers, call, settings_.rank));
     return timeout.Check(waited, [&] { return peers; });
   });
   const auto kind =
@@ -90,6 +91,7 @@ absl::Status PointToPoint::Transfer(ProcessGroup& group, Direction& direction, c
   }
   {
     const WaitQueue::Registration registration(wait_queue, direction.waiter);
+    direction.call = &call;
     direction.timeout = CallTimeout(settings_, call);
     const absl::Status status = direction.communicators->Run(call, ticket + 1, pager);
     direction.broken = !status.ok();

@@ -1,5 +1,6 @@
 #include "server/group/process_group.h"
 
+#include "collectives/base/resources.h"
 #include "server/group/point_to_point.h"
 
 namespace ringmend {

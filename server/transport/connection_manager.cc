@@ -1,6 +1,7 @@
 #include "server/transport/connection_manager.h"
 
 #include <sched.h>
+#include <sys/eventfd.h>
 
 #include <cerrno>
 

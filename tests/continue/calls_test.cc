@@ -147,6 +147,44 @@ TEST_F(Calls, ABroadcastNeedsOnlyItsRoot) {
   });
 }
 
+// Rank 1 issues its broadcast before it has seen the loss, and rank 2 after, with either root.
+TEST_F(Calls, ALostRootFailsABroadcastAlikeWhoeverKnowsOfIt) {
+  for (const int second_root : {0, 1}) {
+    Start();
+    Lose(0);
+    std::vector<int> one = {1};
+    std::vector<int> two = {2};
+    const Work barrier = group(1).BarrierAsync();
+    const Work broadcast = group(1).BroadcastAsync(one, 0);
+    ASSERT_TRUE(group(2).Barrier().ok());
+    for (const absl::Status& status :
+         {group(2).Broadcast(two, second_root).status(), broadcast.Wait().status()}) {
+      EXPECT_TRUE(absl::IsUnavailable(status)) << status;
+      EXPECT_THAT(LostRanks(status), ElementsAre(0));
+    }
+    EXPECT_THAT(two, ElementsAre(2));
+    EXPECT_TRUE(absl::IsInvalidArgument(group(2).Broadcast(two, 3).status()));
+    Together({1, 2}, [&](int rank) {
+      EXPECT_EQ(group(rank).Barrier().status(), absl::OkStatus());
+      groups_[rank].reset();
+    });
+  }
+}
+
+TEST_F(Calls, OnTimeoutEvictFinishesTheCallWithoutTheLateRank) {
+  Start({{"on-timeout", "evict"}});
+  Together({0, 2}, [&](int rank) {
+    std::vector<int> value = {rank + 1};
+    EXPECT_THAT(
+        group(rank).AllReduce(value, ReduceOp::kSum, {.timeout = absl::Seconds(1)}).value().members,
+        ElementsAre(0, 2));
+    EXPECT_THAT(value, ElementsAre(4));
+  });
+  const absl::Status status = group(1).Barrier().status();
+  EXPECT_TRUE(absl::IsAborted(status)) << status;
+  EXPECT_THAT(std::string(status.message()), HasSubstr("timed out after 1s waiting for rank 1"));
+}
+
 TEST_F(Calls, ATimeoutFailsThatCallOnTheLateRankTooAndTheGroupGoesOn) {
   Start();
   const auto fails = [&](int rank) {

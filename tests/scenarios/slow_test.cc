@@ -93,6 +93,24 @@ TEST_P(Finish, EndsAReceiveFromThatRank) {
   EXPECT_TRUE(job.trainer(0).Prints("has finished"));
 }
 
+TEST_P(Finish, EndsTransfersThatTheClosingPeerWillNeverMatch) {
+  for (const std::string call : {"recv async from=", "send async to="}) {
+    Cluster job({.ranks = 2, .hosting = GetParam(), .settings = kNoVerdictOnSilence});
+    job.Start({"init", "0: " + call + "1", "1: " + call + "0", "close", "wait"});
+    EXPECT_TRUE(job.trainer(0).Prints("failed: UNAVAILABLE [1] rank 1 has finished"));
+    EXPECT_TRUE(job.trainer(1).Prints("failed: UNAVAILABLE [0] rank 0 has finished"));
+  }
+}
+
+TEST_P(Finish, StillMatchesTheTransfersOfARankThatIsClosing) {
+  Cluster job({.ranks = 2, .hosting = GetParam(), .settings = kNoVerdictOnSilence});
+  job.Start({"init", "0: send async to=1 tag=1", "0: close", "1: recv async from=0 tag=2",
+             "1: sleep for=500ms", "1: recv from=0 tag=1", "wait"});
+  EXPECT_TRUE(job.trainer(0).Exits(0));
+  EXPECT_TRUE(job.trainer(1).Prints("done: 1: recv from=0 tag=1"));
+  EXPECT_TRUE(job.trainer(1).Prints("failed: UNAVAILABLE [0] rank 0 has finished"));
+}
+
 // A rank that is done with the last call may be gone before the others are.
 TEST_P(Finish, RightAfterTheLastCallFailsNoOne) {
   for (const char* transport : {"shm", "tcp", "grpc"}) {

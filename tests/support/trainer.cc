@@ -8,6 +8,7 @@
 //   allreduce, broadcast, reduce, gather, allgather, barrier
 //       shape=1000 dtype=float32 op=sum root=0 times=1 timeout=...
 //       shared    the tensor comes from Group::Empty
+//       strided   the tensor is every other element of a vector
 //       sub       on the latest subgroup
 //       forever   repeats until it fails, and prints "under way" after the first time
 //       async     leaves the call pending
@@ -248,9 +249,12 @@ Work Script::Issue(const Step& step, Group& group, const Tensor& tensor) {
 bool Script::Call(const Step& step) {
   Group& group = step.Has("sub") ? subgroup_.value() : group_.value();
   const std::vector<int> extents = Numbers(step.Get("shape", "1000"));
-  const Tensor tensor =
-      Allocate(group, Shape(extents.begin(), extents.end()),
-               ParseDType(step.Get("dtype", "float32")).value(), step.Has("shared"));
+  Tensor tensor = Allocate(group, Shape(extents.begin(), extents.end()),
+                           ParseDType(step.Get("dtype", "float32")).value(), step.Has("shared"));
+  if (step.Has("strided")) {
+    tensor.shape = {tensor.shape[0] / 2};
+    tensor.strides = {2};
+  }
   const bool sums = step.verb == "allreduce" && tensor.dtype == DType::kFloat32 && !step.Has("op");
   const std::span values(static_cast<float*>(tensor.data), sums ? CountOf(tensor.shape) : 0);
 
