@@ -24,6 +24,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Stub = v1::Inspection::Stub;
 using Member = v1::StatusResponse::Member;
+using Late = v1::StatusResponse::Late;
 using Group = v1::StatusResponse::Group;
 
 // Longer than the second for which the worker waits for its peers before it answers.
@@ -40,7 +41,7 @@ std::string AsJson(const v1::StatusResponse& status) {
   Json json = {{"rank", status.rank()},   {"release", status.release()},
                {"state", status.state()}, {"failure", or_null(status.failure())},
                {"epoch", status.epoch()}, {"members", Json::array()},
-               {"groups", Json::array()}};
+               {"groups", Json::array()}, {"late", Json::array()}};
   for (const Member& member : status.members()) {
     json["members"].push_back(
         {{"rank", member.rank()},
@@ -61,6 +62,13 @@ std::string AsJson(const v1::StatusResponse& status) {
                               {"late", Ranks(group.late())},
                               {"unanswered", Ranks(group.unanswered())}});
   }
+  for (const Late& late : status.late()) {
+    json["late"].push_back({{"group", absl::StrCat(absl::Hex(late.group()))},
+                            {"rank", late.rank()},
+                            {"waited_seconds", late.waited_seconds()},
+                            {"host", late.host()},
+                            {"pid", late.pid() != 0 ? Json(late.pid()) : Json()}});
+  }
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
 
@@ -80,7 +88,7 @@ class StatusFormatter {
       width = std::max(width, AddressAndTask(member).size());
     absl::StrAppendFormat(&text, "\nRANK  %-*s  HEALTH    ROUND TRIP  LINK\n", width, "ADDRESS");
     for (const Member& member : status.members()) text += FormatMember(member, width);
-    for (const Group& group : status.groups()) text += FormatGroup(group);
+    for (const Group& group : status.groups()) text += FormatGroup(group, status);
     return text;
   }
 
@@ -118,7 +126,7 @@ class StatusFormatter {
     return absl::StrCat(absl::StripTrailingAsciiWhitespace(row), "\n");
   }
 
-  std::string FormatGroup(const Group& group) const {
+  std::string FormatGroup(const Group& group, const v1::StatusResponse& status) const {
     std::string text = absl::StrFormat("\ngroup %x, of %s: completed call %d\n", group.id(),
                                        NameRanks(Ranks(group.members())), group.completed());
     if (!group.pending().empty()) text += "  pending: " + Printable(group.pending()) + "\n";
@@ -126,6 +134,13 @@ class StatusFormatter {
       text += Colourize(kYellow, absl::StrCat("  late for call ", group.latest(), ": ",
                                               NameRanks(Ranks(group.late())))) +
               "\n";
+    }
+    for (const Late& late : status.late()) {
+      if (late.group() != group.id()) continue;
+      absl::StrAppendFormat(&text, "    rank %d, waited for %.2f s, is %s on %s\n", late.rank(),
+                            late.waited_seconds(),
+                            late.pid() != 0 ? absl::StrCat("process ", late.pid()) : "a process",
+                            Printable(late.host()));
     }
     if (!group.unanswered().empty()) {
       text += Colourize(kYellow, "  no answer: " + NameRanks(Ranks(group.unanswered()))) + "\n";

@@ -10,6 +10,12 @@ namespace {
 
 absl::Status Closed() { return absl::CancelledError("the group is closed"); }
 
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 absl::Status CheckSubset(const std::vector<int>& ranks, const Members& parent, int own) {
   const auto refuse = [](int rank, absl::string_view problem) {
     return absl::InvalidArgumentError(absl::StrCat("subgroup: rank ", rank, problem));
@@ -58,7 +64,7 @@ Worker::~Worker() {
   for (const auto& [id, group] : groups) group->Close();
   nccl_.watchdog().Stop();
   connections_.StopListening();
-  control_->Stop();
+  control_->Stop(inspector_);
 }
 
 absl::Status Worker::Join() {
@@ -88,6 +94,7 @@ absl::Status Worker::Join() {
   if (membership() != nullptr) control_->prober().SetMembers(peers);
   if (!is_replacement) RINGMEND_TRY(world->WarmUp());
   control_->SetServing(true);
+  serving_ = true;
   return absl::OkStatus();
 }
 
@@ -209,8 +216,9 @@ MembershipDriver* Worker::membership() const {
   return membership_.get();
 }
 
-WorkerStatus Worker::Status() const {
-  WorkerStatus status{.failure = failure()};
+WorkerStatus Worker::Status() {
+  WorkerStatus status{.progress = [this](GroupId group) { return ProgressIn(group); },
+                      .failure = failure()};
   const MutexLock lock(mutex_);
   if (membership_) status.epoch = membership_->view()->epoch;
   status.left = left_;
@@ -243,6 +251,9 @@ void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
 }
 
 void Worker::OnTick() {
+  const std::shared_ptr<ProcessGroup> world = Find(kWorld);
+  const bool usable = world && !world->waiter().aborted() && failure().ok();
+  if (!usable && serving_.exchange(false)) control_->SetServing(false);
   if (MembershipDriver* driver = membership()) driver->OnTick();
 }
 
@@ -258,13 +269,20 @@ void Worker::OnLink(const LinkHello& hello, std::unique_ptr<Link> link) {
   connections_.AddIncoming(hello, std::move(link));
 }
 
-Sequence Worker::Begun(GroupId group) {
-  if (const auto reached = nccl_.watchdog().Reached(static_cast<uint64_t>(group)))
-    return Sequence{*reached};
+CallProgress Worker::ProgressIn(GroupId group) {
+  CallProgress progress{.pid = trainer_pid_, .host = HostName()};
+  const std::optional<uint64_t> reached = nccl_.watchdog().Reached(static_cast<uint64_t>(group));
   const MutexLock lock(mutex_);
-  if (const auto found = groups_.find(group); found != groups_.end()) return found->second->begun();
-  const auto closed = completed_.find(group);
-  return closed == completed_.end() ? Sequence{} : closed->second;
+  if (reached) {
+    progress.begun = Sequence{*reached};
+  } else if (const auto open = groups_.find(group); open != groups_.end()) {
+    progress.begun = open->second->begun();
+    if (const auto call = open->second->PendingEntry())
+      progress.pending_for = absl::FromChrono(call->time);
+  } else if (const auto closed = completed_.find(group); closed != completed_.end()) {
+    progress.begun = closed->second;
+  }
+  return progress;
 }
 
 }  // namespace ringmend

@@ -5,6 +5,8 @@
 // on-failure=continue it goes to the MembershipDriver, which aborts only the current attempt.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <map>
 #include <memory>
@@ -54,6 +56,9 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   }
   bool terminated() const { return terminated_; }
 
+  // For `ringmend status`, if the trainer is another process. Zero if it is not known.
+  void SetTrainerPid(pid_t pid) { trainer_pid_ = pid; }
+
   // Why the job is over for this worker, or OK. Closing is no failure.
   absl::Status failure() const;
 
@@ -66,7 +71,7 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   void WakeGroups();
   // Null under on-failure=abort, and until the job has formed.
   MembershipDriver* membership() const;
-  WorkerStatus Status() const;
+  WorkerStatus Status();
 
   void OnLost(const Loss& loss, const absl::Status& cause) override;
   void OnClosed(const PeerInfo& peer, const CloseNotice& notice) override;
@@ -74,7 +79,7 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   void OnTick() override;
   void OnMessage(Rank from, PeerMessage message) override;
   void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) override;
-  Sequence Begun(GroupId group) override;
+  CallProgress ProgressIn(GroupId group) override;
 
   const Settings settings_;
   ConnectionManager connections_{settings_};
@@ -86,9 +91,11 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   ClosedGroups closed_groups_;
   NcclCommFactory nccl_{settings_, control_->messenger(), matches_};
   PointToPoint point_to_point_{settings_, control_->messenger(), matches_, closed_groups_};
-  const std::unique_ptr<Inspector> inspector_;
+  const std::shared_ptr<Inspector> inspector_;
   Waiter joining_;
   std::atomic<bool> terminated_ = false;
+  std::atomic<bool> serving_ = false;  // What the gRPC health service answers.
+  std::atomic<pid_t> trainer_pid_ = getpid();
 
   mutable Mutex mutex_;
   PeerTable peers_ ABSL_GUARDED_BY(mutex_);  // As they were when this worker joined.

@@ -64,10 +64,10 @@ class GrpcControlPlane final : public ControlPlane,
     }
   }
 
-  void Stop() override {
+  void Stop(std::shared_ptr<void> services) override {
     prober_.Stop();
     server_->Close(interrupted_ ? absl::ZeroDuration() : settings_.failure_timeout);
-    PeerServer::Destroy(std::move(server_));
+    PeerServer::Destroy(std::move(server_), std::move(services));
   }
 
  private:
@@ -95,7 +95,11 @@ class GrpcControlPlane final : public ControlPlane,
   }
 
   grpc::Status Handle(const v1::ProgressRequest& request, v1::ProgressResponse& response) override {
-    response.set_begun(static_cast<uint64_t>(listener_.Begun(GroupId{request.group()})));
+    const CallProgress progress = listener_.ProgressIn(GroupId{request.group()});
+    response.set_begun(static_cast<uint64_t>(progress.begun));
+    response.set_pending_nanos(absl::ToInt64Nanoseconds(progress.pending_for));
+    response.set_pid(progress.pid);
+    response.set_host(progress.host);
     return grpc::Status::OK;
   }
 

@@ -23,8 +23,7 @@ class ControlPlane {
    public:
     virtual void OnMessage(Rank from, PeerMessage message) = 0;
     virtual void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) = 0;
-    // The last call that this worker has begun in `group`.
-    virtual Sequence Begun(GroupId group) = 0;
+    virtual CallProgress ProgressIn(GroupId group) = 0;
   };
 
   // The listener is not called before Serve. It and `settings` must outlive Stop.
@@ -51,8 +50,9 @@ class ControlPlane {
   // `failure-timeout` at most. Ctrl-C ends the wait.
   virtual void Flush() = 0;
   // Stops serving within a bound, after which the listener is not called. It must precede
-  // destruction, and nothing else may follow it.
-  virtual void Stop() = 0;
+  // destruction, and nothing else may follow it. gRPC may go on shutting down afterwards, and
+  // `services`, which owns those given to Serve, is kept until it is done.
+  virtual void Stop(std::shared_ptr<void> services) = 0;
 };
 
 }  // namespace ringmend

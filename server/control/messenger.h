@@ -31,6 +31,14 @@ struct Envelope {
 // Everything that one worker can post to another. Worker::OnMessage dispatches it.
 using PeerMessage = std::variant<Envelope, Message>;
 
+// How far a worker has got in a group.
+struct CallProgress {
+  Sequence begun{};            // The last call that it has begun.
+  absl::Duration pending_for;  // How long that call has been pending, or zero if it is over.
+  int pid = 0;                 // Of its trainer, or zero if that is not known.
+  std::string host;
+};
+
 // Thread-safe.
 class Messenger {
  public:
@@ -43,16 +51,16 @@ class Messenger {
   // member.
   virtual void Post(const PeerInfo& to, const PeerMessage& message) = 0;
 
-  // The last call that each other one of `members` has begun in `group`. It waits a second at most,
+  // Asks each other one of `members` for its progress in `group`. It waits a second at most,
   // and leaves out those that have not replied by then.
-  virtual std::map<int, Sequence> Progress(GroupId group, const Members& members) = 0;
+  virtual std::map<int, CallProgress> Progress(GroupId group, const Members& members) = 0;
 
   // Those of `members` that have not begun `call`. One that does not reply is not listed: if it is
   // frozen, the failure detector will report it.
   std::vector<int> Late(GroupId group, Sequence call, const Members& members) {
     std::vector<int> late;
-    for (const auto& [rank, begun] : Progress(group, members)) {
-      if (begun < call) late.push_back(rank);
+    for (const auto& [rank, progress] : Progress(group, members)) {
+      if (progress.begun < call) late.push_back(rank);
     }
     return late;
   }

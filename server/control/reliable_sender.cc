@@ -59,13 +59,13 @@ bool ReliableSender::IsNew(const v1::PostRequest& request) {
   return request.number() >= oldest && numbers.insert(request.number()).second;
 }
 
-std::map<int, Sequence> ReliableSender::Progress(GroupId group, const Members& members) {
+std::map<int, CallProgress> ReliableSender::Progress(GroupId group, const Members& members) {
   // Shared with the callbacks, which may run after this has returned.
   struct Replies {
     std::mutex mutex;
     std::condition_variable changed;
     size_t count = 0;
-    std::map<int, Sequence> begun;
+    std::map<int, CallProgress> progress;
   };
   const auto replies = std::make_shared<Replies>();
   v1::ProgressRequest request;
@@ -78,7 +78,11 @@ std::map<int, Sequence> ReliableSender::Progress(GroupId group, const Members& m
                  kProgressLimit,
                  [replies, rank](const grpc::Status& status, const v1::ProgressResponse& response) {
                    const std::lock_guard lock(replies->mutex);
-                   if (status.ok()) replies->begun[rank] = Sequence{response.begun()};
+                   if (status.ok()) {
+                     replies->progress[rank] = {Sequence{response.begun()},
+                                                absl::Nanoseconds(response.pending_nanos()),
+                                                response.pid(), response.host()};
+                   }
                    ++replies->count;
                    replies->changed.notify_one();
                  });
@@ -86,7 +90,7 @@ std::map<int, Sequence> ReliableSender::Progress(GroupId group, const Members& m
   std::unique_lock lock(replies->mutex);
   replies->changed.wait_for(lock, absl::ToChronoNanoseconds(kProgressLimit),
                             [&] { return replies->count == asked; });
-  return replies->begun;
+  return replies->progress;
 }
 
 }  // namespace ringmend

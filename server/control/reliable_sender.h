@@ -21,7 +21,7 @@ class ReliableSender final : public Messenger {
 
   void Post(Rank to, const Envelope& envelope) override;
   void Post(const PeerInfo& to, const PeerMessage& message) override { Send(to, message, 0); }
-  std::map<int, Sequence> Progress(GroupId group, const Members& members) override;
+  std::map<int, CallProgress> Progress(GroupId group, const Members& members) override;
 
   // Waits until no message to a live worker is in flight. False if `limit` passed first.
   bool Flush(absl::Duration limit);

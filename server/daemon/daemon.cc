@@ -83,6 +83,7 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
     if (slot.claimed()) slot.AwaitReleased(settings.failure_timeout);
     return worker.status();
   }
+  (*worker)->SetTrainerPid(0);
   slot.SetWorker(worker->get());
 
   std::thread joining([&] { slot.SetJoined((*worker)->Join()); });

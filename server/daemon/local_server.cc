@@ -148,6 +148,7 @@ void LocalServer::ServeTrainer(Connection& connection) {
     if (!joined) return;
     Waiter waiter([](absl::Duration) { return absl::CancelledError("the socket is full"); });
     if (!joined->ok()) return SendDone(messages, waiter, *joined).IgnoreError();
+    slot_.worker().SetTrainerPid(messages.TrustedPeer().value_or(0));
     const std::shared_ptr<ProcessGroup> world = slot_.worker().Find(Worker::kWorld);
     SendDone(messages, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
   });

@@ -43,9 +43,9 @@ std::array<FlightRecorder::Totals, kVerbCount> FlightRecorder::totals() const {
   return totals_;
 }
 
-std::string FlightRecorder::Trace() const {
+std::string FlightRecorder::Trace(std::vector<Entry> entries) const {
   mutex_.lock();
-  std::vector<Entry> entries(recent_.data(), recent_.data() + std::min(count_, kRecentCalls));
+  entries.insert(entries.end(), recent_.data(), recent_.data() + std::min(count_, kRecentCalls));
   mutex_.unlock();
   std::ranges::sort(entries, {}, &Entry::start);
   // On the wall clock, so that the traces of several hosts line up.
@@ -63,16 +63,16 @@ std::string FlightRecorder::Trace() const {
     *track = entry.start + entry.time;
     const int64_t start = entry.start.time_since_epoch().count() + offset;
     const bool is_transfer = IsTransfer(entry.verb);
-    absl::StrAppendFormat(&json,
-                          ",\n"
-                          R"({"ph":"X","name":"%s","pid":%d,"tid":%d,"ts":%d.%03d,"dur":%.3f,)"
-                          R"("args":{"group":"%x","%s":%d,"bytes":%d,"result":"%s"}})",
-                          NameOf(entry.verb), rank + 1, track - track_ends.begin() + 1,
-                          start / 1000, start % 1000,
-                          static_cast<double>(entry.time.count()) / 1000,
-                          static_cast<uint64_t>(entry.group), is_transfer ? "peer" : "call",
-                          is_transfer ? entry.peer : static_cast<int64_t>(entry.sequence),
-                          entry.bytes, absl::StatusCodeToString(entry.result));
+    absl::StrAppendFormat(
+        &json,
+        ",\n"
+        R"({"ph":"X","name":"%s","pid":%d,"tid":%d,"ts":%d.%03d,"dur":%.3f,)"
+        R"("args":{"group":"%x","%s":%d,"bytes":%d,"result":"%s"}})",
+        NameOf(entry.verb), rank + 1, track - track_ends.begin() + 1, start / 1000, start % 1000,
+        static_cast<double>(entry.time.count()) / 1000, static_cast<uint64_t>(entry.group),
+        is_transfer ? "peer" : "call",
+        is_transfer ? entry.peer : static_cast<int64_t>(entry.sequence), entry.bytes,
+        entry.result ? absl::StatusCodeToString(*entry.result) : "PENDING");
   }
   return json + "]}\n";
 }

@@ -24,6 +24,17 @@ class FlightRecorder {
   // Bucket i holds the calls that took less than 4^i microseconds, and the last one the rest.
   static constexpr size_t kBuckets = 15;
 
+  struct Entry {
+    GroupId group{};
+    Sequence sequence{};
+    Clock::time_point start;
+    Clock::duration time{};
+    uint64_t bytes = 0;
+    int peer = 0;
+    Verb verb{};
+    std::optional<absl::StatusCode> result;  // Nothing while the call is pending.
+  };
+
   struct Totals {
     uint64_t failures = 0;
     uint64_t bytes = 0;  // Of the tensors of the calls that succeeded.
@@ -38,21 +49,10 @@ class FlightRecorder {
               absl::StatusCode result);
 
   std::array<Totals, kVerbCount> totals() const;  // By verb.
-  // The latest calls, in the Trace Event format that Perfetto opens.
-  std::string Trace() const;
+  // `entries` and the latest calls, in the Trace Event format that Perfetto opens.
+  std::string Trace(std::vector<Entry> entries = {}) const;
 
  private:
-  struct Entry {
-    GroupId group{};
-    Sequence sequence{};
-    Clock::time_point start;
-    Clock::duration time{};
-    uint64_t bytes = 0;
-    int peer = 0;
-    Verb verb{};
-    absl::StatusCode result{};
-  };
-
   void WriteTrace() const;
 
   const Settings& settings_;

@@ -33,11 +33,21 @@ void ProcessGroup::SetMembers(Members members) {
   members_ = std::move(members);
 }
 
-std::string ProcessGroup::Pending() const {
+std::optional<FlightRecorder::Entry> ProcessGroup::PendingEntry() const {
   const Sequence sequence = begun();
-  if (sequence == completed() || waiter_.aborted()) return "";
-  return absl::StrCat(NameOf(verb_.load(std::memory_order_relaxed)), " (call ",
-                      static_cast<uint64_t>(sequence), ")");
+  if (sequence == completed() || waiter_.aborted()) return std::nullopt;
+  const FlightRecorder::Clock::time_point start = start_.load(std::memory_order_relaxed);
+  return FlightRecorder::Entry{.group = id_,
+                               .sequence = sequence,
+                               .start = start,
+                               .time = FlightRecorder::Clock::now() - start,
+                               .verb = verb_.load(std::memory_order_relaxed)};
+}
+
+std::string ProcessGroup::Pending() const {
+  const std::optional<FlightRecorder::Entry> call = PendingEntry();
+  if (!call) return "";
+  return absl::StrCat(NameOf(call->verb), " (call ", static_cast<uint64_t>(call->sequence), ")");
 }
 
 absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
@@ -46,7 +56,7 @@ absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   if (OnGpu(call)) RINGMEND_TRY(nccl_.Admit(call));
   absl::StatusOr<Outcome> outcome = CatchExhaustion([&] {
     return IsTransfer(call.verb) ? point_to_point_.Run(*this, call, pager)
-                                 : RunCollective(call, pager);
+                                 : RunCollective(call, pager, start);
   });
   // The other members may be waiting for this rank, which has left the call halfway.
   if (absl::IsResourceExhausted(outcome.status())) policy_->Fail(outcome.status()).IgnoreError();
@@ -54,9 +64,11 @@ absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   return outcome;
 }
 
-absl::StatusOr<Outcome> ProcessGroup::RunCollective(const Call& call, Pager* pager) {
+absl::StatusOr<Outcome> ProcessGroup::RunCollective(const Call& call, Pager* pager,
+                                                    FlightRecorder::Clock::time_point start) {
   const MutexLock lock(call_mutex_);
   if (waiter_.aborted()) return policy_->ErrorAfterAbort(waiter_.status());
+  start_.store(start, std::memory_order_relaxed);
   const Sequence sequence = Next(completed());
   const absl::Status status = Execute(call, sequence, pager);
   if (status.ok()) return Outcome{members()};

@@ -32,6 +32,8 @@ class ProcessGroup {
   Sequence completed() const { return completed_.load(std::memory_order_relaxed); }
   // "all_reduce (call 7)" while a collective is pending, and otherwise empty.
   std::string Pending() const;
+  // That collective, with its time so far. Its size is left out.
+  std::optional<FlightRecorder::Entry> PendingEntry() const;
 
   // Runs a call that CheckCall accepts, on the calling thread. Collectives run one at a time.
   // Sends and receives run beside them, and beside each other.
@@ -65,7 +67,8 @@ class ProcessGroup {
   void SetMembers(Members members);
 
  private:
-  absl::StatusOr<Outcome> RunCollective(const Call& call, Pager* pager);
+  absl::StatusOr<Outcome> RunCollective(const Call& call, Pager* pager,
+                                        FlightRecorder::Clock::time_point start);
   absl::Status Execute(const Call& call, Sequence sequence, Pager* pager)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(call_mutex_);
 
@@ -81,6 +84,7 @@ class ProcessGroup {
   std::atomic<Sequence> begun_{};
   std::atomic<Sequence> completed_{};
   std::atomic<Verb> verb_{};
+  std::atomic<FlightRecorder::Clock::time_point> start_{};
   mutable Mutex members_mutex_;
   Members members_ ABSL_GUARDED_BY(members_mutex_);
   const std::unique_ptr<FailurePolicy> policy_;

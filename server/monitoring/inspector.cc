@@ -49,7 +49,13 @@ class InspectionService final : public Inspector, private v1::Inspection::Servic
 
   grpc::Status Trace(grpc::ServerContext* context, const v1::TraceRequest* /*request*/,
                      v1::TraceResponse* response) override {
-    return Answer(*context, [&] { response->set_json(recorder_.Trace()); });
+    return Answer(*context, [&] {
+      std::vector<FlightRecorder::Entry> pending;
+      for (const std::shared_ptr<ProcessGroup>& group : worker_status_().groups) {
+        if (const auto call = group->PendingEntry()) pending.push_back(*call);
+      }
+      response->set_json(recorder_.Trace(std::move(pending)));
+    });
   }
 
   grpc::Status Answer(const grpc::ServerContext& context, const std::function<void()>& fill) {
@@ -59,11 +65,11 @@ class InspectionService final : public Inspector, private v1::Inspection::Servic
   }
 
   void Describe(v1::StatusResponse& response) const;
-  void Describe(const ProcessGroup& process_group, std::set<int>& unresponsive,
-                v1::StatusResponse::Group& group) const;
+  void Describe(const ProcessGroup& process_group, const CallProgress& own,
+                std::set<int>& unresponsive, v1::StatusResponse& response) const;
   MetricsSnapshot Measure() const;
 
-  const Settings& settings_;
+  const Settings settings_;  // A copy, since gRPC may call this service after the worker is gone.
   ControlPlane& control_;
   const ConnectionManager& connections_;
   const FlightRecorder& recorder_;
@@ -99,33 +105,43 @@ void InspectionService::Describe(v1::StatusResponse& response) const {
     if (entry.state >= Health::kSilent) unresponsive.insert(entry.rank);
   }
   for (const std::shared_ptr<ProcessGroup>& process_group : worker_status.groups) {
-    Describe(*process_group, unresponsive, *response.add_groups());
+    Describe(*process_group, worker_status.progress(process_group->id()), unresponsive, response);
   }
 }
 
-void InspectionService::Describe(const ProcessGroup& process_group, std::set<int>& unresponsive,
-                                 v1::StatusResponse::Group& group) const {
+void InspectionService::Describe(const ProcessGroup& process_group, const CallProgress& own,
+                                 std::set<int>& unresponsive, v1::StatusResponse& response) const {
+  v1::StatusResponse::Group& group = *response.add_groups();
   const Members members = process_group.members();
   std::vector<int> asked;
   for (const int rank : members) {
     group.add_members(rank);
     if (!unresponsive.contains(rank)) asked.push_back(rank);
   }
-  std::map<int, Sequence> begun = control_.messenger().Progress(process_group.id(), Members(asked));
-  begun[settings_.rank] = process_group.begun();
-  Sequence latest{};
-  for (const auto& [rank, call] : begun) latest = std::max(latest, call);
+  std::map<int, CallProgress> progress =
+      control_.messenger().Progress(process_group.id(), Members(asked));
+  progress[settings_.rank] = own;
+  std::pair<Sequence, absl::Duration> furthest;
+  for (const auto& [rank, member] : progress)
+    furthest = std::max(furthest, {member.begun, member.pending_for});
+  const auto [latest, waited] = furthest;
 
   group.set_id(static_cast<uint64_t>(process_group.id()));
   group.set_completed(static_cast<uint64_t>(process_group.completed()));
   group.set_pending(process_group.Pending());
   group.set_latest(static_cast<uint64_t>(latest));
   for (const int rank : members) {
-    if (!begun.contains(rank)) {
+    if (!progress.contains(rank)) {
       unresponsive.insert(rank);
       group.add_unanswered(rank);
-    } else if (begun[rank] < latest) {
+    } else if (progress[rank].begun < latest) {
       group.add_late(rank);
+      v1::StatusResponse::Late& late = *response.add_late();
+      late.set_group(group.id());
+      late.set_rank(rank);
+      late.set_waited_seconds(absl::ToDoubleSeconds(waited));
+      late.set_host(progress[rank].host);
+      late.set_pid(progress[rank].pid);
     }
   }
 }

@@ -14,6 +14,7 @@ namespace ringmend {
 // A copy of the state that the Worker keeps under its lock.
 struct WorkerStatus {
   std::vector<std::shared_ptr<ProcessGroup>> groups;
+  std::function<CallProgress(GroupId)> progress;  // This worker's own.
   absl::Status failure;
   bool left = false;
   Epoch epoch{1};

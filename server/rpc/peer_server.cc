@@ -177,11 +177,13 @@ void PeerServer::Close(absl::Duration limit) {
   client_.Close();
 }
 
-void PeerServer::Destroy(std::unique_ptr<PeerServer> server) {
+void PeerServer::Destroy(std::unique_ptr<PeerServer> server, std::shared_ptr<void> services) {
   std::promise<void> gone;
   const std::future<void> waited = gone.get_future();
-  std::thread([server = std::move(server), gone = std::move(gone)]() mutable {
+  std::thread([server = std::move(server), services = std::move(services),
+               gone = std::move(gone)]() mutable {
     server.reset();
+    services.reset();
     gone.set_value();
   }).detach();
   waited.wait_for(kLongestShutdown);

@@ -54,8 +54,8 @@ class PeerServer {
   // handler nor a callback of the client is called.
   void Close(absl::Duration limit);
   // After Close. gRPC cannot shut down while a write to a frozen peer is stuck, so this waits only
-  // briefly, and then leaves the rest to a detached thread.
-  static void Destroy(std::unique_ptr<PeerServer> server);
+  // briefly, and then leaves the rest to a detached thread. It releases `services` last.
+  static void Destroy(std::unique_ptr<PeerServer> server, std::shared_ptr<void> services);
 
  private:
   template <typename Request, typename Response>

@@ -45,7 +45,7 @@ Node::Node(const SettingTexts& texts) : settings_(ParseSettings(texts).value()) 
 Node::~Node() {
   waiter_.Abort(absl::CancelledError("the test is over"));
   joining_.wait();
-  control_->Stop();
+  control_->Stop(nullptr);
 }
 
 std::vector<std::string> Node::Events(size_t count) {

@@ -47,7 +47,7 @@ class Node : private ControlPlane::Listener {
   void OnMessage(Rank from, PeerMessage message) override;
   void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) override;
   // Its own rank.
-  Sequence Begun(GroupId /*group*/) override { return Sequence(settings_.rank); }
+  CallProgress ProgressIn(GroupId /*group*/) override { return {Sequence(settings_.rank)}; }
   void Record(std::string event);
 
   const Settings settings_;

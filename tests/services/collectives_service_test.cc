@@ -1,5 +1,6 @@
 // Daemons whose trainers use nothing but collectives.proto.
 #include <google/protobuf/text_format.h>
+#include <grpcpp/generic/generic_stub.h>
 
 #include <csignal>
 #include <future>
@@ -333,6 +334,28 @@ TEST_F(Plain, ThatStopsItsHeartbeatsIsLost) {
     absl::SleepFor(absl::Milliseconds(100));
   }
   EXPECT_TRUE(Fails(clients_[0]->Run("verb: 'barrier'").status, grpc::UNAVAILABLE, "no heartbeat"));
+}
+
+TEST(HealthService, StopsServingOnceTheJobHasFailed) {
+  Cluster job({.ranks = 2, .hosting = Hosting::kEmbedded});
+  job.Start({"init", "pause"});
+  ASSERT_TRUE(job.AllPrint("paused"));
+  grpc::GenericStub stub(MakeChannel({}, job.AddressOf(0)));
+  const auto check = [&] {
+    grpc::ClientContext context;
+    const grpc::Slice empty;
+    const grpc::ByteBuffer request(&empty, 1);
+    grpc::ByteBuffer response;
+    std::promise<void> done;
+    stub.UnaryCall(&context, "/grpc.health.v1.Health/Check", {}, &request, &response,
+                   [&](const grpc::Status&) { done.set_value(); });
+    done.get_future().wait();
+    grpc::Slice bytes;
+    return response.DumpToSingleSlice(&bytes).ok() ? std::string(bytes.begin(), bytes.end()) : "";
+  };
+  EXPECT_EQ(check(), "\x08\x01");  // SERVING
+  job.trainer(1).Kill();
+  EXPECT_TRUE(Eventually([&] { return check() == "\x08\x02"; }));  // NOT_SERVING
 }
 
 TEST_F(Plain, IsToldWhenItsDaemonIsStopped) {

@@ -67,6 +67,23 @@ TEST(Status, NamesTheLateRankOnEveryWorkerAlsoBesideAFrozenOne) {
   EXPECT_TRUE(job.Finishes());
 }
 
+TEST(Status, SaysHowLongALateRankHasBeenWaitedForAndWhichProcessItIs) {
+  const TempDir dir;
+  Cluster job({.ranks = 3, .hosting = Hosting::kMixed});
+  job.Start({"init", "1,2: pause", "allreduce"});
+  const auto line = [&](int rank) {
+    return absl::StrCat(" s, is process ", job.trainer(rank).pid(), " on ",
+                        OutputOf({"uname", "-n"}));
+  };
+  ASSERT_TRUE(Shows({job.AddressOf(1)}, {"rank 1, waited for ", line(1), line(2)}));
+  EXPECT_TRUE(
+      Eventually([&] { return StatusOf(job.AddressOf(1))["late"][1]["waited_seconds"] > 0.25; }));
+  ASSERT_TRUE(Succeeds({Cli(), "status", job.AddressOf(0), "--trace", dir / "trace"}));
+  const Json last = Json::parse(ReadFile(dir / "trace"))["traceEvents"].back();
+  EXPECT_EQ(last["name"], "all_reduce");
+  EXPECT_EQ(last["args"]["result"], "PENDING");
+}
+
 TEST(Status, FollowsAJobFromJoiningToALoss) {
   Cluster job({.ranks = 2, .hosting = Hosting::kEmbedded, .settings = {{"transport", "tcp"}}});
   job.StartRank(1, {"init", "pause"});

@@ -47,7 +47,7 @@ class MemoryControlPlane final : public ControlPlane, private Prober::Network, p
   }
   void Flush() override { prober_.Flush(settings_.failure_timeout); }
 
-  void Stop() override {
+  void Stop(std::shared_ptr<void> /*services*/) override {
     prober_.Stop();
     {
       const std::lock_guard lock(network_mutex);
@@ -120,13 +120,13 @@ class MemoryControlPlane final : public ControlPlane, private Prober::Network, p
     });
   }
 
-  std::map<int, Sequence> Progress(GroupId group, const Members& members) override {
-    std::map<int, Sequence> begun;
+  std::map<int, CallProgress> Progress(GroupId group, const Members& members) override {
+    std::map<int, CallProgress> begun;
     for (const int rank : members) {
-      const auto reply = std::make_shared<std::promise<Sequence>>();
-      std::future<Sequence> future = reply->get_future();
+      const auto reply = std::make_shared<std::promise<CallProgress>>();
+      std::future<CallProgress> future = reply->get_future();
       const auto ask = [=](MemoryControlPlane& peer) {
-        reply->set_value(peer.listener_.Begun(group));
+        reply->set_value(peer.listener_.ProgressIn(group));
       };
       if (Send(settings_.peers[rank], ask) &&
           future.wait_for(std::chrono::seconds(5)) == std::future_status::ready) {
@@ -187,6 +187,7 @@ std::unique_ptr<Inspector> Inspector::Create(const Settings& /*settings*/, Contr
         recorder.totals();
         for (const std::shared_ptr<ProcessGroup>& group : worker_status().groups) {
           group->Pending();
+          worker_status().progress(group->id());
           group->members();
         }
       });
