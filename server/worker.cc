@@ -35,7 +35,7 @@ absl::Status CheckSubset(const std::vector<int>& ranks, const Members& parent, i
 Worker::Worker(Settings settings)
     : settings_(std::move(settings)),
       inspector_(Inspector::Create(settings_, *control_, connections_, recorder_,
-                                   [this] { return Status(); })) {
+                                   [this] { return Snapshot(); })) {
   connections_.SetControlPlane(*control_);
 }
 
@@ -45,7 +45,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(Settings settings,
   services.push_back(worker->inspector_->service());
   // If the address cannot be bound both of these fail, and the first explains it better.
   RINGMEND_TRY(worker->control_->Serve(services));
-  RINGMEND_TRY(worker->listening_);
+  RINGMEND_TRY(worker->listen_status_);
   RINGMEND_TRY(worker->inspector_->Start());
   return worker;
 }
@@ -179,12 +179,12 @@ void Worker::Abort(const std::string& reason) {
     const MutexLock lock(mutex_);
     if (std::exchange(left_, true)) return;
   }
-  FailJob(absl::CancelledError(absl::StrCat("this rank has left: ", reason)));
+  AbortLocalGroups(absl::CancelledError(absl::StrCat("this rank has left: ", reason)));
   if (MembershipDriver* driver = membership()) return driver->Leave({Exit::kAborted, reason});
   control_->prober().AnnounceLoss(Rank{settings_.rank}, reason).IgnoreError();
 }
 
-void Worker::FailJob(const absl::Status& cause) {
+void Worker::AbortLocalGroups(const absl::Status& cause) {
   const MutexLock lock(mutex_);
   if (!failure_.ok()) return;
   failure_ = cause;
@@ -216,7 +216,7 @@ MembershipDriver* Worker::membership() const {
   return membership_.get();
 }
 
-WorkerStatus Worker::Status() {
+WorkerStatus Worker::Snapshot() {
   WorkerStatus status{.progress = [this](GroupId group) { return ProgressIn(group); },
                       .failure = failure()};
   const MutexLock lock(mutex_);
@@ -229,8 +229,8 @@ WorkerStatus Worker::Status() {
 void Worker::OnLost(const Loss& loss, const absl::Status& cause) {
   if (settings_.on_failure == OnFailure::kContinue) {
     if (MembershipDriver* driver = membership()) driver->OnLost(loss);
-  } else if (!Status().left) {
-    FailJob(cause);
+  } else if (!Snapshot().left) {
+    AbortLocalGroups(cause);
   }
 }
 
@@ -241,9 +241,9 @@ void Worker::OnClosed(const PeerInfo& peer, const CloseNotice& notice) {
 }
 
 void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
-  SendBlame(cause);
   const MutexLock lock(mutex_);
   if (const auto found = groups_.find(group); found != groups_.end()) {
+    SendBlame(cause);
     found->second->Abort(cause);
   } else {
     group_failures_.emplace(group, cause);
@@ -261,7 +261,7 @@ void Worker::OnMessage(Rank from, PeerMessage message) {
   if (auto* envelope = std::get_if<Envelope>(&message)) {
     matches_.Deliver({ToInt(from), std::move(*envelope)});
   } else if (MembershipDriver* driver = membership()) {
-    driver->OnMessage(std::get<Message>(message));
+    driver->OnMessage(std::get<MembershipMessage>(message));
   }
 }
 

@@ -1,7 +1,7 @@
 // One rank's part in a job, hosted by a daemon or in the trainer's own process. It owns the
 // control plane, the links and the groups, and routes events from peers to them.
 //
-// A loss arrives in OnLost. Under on-failure=abort, FailJob then aborts every group. Under
+// A loss arrives in OnLost. Under on-failure=abort, AbortLocalGroups then aborts every group. Under
 // on-failure=continue it goes to the MembershipDriver, which aborts only the current attempt.
 #pragma once
 
@@ -48,13 +48,13 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   // pending, and waits only for `pending`. Their calls that cannot be matched then fail.
   void BeginClose(GroupId group, std::vector<PendingTransfer> pending);
   // Takes this rank out of the job at once. Joining and all calls fail with CANCELLED.
-  void Abort(const std::string& reason) override;
+  void Abort(const std::string& reason);
   // Abort, when the trainer has not asked for it. Its daemon then reports ABORTED to the trainer.
-  void Terminate(const std::string& reason) {
-    terminated_ = true;
+  void AbortOnSignal(const std::string& reason) {
+    aborted_by_signal_ = true;
     Abort(reason);
   }
-  bool terminated() const { return terminated_; }
+  bool aborted_by_signal() const { return aborted_by_signal_; }
 
   // For `ringmend status`, if the trainer is another process. Zero if it is not known.
   void SetTrainerPid(pid_t pid) { trainer_pid_ = pid; }
@@ -67,11 +67,12 @@ class Worker final : private ControlPlane::Listener, private JobControl {
 
   std::shared_ptr<ProcessGroup> AddGroup(GroupId id, Members members)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void FailJob(const absl::Status& cause) override;
+  void LeaveJob(const std::string& reason) override { Abort(reason); }
+  void AbortLocalGroups(const absl::Status& cause) override;
   void WakeGroups();
   // Null under on-failure=abort, and until the job has formed.
   MembershipDriver* membership() const;
-  WorkerStatus Status();
+  WorkerStatus Snapshot();
 
   void OnLost(const Loss& loss, const absl::Status& cause) override;
   void OnClosed(const PeerInfo& peer, const CloseNotice& notice) override;
@@ -83,7 +84,7 @@ class Worker final : private ControlPlane::Listener, private JobControl {
 
   const Settings settings_;
   ConnectionManager connections_{settings_};
-  const absl::Status listening_ = connections_.Listen();
+  const absl::Status listen_status_ = connections_.Listen();
   const std::unique_ptr<ControlPlane> control_ =
       ControlPlane::Create(settings_, connections_.own(), *this);
   FlightRecorder recorder_{settings_};
@@ -93,7 +94,7 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   PointToPoint point_to_point_{settings_, control_->messenger(), matches_, closed_groups_};
   const std::shared_ptr<Inspector> inspector_;
   Waiter joining_;
-  std::atomic<bool> terminated_ = false;
+  std::atomic<bool> aborted_by_signal_ = false;
   std::atomic<bool> serving_ = false;  // What the gRPC health service answers.
   std::atomic<pid_t> trainer_pid_ = getpid();
 

@@ -130,7 +130,8 @@ std::vector<Probe> Detector::Poll(absl::Duration now) {
   size_t witnesses = 0;
   for (auto& [peer, neighbour] : neighbours_) {
     const bool is_witness = !IsSuspected(neighbour) && ++witnesses <= kWitnesses;
-    const bool has_notices = log_.HasMore(peer, neighbour.acknowledged) && neighbour.errors == 0;
+    const bool has_notices =
+        log_.SkipToUnsent(peer, neighbour.acknowledged) && neighbour.errors == 0;
     if (neighbour.in_flight || (Now() < neighbour.due && !has_notices)) continue;
     neighbour.in_flight = true;
     neighbour.sent_before_pause = false;
@@ -258,8 +259,8 @@ const Notice* Detector::DepartureOf(Identity worker) const {
 // As many notices from `cursor` on as fit in one probe. The cursor moves past them.
 std::vector<Notice> Detector::NoticesFor(Identity reader, size_t& cursor) const {
   std::vector<Notice> notices;
-  for (size_t bytes = 0; log_.HasMore(reader, cursor) && notices.size() < kMostNoticesInProbe &&
-                         bytes < kMostBytesInProbe;) {
+  for (size_t bytes = 0; log_.SkipToUnsent(reader, cursor) &&
+                         notices.size() < kMostNoticesInProbe && bytes < kMostBytesInProbe;) {
     bytes += notices.emplace_back(log_[cursor++]).body.size();
   }
   return notices;

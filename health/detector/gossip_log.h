@@ -19,7 +19,7 @@ class GossipLog {
   void Append(Entry entry, Identity source) { log_.emplace_back(std::move(entry), source); }
 
   // Moves `cursor` past the entries that came from `reader`, and says whether any others are left.
-  bool HasMore(Identity reader, size_t& cursor) const {
+  bool SkipToUnsent(Identity reader, size_t& cursor) const {
     while (cursor < log_.size() && log_[cursor].second == reader) ++cursor;
     return cursor < log_.size();
   }

@@ -20,7 +20,7 @@ Step Commit::Next() {
   return {Step::Kind::kRun, ringmend::Next(settled_), view_};
 }
 
-bool Commit::Prepare(Epoch epoch, std::optional<std::vector<Member>> learners) {
+bool Commit::MarkPrepared(Epoch epoch, std::optional<std::vector<Member>> learners) {
   // Once this member has reported, it must not vote for a later call. Otherwise a peer could commit
   // a call that is above the cut.
   if (epoch != view_->epoch || stopped_) return false;

@@ -13,11 +13,11 @@ namespace ringmend {
 // The state of the current call. The last three kinds are final.
 struct Step {
   enum class Kind : uint8_t {
-    kWait,    // Ask again after the next event.
-    kRun,     // Restore the input, if it has run before, and run it among `view`.
-    kCommit,  // Return its result. `view` has the outcome's members.
-    kFail,    // Restore the input and return `view->failure`.
-    kOut,     // This worker is not a member any more, and the outcome is unknown.
+    kWait,     // Ask again after the next event.
+    kRun,      // Restore the input, if it has run before, and run it among `view`.
+    kCommit,   // Return its result. `view` has the outcome's members.
+    kFail,     // Restore the input and return `view->failure`.
+    kLeftJob,  // This worker is not a member any more, and the outcome is unknown.
   };
   Kind kind = Kind::kWait;
   Sequence call{};
@@ -41,7 +41,7 @@ class Commit {
 
   // Whether the member may now tell the others that it is prepared. `learners` is set for a sync
   // that admits some, which only a view change commits. The donor lists those who have its state.
-  bool Prepare(Epoch epoch, std::optional<std::vector<Member>> learners);
+  bool MarkPrepared(Epoch epoch, std::optional<std::vector<Member>> learners);
   // Every member has said that it is prepared. False if the call now needs a decision.
   bool AllPrepared(Epoch epoch);
   // Another member of this epoch knows the outcome of every call up to `call`.

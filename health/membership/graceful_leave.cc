@@ -12,9 +12,11 @@ GracefulLeave::GracefulLeave(ViewPtr view, int timeout_ticks, Outbox& outbox)
   if (first->member.Is(outbox_.self())) SendDecision();
 }
 
-void GracefulLeave::Receive(const Message& message) {
-  if (std::holds_alternative<Message::Confirmed>(message.body)) StopWaitingFor(message.from);
-  if (std::holds_alternative<Message::Released>(message.body) && message.epoch == view_->epoch) {
+void GracefulLeave::Receive(const MembershipMessage& message) {
+  if (std::holds_alternative<MembershipMessage::Confirmed>(message.body))
+    StopWaitingFor(message.from);
+  if (std::holds_alternative<MembershipMessage::Released>(message.body) &&
+      message.epoch == view_->epoch) {
     done_ = true;
   }
 }
@@ -28,7 +30,7 @@ void GracefulLeave::OnLost(const Member& member) { StopWaitingFor(member); }
 
 void GracefulLeave::SendDecision() {
   for (Rank rank : waiting_) {
-    outbox_.Send(*view_->Find(rank), view_->epoch, Message::Decided{view_, true});
+    outbox_.Send(*view_->Find(rank), view_->epoch, MembershipMessage::Decided{view_, true});
   }
 }
 
@@ -39,7 +41,7 @@ void GracefulLeave::StopWaitingFor(const Member& member) {
   done_ = true;
   for (const Departure& departure : view_->departures) {
     if (departure.orderly() && !departure.member.Is(outbox_.self())) {
-      outbox_.Send(departure.member, view_->epoch, Message::Released{});
+      outbox_.Send(departure.member, view_->epoch, MembershipMessage::Released{});
     }
   }
 }

@@ -15,7 +15,7 @@ class GracefulLeave {
   // `view` is the decision that removed this worker.
   GracefulLeave(ViewPtr view, int timeout_ticks, Outbox& outbox);
 
-  void Receive(const Message& message);
+  void Receive(const MembershipMessage& message);
   void Tick();
   void OnLost(const Member& member);
 

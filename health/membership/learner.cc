@@ -19,8 +19,8 @@ void Learner::Ready() {
   if (!std::exchange(ready_, true) && !view_->members.empty()) SendJoinRequest(view_->Donor());
 }
 
-void Learner::Receive(const Message& message) {
-  const auto* decided = std::get_if<Message::Decided>(&message.body);
+void Learner::Receive(const MembershipMessage& message) {
+  const auto* decided = std::get_if<MembershipMessage::Decided>(&message.body);
   if (decided == nullptr) {
     SendJoinRequest(message.from);  // It treats this worker as a member, so it has a newer view.
     return;
@@ -73,7 +73,8 @@ std::optional<std::string> Learner::ReasonToGiveUp() const {
 }
 
 void Learner::SendJoinRequest(const Member& member) {
-  if (!member.Is(outbox_.self())) outbox_.Send(member, view_->epoch, Message::JoinRequest{ready_});
+  if (!member.Is(outbox_.self()))
+    outbox_.Send(member, view_->epoch, MembershipMessage::JoinRequest{ready_});
 }
 
 void WaitingLearners::Add(const Member& learner) {

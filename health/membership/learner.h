@@ -19,7 +19,7 @@ class Learner {
 
   // Its caller is now waiting in sync.
   void Ready();
-  void Receive(const Message& message);
+  void Receive(const MembershipMessage& message);
   void Tick();
 
   // Whether to start receiving the state from the donor of `epoch`, in place of any other.

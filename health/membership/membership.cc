@@ -14,14 +14,14 @@ Membership::Membership(Member self, ViewPtr view, int timeout_ticks)
   if (!view_->Has(outbox_.self())) learner_.emplace(view_, timeout_ticks_, outbox_);
 }
 
-void Membership::Receive(const Message& message) {
+void Membership::Receive(const MembershipMessage& message) {
   // A restarted worker may have its predecessor's address, but none of its promises.
   if (!message.to.Is(self())) return;
   Dispatch(message);
   Advance();
-  const auto* decided = std::get_if<Message::Decided>(&message.body);
+  const auto* decided = std::get_if<MembershipMessage::Decided>(&message.body);
   if (decided != nullptr && decided->confirm) {
-    outbox_.Send(message.from, view_->epoch, Message::Confirmed{});
+    outbox_.Send(message.from, view_->epoch, MembershipMessage::Confirmed{});
   }
 }
 
@@ -38,7 +38,7 @@ void Membership::OnLost(const Member& member, const std::string& reason) {
   waiting_.Remove(member);
   if (graceful_leave_) graceful_leave_->OnLost(member);
   if (!IsMember() || !view_->Has(member) || member.Is(self())) return;
-  Stop().OnLost(member.rank, reason);
+  BeginViewChange().OnLost(member.rank, reason);
   Advance();
 }
 
@@ -49,7 +49,7 @@ void Membership::Leave(const LeaveRequest& request) {
     out_ = request.reason;
     return;
   }
-  Stop().report().leaving = request;
+  BeginViewChange().report().leaving = request;
   Advance();
 }
 
@@ -57,7 +57,8 @@ void Membership::AskForNewerView() {
   const std::vector<Member>& members = view_->members;
   if (!ActiveEpoch() || members.size() == 1) return;
   if (members[view_requests_ % members.size()].Is(self())) ++view_requests_;
-  outbox_.Send(members[view_requests_++ % members.size()], view_->epoch, Message::JoinRequest{});
+  outbox_.Send(members[view_requests_++ % members.size()], view_->epoch,
+               MembershipMessage::JoinRequest{});
 }
 
 Step Membership::Next() {
@@ -67,11 +68,11 @@ Step Membership::Next() {
   }
   Step step = learner_ ? Step{} : commit_.Next();
   const bool ends = step.kind == Step::Kind::kCommit || step.kind == Step::Kind::kFail;
-  return out_ && !ends ? Step{Step::Kind::kOut} : step;
+  return out_ && !ends ? Step{Step::Kind::kLeftJob} : step;
 }
 
-bool Membership::Prepare(Epoch epoch, std::optional<std::vector<Member>> learners) {
-  return IsMember() && commit_.Prepare(epoch, std::move(learners));
+bool Membership::MarkPrepared(Epoch epoch, std::optional<std::vector<Member>> learners) {
+  return IsMember() && commit_.MarkPrepared(epoch, std::move(learners));
 }
 
 void Membership::AllPrepared(Epoch epoch) {
@@ -81,7 +82,7 @@ void Membership::AllPrepared(Epoch epoch) {
 void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
   // Links of an epoch that is over are expected to fail, which says nothing about the peer.
   if (ActiveEpoch() != epoch) return;
-  Report& report = Stop().report();
+  Report& report = BeginViewChange().report();
   if (peer) report.unreachable.push_back(*peer);
   Advance();
 }
@@ -89,8 +90,8 @@ void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
 void Membership::Fail(Epoch epoch, absl::Status failure, bool evicts_late) {
   // Otherwise the call will run again, and meet the same failure if it is still there.
   if (ActiveEpoch() != epoch) return;
-  Stop().report().evicts_late = evicts_late && !LostRanks(failure).empty();
-  Stop().report().failure = std::move(failure);
+  BeginViewChange().report().evicts_late = evicts_late && !LostRanks(failure).empty();
+  BeginViewChange().report().failure = std::move(failure);
   Advance();
 }
 
@@ -104,50 +105,50 @@ std::optional<Epoch> Membership::ActiveEpoch() const {
   return view_->epoch;
 }
 
-ViewChange& Membership::Stop() {
+ViewChange& Membership::BeginViewChange() {
   if (!view_change_) view_change_.emplace(view_, commit_.Stop(), timeout_ticks_, outbox_);
   return *view_change_;
 }
 
-void Membership::Dispatch(const Message& message) {
+void Membership::Dispatch(const MembershipMessage& message) {
   if (graceful_leave_) graceful_leave_->Receive(message);
   if (learner_) {
     if (out_) return;
     learner_->Receive(message);
     if (message.epoch > learner_->view()->epoch)
       early_.insert_or_assign(message.from.rank, message);
-  } else if (const auto* decided = std::get_if<Message::Decided>(&message.body)) {
+  } else if (const auto* decided = std::get_if<MembershipMessage::Decided>(&message.body)) {
     if (!out_ && decided->view->epoch > view_->epoch) Learn(decided->view);
-  } else if (const auto* request = std::get_if<Message::JoinRequest>(&message.body)) {
+  } else if (const auto* request = std::get_if<MembershipMessage::JoinRequest>(&message.body)) {
     if (out_ && !graceful_leave_) return;
     if (request->ready && !view_->Has(message.from)) waiting_.Add(message.from);
-    outbox_.Send(message.from, view_->epoch, Message::Decided{view_});
+    outbox_.Send(message.from, view_->epoch, MembershipMessage::Decided{view_});
   } else if (message.epoch < view_->epoch) {
     // A member that is behind repeats its report until it has the decision, so other messages need
     // no answer.
     if (std::holds_alternative<Report>(message.body)) {
-      outbox_.Send(message.from, view_->epoch, Message::Decided{view_});
+      outbox_.Send(message.from, view_->epoch, MembershipMessage::Decided{view_});
     }
   } else if (out_) {
     return;
   } else if (message.epoch > view_->epoch) {
     early_.insert_or_assign(message.from.rank, message);
-    outbox_.Send(message.from, view_->epoch, Stop().report());
+    outbox_.Send(message.from, view_->epoch, BeginViewChange().report());
   } else if (view_->Has(message.from)) {
     ReceiveInEpoch(message);
   }
 }
 
-void Membership::ReceiveInEpoch(const Message& message) {
-  if (const auto* goodbye = std::get_if<Message::Goodbye>(&message.body)) {
+void Membership::ReceiveInEpoch(const MembershipMessage& message) {
+  if (const auto* goodbye = std::get_if<MembershipMessage::Goodbye>(&message.body)) {
     commit_.SettledElsewhere(goodbye->settled);
-    Stop().OnLost(message.from.rank, goodbye->reason);
+    BeginViewChange().OnLost(message.from.rank, goodbye->reason);
     return;
   }
   if (const auto* report = std::get_if<Report>(&message.body)) {
     commit_.SettledElsewhere(report->settled);
   }
-  Stop().Receive(message);
+  BeginViewChange().Receive(message);
 }
 
 // Installs decisions and replays early messages until nothing changes. That can span several
@@ -192,7 +193,7 @@ void Membership::Learn(const ViewPtr& next) {
     return;
   }
   commit_.Install(next);
-  if (leaving_) Stop().report().leaving = leaving_;
+  if (leaving_) BeginViewChange().report().leaving = leaving_;
 }
 
 void Membership::Depart(const ViewPtr& next) {
@@ -213,7 +214,7 @@ void Membership::GiveUp(const std::string& reason) {
   for (const Member& member : view_->members) {
     if (member.Is(self())) continue;
     outbox_.Send(member, view_->epoch,
-                 Message::Goodbye{commit_.settled(), OwnReasonOr("it had no quorum")});
+                 MembershipMessage::Goodbye{commit_.settled(), OwnReasonOr("it had no quorum")});
   }
   view_change_.reset();
 }

@@ -26,7 +26,7 @@ class Membership {
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
 
-  void Receive(const Message& message);
+  void Receive(const MembershipMessage& message);
   void Tick();
   // This worker's failure detector has declared `member` lost. That is forgotten when the epoch
   // ends, so it must be repeated if it still holds.
@@ -38,7 +38,7 @@ class Membership {
 
   // The events of a call, which Commit describes. A learner's first call must be a sync.
   Step Next();
-  bool Prepare(Epoch epoch, std::optional<std::vector<Member>> learners);
+  bool MarkPrepared(Epoch epoch, std::optional<std::vector<Member>> learners);
   void AllPrepared(Epoch epoch);
   // The call cannot go on in this epoch. `peer` is set if the link to that member failed.
   void Interrupt(Epoch epoch, std::optional<Rank> peer);
@@ -52,7 +52,7 @@ class Membership {
   // Null unless this worker is waiting to be admitted.
   Learner* learner() { return learner_ && !out_ ? &*learner_ : nullptr; }
 
-  std::vector<Message> TakeMessages() { return outbox_.Take(); }
+  std::vector<MembershipMessage> TakeMessages() { return outbox_.Take(); }
   // The decisions learned since the last call, oldest first.
   std::vector<ViewPtr> TakeDecisions() { return std::exchange(decisions_, {}); }
 
@@ -73,9 +73,9 @@ class Membership {
     return leaving_ ? leaving_->reason : other;
   }
   // Stops calls in this epoch and starts its view change, unless that has begun.
-  ViewChange& Stop();
-  void Dispatch(const Message& message);
-  void ReceiveInEpoch(const Message& message);
+  ViewChange& BeginViewChange();
+  void Dispatch(const MembershipMessage& message);
+  void ReceiveInEpoch(const MembershipMessage& message);
   void Advance();
   void Learn(const ViewPtr& next);
   void Depart(const ViewPtr& next);
@@ -94,7 +94,8 @@ class Membership {
   std::optional<GracefulLeave> graceful_leave_;
   std::optional<LeaveRequest> leaving_;
   std::optional<std::string> out_;
-  std::map<Rank, Message> early_;  // From each member, its last message of the next epoch.
+  std::map<Rank, MembershipMessage>
+      early_;  // From each member, its last message of the next epoch.
   std::vector<ViewPtr> decisions_;
   size_t view_requests_ = 0;
 };

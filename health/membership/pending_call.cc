@@ -14,7 +14,7 @@ Action PendingCall::Next(Membership& membership, const absl::Status& result) {
 void PendingCall::Abandon(const absl::Status& cause) {
   if (step_.kind == Step::Kind::kFail && !restore_failed_) return;
   error_.Update(cause);
-  step_.kind = Step::Kind::kOut;
+  step_.kind = Step::Kind::kLeftJob;
 }
 
 // Takes the result of the last action, and returns the next one of the same attempt, if any.
@@ -34,7 +34,7 @@ std::optional<Action> PendingCall::ContinueAttempt(Membership& membership,
   } else if (last_ == Action::kVote) {
     membership.AllPrepared(*open_);
   } else if (exchanged || last_ == Action::kReconcile) {
-    if (membership.Prepare(*open_, std::move(learners_))) return Action::kVote;
+    if (membership.MarkPrepared(*open_, std::move(learners_))) return Action::kVote;
   }
   return std::nullopt;
 }
@@ -60,11 +60,11 @@ Action PendingCall::FollowStep(Membership& membership) {
       return Action::kCommit;
     case Step::Kind::kFail:
       return RollBack().value_or(Action::kFail);
-    case Step::Kind::kOut:
+    case Step::Kind::kLeftJob:
       break;
   }
   // Leaving comes first, so that peers do not take the closed links for a network fault.
-  return std::exchange(left_, true) ? RollBack().value_or(Action::kOut) : Action::kLeave;
+  return std::exchange(left_, true) ? RollBack().value_or(Action::kLeftJob) : Action::kLeave;
 }
 
 Action PendingCall::StartAttempt() {
@@ -103,22 +103,22 @@ bool PendingCall::CanRunAmong(const View& view) const {
 }
 
 // The digest, whether the call ran empty, and then the missing ranks.
-std::vector<int32_t> PendingCall::Note() const {
-  std::vector<int32_t> note = {info_.digest, missing_ ? 1 : 0};
-  if (missing_) note.insert(note.end(), missing_->begin(), missing_->end());
-  return note;
+std::vector<int32_t> PendingCall::ReconcilePayload() const {
+  std::vector<int32_t> payload = {info_.digest, missing_ ? 1 : 0};
+  if (missing_) payload.insert(payload.end(), missing_->begin(), missing_->end());
+  return payload;
 }
 
-absl::Status PendingCall::Reconcile(std::span<const std::vector<int32_t>> notes) {
+absl::Status PendingCall::Reconcile(std::span<const std::vector<int32_t>> payloads) {
   bool same_call = true;
   missing_.reset();
-  for (size_t index = 0; index < notes.size(); ++index) {
-    const std::vector<int32_t>& note = notes[index];
-    if (note.size() < 2) {
-      return LinkFailure(ToInt(step_.view->members[index].rank), "its note is too short");
+  for (size_t index = 0; index < payloads.size(); ++index) {
+    const std::vector<int32_t>& payload = payloads[index];
+    if (payload.size() < 2) {
+      return LinkFailure(ToInt(step_.view->members[index].rank), "its payload is too short");
     }
-    same_call &= note[0] == info_.digest;
-    if (note[1] != 0 && !missing_) missing_.emplace(note.begin() + 2, note.end());
+    same_call &= payload[0] == info_.digest;
+    if (payload[1] != 0 && !missing_) missing_.emplace(payload.begin() + 2, payload.end());
   }
   if (!missing_) return mismatch_;
   if (same_call) return absl::OkStatus();

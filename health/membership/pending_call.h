@@ -33,15 +33,16 @@ class PendingCall {
     kSaveInput,      // Copy what the call overwrites to the undo log.
     kExchange,       // Run the call over the open links.
     kExchangeEmpty,  // It lacks members that it needs: exchange only its digest.
-    kReconcile,      // Exchange Note() with all members, and return the result of Reconcile.
+    kReconcile,      // Exchange ReconcilePayload() with all members, and return the result of
+                     // Reconcile.
     kVote,           // Tell all members that this one is prepared, and wait until all have said so.
     kCloseLinks,     // Revoke all memory that peers may read in place, and close the links.
     kRestoreInput,   // Copy the undo log back.
     kLeave,          // Take this rank out of the job, because of error() or an eviction.
     // The last three end the call.
-    kCommit,  // It stands, among step().view. If missing() is set, it ran empty.
-    kFail,    // It fails on all members with step().view->failure.
-    kOut,     // This rank is out of the job, and does not know the outcome.
+    kCommit,   // It stands, among step().view. If missing() is set, it ran empty.
+    kFail,     // It fails on all members with step().view->failure.
+    kLeftJob,  // This rank is out of the job, and does not know the outcome.
   };
 
   // `open` is the epoch whose links are still open from an earlier call.
@@ -53,13 +54,14 @@ class PendingCall {
   void Abandon(const absl::Status& cause);
   // During kExchange of a sync: the call admits `learners`, so only a view change can commit it.
   // They are known to the donor alone, and the other members pass none.
-  void Admit(std::vector<Member> learners) { learners_ = std::move(learners); }
+  void SetLearners(std::vector<Member> learners) { learners_ = std::move(learners); }
 
   // Callers that wait for their calls at different times can issue one call under different
   // members, so that some run it and others run it empty. That shows as a mismatch, after which
-  // all exchange notes. Reconcile then makes the call empty on all, if all meant the same call.
-  std::vector<int32_t> Note() const;
-  absl::Status Reconcile(std::span<const std::vector<int32_t>> notes);  // In member order.
+  // all exchange a small payload. Reconcile then makes the call empty on all, if all meant the same
+  // call.
+  std::vector<int32_t> ReconcilePayload() const;
+  absl::Status Reconcile(std::span<const std::vector<int32_t>> payloads);  // In member order.
 
   const Step& step() const { return step_; }
   // Set if the call ran empty, to the issued members that are gone.

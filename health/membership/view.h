@@ -112,7 +112,7 @@ struct Proposal {
 };
 
 // Any message may be lost, late or repeated.
-struct Message {
+struct MembershipMessage {
   // Paxos. Its first phase also stops the members and gathers their reports.
   struct Prepare {
     Ballot ballot;
@@ -159,14 +159,14 @@ class Outbox {
   explicit Outbox(Member self) : self_(std::move(self)) {}
 
   const Member& self() const { return self_; }
-  void Send(const Member& to, Epoch epoch, Message::Body body) {
+  void Send(const Member& to, Epoch epoch, MembershipMessage::Body body) {
     messages_.push_back({self_, to, epoch, std::move(body)});
   }
-  std::vector<Message> Take() { return std::exchange(messages_, {}); }
+  std::vector<MembershipMessage> Take() { return std::exchange(messages_, {}); }
 
  private:
   Member self_;
-  std::vector<Message> messages_;
+  std::vector<MembershipMessage> messages_;
 };
 
 }  // namespace ringmend

@@ -27,7 +27,7 @@ void ViewChange::Start() {
   if (!coordinator_) ChooseCoordinator();
 }
 
-void ViewChange::Receive(const Message& message) {
+void ViewChange::Receive(const MembershipMessage& message) {
   std::visit(
       [&](const auto& body) {
         if constexpr (requires { this->On(message.from, body); }) On(message.from, body);
@@ -83,12 +83,12 @@ void ViewChange::On(const Member& /*from*/, const Report& report) {
   for (const Loss& loss : report.lost) SkipCoordinator(loss.rank);
 }
 
-void ViewChange::On(const Member& from, const Message::Prepare& prepare) {
+void ViewChange::On(const Member& from, const MembershipMessage::Prepare& prepare) {
   if (AcceptBallot(from, prepare.ballot))
-    Send(from, Message::Promise{promised_, report_, accepted_});
+    Send(from, MembershipMessage::Promise{promised_, report_, accepted_});
 }
 
-void ViewChange::On(const Member& from, const Message::Promise& promise) {
+void ViewChange::On(const Member& from, const MembershipMessage::Promise& promise) {
   if (!attempt_ || attempt_->ballot != promise.ballot || attempt_->proposed) return;
   if (lost_.erase(from.rank) > 0) {
     std::erase_if(report_.lost, [&](const Loss& loss) { return loss.rank == from.rank; });
@@ -104,27 +104,27 @@ void ViewChange::On(const Member& from, const Proposal& proposal) {
   if (!AcceptBallot(from, proposal.ballot)) return;
   if (accepted_.ballot != proposal.ballot) waited_ = 0;
   accepted_ = proposal;
-  Send(from, Message::Accepted{proposal.ballot});
+  Send(from, MembershipMessage::Accepted{proposal.ballot});
 }
 
-void ViewChange::On(const Member& from, const Message::Accepted& accepted) {
+void ViewChange::On(const Member& from, const MembershipMessage::Accepted& accepted) {
   if (!attempt_ || attempt_->ballot != accepted.ballot || !attempt_->proposed) return;
   attempt_->accepted.insert(from.rank);
   DecideIfChosen();
 }
 
-void ViewChange::On(const Member& /*from*/, const Message::Nack& nack) {
+void ViewChange::On(const Member& /*from*/, const MembershipMessage::Nack& nack) {
   ObserveBallot(nack.ballot);
 }
 
-void ViewChange::Send(const Member& to, Message::Body body) {
+void ViewChange::Send(const Member& to, MembershipMessage::Body body) {
   outbox_.Send(to, view_->epoch, std::move(body));
 }
 
 bool ViewChange::AcceptBallot(const Member& from, Ballot ballot) {
   ObserveBallot(ballot);
   if (ballot == promised_) return true;
-  Send(from, Message::Nack{promised_});
+  Send(from, MembershipMessage::Nack{promised_});
   return false;
 }
 
@@ -168,7 +168,8 @@ void ViewChange::Lead() {
 void ViewChange::SendRequests() {
   for (const Member& member : view_->members) {
     if (!attempt_->proposed) {
-      if (!attempt_->reports.contains(member.rank)) Send(member, Message::Prepare{promised_});
+      if (!attempt_->reports.contains(member.rank))
+        Send(member, MembershipMessage::Prepare{promised_});
     } else if (!attempt_->accepted.contains(member.rank)) {
       Send(member, accepted_);
     }
@@ -210,10 +211,10 @@ void ViewChange::DecideIfChosen() {
   if (!view_->IsQuorum([&](Rank rank) { return attempt_->accepted.contains(rank); })) return;
   decision_ = attempt_->proposed;
   for (const Member& member : view_->members) {
-    if (member.rank != self_) Send(member, Message::Decided{decision_});
+    if (member.rank != self_) Send(member, MembershipMessage::Decided{decision_});
   }
   for (const Member& member : decision_->members) {
-    if (member.since == decision_->epoch) Send(member, Message::Decided{decision_});
+    if (member.since == decision_->epoch) Send(member, MembershipMessage::Decided{decision_});
   }
 }
 

@@ -23,7 +23,7 @@ class ViewChange {
   // Asks the coordinator to begin, unless that has been done or it has begun already.
   void Start();
   // The message must be of this epoch, and from one of its members.
-  void Receive(const Message& message);
+  void Receive(const MembershipMessage& message);
   void Tick();
   void OnLost(Rank rank, const std::string& reason);
 
@@ -47,13 +47,13 @@ class ViewChange {
   };
 
   void On(const Member& from, const Report& report);
-  void On(const Member& from, const Message::Prepare& prepare);
-  void On(const Member& from, const Message::Promise& promise);
+  void On(const Member& from, const MembershipMessage::Prepare& prepare);
+  void On(const Member& from, const MembershipMessage::Promise& promise);
   void On(const Member& from, const Proposal& proposal);
-  void On(const Member& from, const Message::Accepted& accepted);
-  void On(const Member& from, const Message::Nack& nack);
+  void On(const Member& from, const MembershipMessage::Accepted& accepted);
+  void On(const Member& from, const MembershipMessage::Nack& nack);
 
-  void Send(const Member& to, Message::Body body);
+  void Send(const Member& to, MembershipMessage::Body body);
   bool AcceptBallot(const Member& from, Ballot ballot);
   void ObserveBallot(Ballot ballot);
   void SkipCoordinator(Rank rank);

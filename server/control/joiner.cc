@@ -109,7 +109,7 @@ absl::StatusOr<PeerTable> Joiner::Run(PeerServer& server, Waiter& waiter) {
   }
   waiter_ = nullptr;
   if (!failure_.ok()) {
-    SendBlame(failure_);
+    if (absl::IsUnavailable(failure_)) SendBlame(failure_);  // Absent ranks are kAbsent events.
     if (tell_peers_) AnnounceFailure(server.client());
     return failure_;
   }
@@ -139,7 +139,8 @@ std::optional<absl::Duration> Joiner::Gossip(PeerClient& client) {
   bool done = Complete() && !checking_own_address_;
   for (auto& [rank, neighbour] : neighbours_) {
     if (checking_own_address_ != (rank == settings_.rank)) continue;
-    const bool is_behind = log_.HasMore({Rank{rank}, neighbour.incarnation}, neighbour.sent);
+    const bool is_behind =
+        log_.SkipToUnsent({Rank{rank}, neighbour.incarnation}, neighbour.sent_up_to);
     if (Complete() && !is_behind) continue;
     done = false;
     if (neighbour.in_flight) continue;
@@ -155,7 +156,7 @@ std::optional<absl::Duration> Joiner::Gossip(PeerClient& client) {
 
 // All of a replacement's neighbours may be lost, so it tries a few more ranks now and then.
 void Joiner::AddNeighbours(absl::Duration now) {
-  if (!Continues() || Complete() || now - neighbours_added_ < kLongestRetry) return;
+  if (!OnFailureIsContinue() || Complete() || now - neighbours_added_ < kLongestRetry) return;
   neighbours_added_ = now;
   const auto has_answered = [](const auto& entry) { return entry.second.cursor > 0; };
   if (std::count_if(neighbours_.begin(), neighbours_.end(), has_answered) >
@@ -171,12 +172,12 @@ void Joiner::AddNeighbours(absl::Duration now) {
 
 void Joiner::SendHello(PeerClient& client, int rank, Neighbour& neighbour) {
   neighbour.in_flight = true;
-  const auto then = [this, rank, sent = log_.size()](const grpc::Status& status,
-                                                     const v1::HelloResponse& response) {
+  const auto then = [this, rank, sent_up_to = log_.size()](const grpc::Status& status,
+                                                           const v1::HelloResponse& response) {
     const MutexLock lock(mutex_);
     if (waiter_ == nullptr) return;
     neighbours_[rank].in_flight = false;
-    status.ok() ? OnHelloReply(rank, sent, response) : OnHelloError(rank, status);
+    status.ok() ? OnHelloReply(rank, sent_up_to, response) : OnHelloError(rank, status);
     if (rank == settings_.rank && failure_.ok()) checking_own_address_ = false;
     waiter_->Wake();
   };
@@ -194,18 +195,18 @@ v1::HelloRequest Joiner::MakeHello(int rank, const Neighbour& neighbour) const {
   if (neighbour.incarnation == Incarnation{}) {
     request.mutable_settings()->insert(shared_.begin(), shared_.end());
   }
-  ReadLog({Rank{rank}, neighbour.incarnation}, neighbour.sent, *request.mutable_peers());
-  request.set_cursor(neighbour.cursor);
+  ReadLog({Rank{rank}, neighbour.incarnation}, neighbour.sent_up_to, *request.mutable_peers());
+  request.set_cursor(neighbour.received_up_to);
   return request;
 }
 
 void Joiner::ReadLog(Identity reader, size_t cursor,
                      google::protobuf::RepeatedPtrField<v1::PeerInfo>& out) const {
-  while (log_.HasMore(reader, cursor)) *out.Add() = log_[cursor++];
+  while (log_.SkipToUnsent(reader, cursor)) *out.Add() = log_[cursor++];
 }
 
-void Joiner::OnHelloReply(int rank, size_t sent, const v1::HelloResponse& response) {
-  if (response.running() && Continues() && !Complete()) {
+void Joiner::OnHelloReply(int rank, size_t sent_up_to, const v1::HelloResponse& response) {
+  if (response.running() && OnFailureIsContinue() && !Complete()) {
     found_running_ = true;
     for (const v1::PeerInfo& message : response.peers()) {
       const absl::StatusOr<PeerInfo> peer = Unpack(message);
@@ -216,10 +217,10 @@ void Joiner::OnHelloReply(int rank, size_t sent, const v1::HelloResponse& respon
   }
   Neighbour& neighbour = neighbours_[rank];
   neighbour.incarnation = Unpack(response.from()).incarnation;
-  neighbour.cursor = response.cursor();
+  neighbour.received_up_to = response.cursor();
   neighbour.backoff = absl::ZeroDuration();
   neighbour.due = Uptime() + kLongestRetry;
-  neighbour.sent = std::max(neighbour.sent, sent);
+  neighbour.sent_up_to = std::max(neighbour.sent_up_to, sent_up_to);
   Merge(response.peers(), Unpack(response.from()));
 }
 
@@ -234,13 +235,13 @@ void Joiner::OnHelloError(int rank, const grpc::Status& status) {
   }
   Neighbour& neighbour = neighbours_[rank];
   neighbour.incarnation = {};
-  neighbour.cursor = 0;
+  neighbour.received_up_to = 0;
   neighbour.problem = Explain(status);
   neighbour.backoff = std::clamp(2 * neighbour.backoff, kFirstRetry, kLongestRetry);
   neighbour.due = Uptime() + neighbour.backoff;
   // Stop retrying once the job has formed. A live neighbour asks by itself, and probes report a
   // dead one.
-  if (Complete()) neighbour.sent = log_.size();
+  if (Complete()) neighbour.sent_up_to = log_.size();
 }
 
 void Joiner::AnnounceFailure(PeerClient& client) {
@@ -253,7 +254,7 @@ void Joiner::AnnounceFailure(PeerClient& client) {
   const std::future<void> all_done = outstanding->get_future();
   for (const auto& [rank, neighbour] : neighbours_) {
     if (rank == settings_.rank) continue;
-    v1::HelloRequest request = MakeHello(rank, {.sent = log_.size()});
+    v1::HelloRequest request = MakeHello(rank, {.sent_up_to = log_.size()});
     *request.mutable_failure() = Pack(is_shared ? cause : Blaming(left, {settings_.rank}));
     client.Call(settings_.peers[rank], &PeerClient::Stub::AsyncHello, request, kAnnounceLimit,
                 [outstanding](const grpc::Status&, const v1::HelloResponse&) {});
@@ -281,7 +282,7 @@ grpc::Status Joiner::OnHello(const v1::HelloRequest& request, v1::HelloResponse&
   ReadLog(Unpack(request.from()), request.cursor(), *response.mutable_peers());
   response.set_cursor(log_.size());
   if (const auto found = neighbours_.find(request.from().rank()); found != neighbours_.end()) {
-    found->second.sent = log_.size();
+    found->second.sent_up_to = log_.size();
     found->second.backoff = absl::ZeroDuration();
   }
   if (waiter_ != nullptr && (log_.size() > known || Complete())) waiter_->Wake();
@@ -303,7 +304,7 @@ grpc::Status Joiner::Validate(const v1::HelloRequest& request) {
   const auto held = latest_.find(rank);
   const bool is_duplicate = held != latest_.end() &&
                             log_[held->second].id().incarnation() != request.from().incarnation();
-  if (is_duplicate && (rank == settings_.rank || (Complete() && !Continues()))) {
+  if (is_duplicate && (rank == settings_.rank || (Complete() && !OnFailureIsContinue()))) {
     return {grpc::PERMISSION_DENIED,
             absl::StrCat(Name(rank), " is already taken; does another worker have the same rank?")};
   }
@@ -311,7 +312,7 @@ grpc::Status Joiner::Validate(const v1::HelloRequest& request) {
 }
 
 bool Joiner::IsReplacement(const v1::HelloRequest& request) const {
-  if (!Continues() || !Complete()) return false;
+  if (!OnFailureIsContinue() || !Complete()) return false;
   const auto held = latest_.find(request.from().rank());
   return held == latest_.end() || Unpack(log_[held->second].id()) != Unpack(request.from()) ||
          (found_running_ && request.from().rank() != settings_.rank);
@@ -327,7 +328,7 @@ grpc::Status Joiner::CompareSettings(const v1::HelloRequest& request) {
   if (peers != shared_.at("peers")) {
     // A replacement may have a new address, and old ones for the others.
     const size_t size = 1 + std::count(peers.begin(), peers.end(), ',');
-    if (!Continues() || size != settings_.peers.size())
+    if (!OnFailureIsContinue() || size != settings_.peers.size())
       return RefuseOtherJob(request, difference("peers"));
     if (!IsReplacement(request)) return {grpc::UNAVAILABLE, difference("peers")};
   } else if (request.to().rank() != settings_.rank && !IsReplacement(request)) {

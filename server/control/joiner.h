@@ -40,8 +40,8 @@ class Joiner {
  private:
   struct Neighbour {
     Incarnation incarnation{};  // Zero until it has answered.
-    size_t sent = 0;            // Its cursor in `log_`.
-    size_t cursor = 0;          // This worker's cursor in its log.
+    size_t sent_up_to = 0;      // Its cursor in `log_`.
+    size_t received_up_to = 0;  // This worker's cursor in its log.
     bool in_flight = false;
     absl::Duration due;
     absl::Duration backoff;
@@ -60,7 +60,7 @@ class Joiner {
   void ReadLog(Identity reader, size_t cursor,
                google::protobuf::RepeatedPtrField<v1::PeerInfo>& out) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void OnHelloReply(int rank, size_t sent, const v1::HelloResponse& response)
+  void OnHelloReply(int rank, size_t sent_up_to, const v1::HelloResponse& response)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnHelloError(int rank, const grpc::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   grpc::Status Validate(const v1::HelloRequest& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -78,7 +78,7 @@ class Joiner {
   bool Complete() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return found_running_ || latest_.size() == settings_.peers.size();
   }
-  bool Continues() const { return settings_.on_failure == OnFailure::kContinue; }
+  bool OnFailureIsContinue() const { return settings_.on_failure == OnFailure::kContinue; }
   std::vector<int> Absent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string DescribeAbsent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string Name(int rank) const;

@@ -67,26 +67,30 @@ void Put(const Proposal& proposal, Proto::Proposal& out) {
 struct Writer {
   void operator()(const Report& body) const { Put(body, *out.mutable_report()); }
   void operator()(const Proposal& body) const { Put(body, *out.mutable_proposal()); }
-  void operator()(const Message::Prepare& body) const { Put(body.ballot, *out.mutable_prepare()); }
-  void operator()(const Message::Accepted& body) const {
+  void operator()(const MembershipMessage::Prepare& body) const {
+    Put(body.ballot, *out.mutable_prepare());
+  }
+  void operator()(const MembershipMessage::Accepted& body) const {
     Put(body.ballot, *out.mutable_accepted());
   }
-  void operator()(const Message::Nack& body) const { Put(body.ballot, *out.mutable_nack()); }
-  void operator()(const Message::Confirmed& /*body*/) const { out.set_confirmed(true); }
-  void operator()(const Message::Released& /*body*/) const { out.set_released(true); }
-  void operator()(const Message::JoinRequest& body) const {
+  void operator()(const MembershipMessage::Nack& body) const {
+    Put(body.ballot, *out.mutable_nack());
+  }
+  void operator()(const MembershipMessage::Confirmed& /*body*/) const { out.set_confirmed(true); }
+  void operator()(const MembershipMessage::Released& /*body*/) const { out.set_released(true); }
+  void operator()(const MembershipMessage::JoinRequest& body) const {
     out.set_join_request_ready(body.ready);
   }
-  void operator()(const Message::Promise& body) const {
+  void operator()(const MembershipMessage::Promise& body) const {
     Put(body.ballot, *out.mutable_promise()->mutable_ballot());
     Put(body.report, *out.mutable_promise()->mutable_report());
     Put(body.accepted, *out.mutable_promise()->mutable_accepted());
   }
-  void operator()(const Message::Decided& body) const {
+  void operator()(const MembershipMessage::Decided& body) const {
     Put(*body.view, *out.mutable_decided()->mutable_view());
     out.mutable_decided()->set_confirm(body.confirm);
   }
-  void operator()(const Message::Goodbye& body) const {
+  void operator()(const MembershipMessage::Goodbye& body) const {
     out.mutable_goodbye()->set_settled(Number(body.settled));
     out.mutable_goodbye()->set_reason(body.reason);
   }
@@ -99,9 +103,10 @@ class Reader {
  public:
   explicit Reader(size_t ranks) : ranks_(ranks) {}
 
-  std::optional<Message> Get(const Proto& in) {
+  std::optional<MembershipMessage> Get(const Proto& in) {
     const Identity to = Unpack(in.to());
-    Message message{Get(in.from()), {to.rank, to.incarnation}, Epoch{in.epoch()}, BodyOf(in)};
+    MembershipMessage message{
+        Get(in.from()), {to.rank, to.incarnation}, Epoch{in.epoch()}, BodyOf(in)};
     return valid_ ? std::optional(std::move(message)) : std::nullopt;
   }
 
@@ -157,31 +162,31 @@ class Reader {
     return {Get(in.ballot()), in.has_view() ? Get(in.view()) : nullptr};
   }
 
-  Message::Body BodyOf(const Proto& in) {
+  MembershipMessage::Body BodyOf(const Proto& in) {
     switch (in.body_case()) {
       case Proto::kReport:
         return Get(in.report());
       case Proto::kPrepare:
-        return Message::Prepare{Get(in.prepare())};
+        return MembershipMessage::Prepare{Get(in.prepare())};
       case Proto::kPromise:
-        return Message::Promise{Get(in.promise().ballot()), Get(in.promise().report()),
-                                Get(in.promise().accepted())};
+        return MembershipMessage::Promise{Get(in.promise().ballot()), Get(in.promise().report()),
+                                          Get(in.promise().accepted())};
       case Proto::kProposal:
         return Get(in.proposal());
       case Proto::kAccepted:
-        return Message::Accepted{Get(in.accepted())};
+        return MembershipMessage::Accepted{Get(in.accepted())};
       case Proto::kNack:
-        return Message::Nack{Get(in.nack())};
+        return MembershipMessage::Nack{Get(in.nack())};
       case Proto::kDecided:
-        return Message::Decided{Get(in.decided().view()), in.decided().confirm()};
+        return MembershipMessage::Decided{Get(in.decided().view()), in.decided().confirm()};
       case Proto::kConfirmed:
-        return Message::Confirmed{};
+        return MembershipMessage::Confirmed{};
       case Proto::kReleased:
-        return Message::Released{};
+        return MembershipMessage::Released{};
       case Proto::kGoodbye:
-        return Message::Goodbye{Sequence{in.goodbye().settled()}, in.goodbye().reason()};
+        return MembershipMessage::Goodbye{Sequence{in.goodbye().settled()}, in.goodbye().reason()};
       case Proto::kJoinRequestReady:
-        return Message::JoinRequest{in.join_request_ready()};
+        return MembershipMessage::JoinRequest{in.join_request_ready()};
       case Proto::BODY_NOT_SET:
         break;
     }
@@ -195,7 +200,7 @@ class Reader {
 
 }  // namespace
 
-v1::MembershipMessage Pack(const Message& message) {
+v1::MembershipMessage Pack(const MembershipMessage& message) {
   Proto packed;
   Put(message.from, *packed.mutable_from());
   *packed.mutable_to() = Pack(Identity{message.to.rank, message.to.incarnation});
@@ -204,7 +209,7 @@ v1::MembershipMessage Pack(const Message& message) {
   return packed;
 }
 
-std::optional<Message> Unpack(const v1::MembershipMessage& message, size_t ranks) {
+std::optional<MembershipMessage> Unpack(const v1::MembershipMessage& message, size_t ranks) {
   return Reader(ranks).Get(message);
 }
 

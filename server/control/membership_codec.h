@@ -9,10 +9,10 @@
 
 namespace ringmend {
 
-v1::MembershipMessage Pack(const Message& message);
+v1::MembershipMessage Pack(const MembershipMessage& message);
 
 // Nothing if the message is malformed. In the result, every member has a rank below `ranks` and a
 // PeerInfo that decodes, and every view lists its members in rank order.
-std::optional<Message> Unpack(const v1::MembershipMessage& message, size_t ranks);
+std::optional<MembershipMessage> Unpack(const v1::MembershipMessage& message, size_t ranks);
 
 }  // namespace ringmend

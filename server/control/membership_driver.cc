@@ -54,10 +54,10 @@ MembershipDriver::MembershipDriver(const Settings& settings, Prober& prober, Mes
       wake_(std::move(wake)),
       membership_(MemberOf(self), FirstView(self, peers), TicksPerTimeout(settings)) {}
 
-void MembershipDriver::OnMessage(const Message& message) {
+void MembershipDriver::OnMessage(const MembershipMessage& message) {
   // A view change waits for each member that this worker has not itself declared lost, so check
   // at once on those that another member reports.
-  const auto* promise = std::get_if<Message::Promise>(&message.body);
+  const auto* promise = std::get_if<MembershipMessage::Promise>(&message.body);
   if (const auto* report =
           promise != nullptr ? &promise->report : std::get_if<Report>(&message.body)) {
     for (const Loss& loss : report->lost) prober_.Suspect(loss.rank);
@@ -119,8 +119,8 @@ void MembershipDriver::AfterEvent() {
   if (waiter_ && membership_.ActiveEpoch() != waiter_epoch_) {
     std::exchange(waiter_, nullptr)->Abort(absl::AbortedError("the epoch is over"));
   }
-  for (const Message& message : membership_.TakeMessages()) {
-    messenger_.Post(PeerInfoOf(message.to), message);
+  for (const MembershipMessage& message : membership_.TakeMessages()) {
+    messenger_.PostOnce(PeerInfoOf(message.to), message);
   }
   for (const ViewPtr& view : membership_.TakeDecisions()) {
     // A worker that is leaving keeps probing the old members, whose confirmation it waits for.

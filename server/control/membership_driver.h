@@ -26,7 +26,7 @@ class MembershipDriver {
   MembershipDriver(const Settings& settings, Prober& prober, Messenger& messenger,
                    const PeerInfo& self, const PeerTable& peers, std::function<void()> wake);
 
-  void OnMessage(const Message& message);
+  void OnMessage(const MembershipMessage& message);
   void OnLost(const Loss& loss);
   void OnTick();
   void Leave(const LeaveRequest& request);

@@ -29,7 +29,7 @@ struct Envelope {
 };
 
 // Everything that one worker can post to another. Worker::OnMessage dispatches it.
-using PeerMessage = std::variant<Envelope, Message>;
+using PeerMessage = std::variant<Envelope, MembershipMessage>;
 
 // How far a worker has got in a group.
 struct CallProgress {
@@ -46,10 +46,10 @@ class Messenger {
 
   // Delivers `envelope` exactly once, unless its receiver is lost. It returns at once, and messages
   // may overtake one another.
-  virtual void Post(Rank to, const Envelope& envelope) = 0;
+  virtual void PostReliably(Rank to, const Envelope& envelope) = 0;
   // Makes one attempt, since the membership protocol repeats its own messages. `to` need not be a
   // member.
-  virtual void Post(const PeerInfo& to, const PeerMessage& message) = 0;
+  virtual void PostOnce(const PeerInfo& to, const PeerMessage& message) = 0;
 
   // Asks each other one of `members` for its progress in `group`. It waits a second at most,
   // and leaves out those that have not replied by then.

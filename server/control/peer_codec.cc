@@ -149,7 +149,7 @@ v1::PeerMessage Pack(const PeerMessage& message) {
     out.set_ticket(envelope->ticket);
     out.set_nccl_id(envelope->nccl_id);
   } else {
-    *packed.mutable_membership() = Pack(std::get<Message>(message));
+    *packed.mutable_membership() = Pack(std::get<MembershipMessage>(message));
   }
   return packed;
 }

@@ -11,7 +11,7 @@ constexpr absl::Duration kProgressLimit = absl::Seconds(1);
 
 }  // namespace
 
-void ReliableSender::Post(Rank to, const Envelope& envelope) {
+void ReliableSender::PostReliably(Rank to, const Envelope& envelope) {
   Send(directory_.Find(to), envelope, kMostRetries);
 }
 

@@ -19,8 +19,8 @@ class ReliableSender final : public Messenger {
                  absl::Duration limit)
       : self_(self), directory_(directory), client_(client), prober_(prober), limit_(limit) {}
 
-  void Post(Rank to, const Envelope& envelope) override;
-  void Post(const PeerInfo& to, const PeerMessage& message) override { Send(to, message, 0); }
+  void PostReliably(Rank to, const Envelope& envelope) override;
+  void PostOnce(const PeerInfo& to, const PeerMessage& message) override { Send(to, message, 0); }
   std::map<int, CallProgress> Progress(GroupId group, const Members& members) override;
 
   // Waits until no message to a live worker is in flight. False if `limit` passed first.

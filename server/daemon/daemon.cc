@@ -38,9 +38,10 @@ void ServeUntilDone(TrainerSlot& slot, Worker& worker) {
   absl::Duration deadline = absl::InfiniteDuration();
   absl::Duration unclaimed_deadline = absl::InfiniteDuration();
   absl::Duration sleep = kInterruptInterval;
-  while (!slot.SleepUntilReadable(signalled.get(), sleep) && Uptime() < deadline) {
+  while (!slot.AwaitReleasedOrReadable(signalled.get(), sleep) && Uptime() < deadline) {
     if (const int signal = sigtimedwait(&signals, nullptr, &no_wait); signal > 0) {
-      worker.Terminate(absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
+      worker.AbortOnSignal(
+          absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
       return;
     }
     const bool never_joined = !slot.joined().value_or(absl::OkStatus()).ok();

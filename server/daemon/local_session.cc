@@ -61,7 +61,7 @@ class Session final : public Pager {
   }
 
   absl::Status Answer(const absl::StatusOr<Outcome>& outcome) {
-    if (absl::IsCancelled(outcome.status()) && worker_.terminated()) {
+    if (absl::IsCancelled(outcome.status()) && worker_.aborted_by_signal()) {
       return SendDone(messages_, waiter_, absl::AbortedError(outcome.status().message()));
     }
     return SendDone(messages_, waiter_, outcome);

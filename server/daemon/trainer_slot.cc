@@ -59,7 +59,7 @@ bool TrainerSlot::claimed() const {
   return claimed_;
 }
 
-bool TrainerSlot::SleepUntilReadable(int fd, absl::Duration longest) {
+bool TrainerSlot::AwaitReleasedOrReadable(int fd, absl::Duration longest) {
   pollfd readable{.fd = fd, .events = POLLIN};
   waiter_.Sleep({&readable, 1}, longest).IgnoreError();
   return AwaitReleased(absl::ZeroDuration());

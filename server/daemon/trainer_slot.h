@@ -40,7 +40,7 @@ class TrainerSlot {
   // Whether it has been released, after waiting `limit` at most for that.
   bool AwaitReleased(absl::Duration limit) const;
   // The same for the daemon's main thread. It returns early once `fd` is readable.
-  bool SleepUntilReadable(int fd, absl::Duration longest);
+  bool AwaitReleasedOrReadable(int fd, absl::Duration longest);
 
  private:
   const Settings& settings_;

@@ -38,7 +38,7 @@ absl::Status AbortPolicy::Diagnose(const absl::Status& failure, Waiter& waiter) 
     waiter.Restart();
     RINGMEND_TRY(waiter.Sleep());
   }
-  job_.FailJob(prober_.AnnounceLoss(
+  job_.AbortLocalGroups(prober_.AnnounceLoss(
       Rank{*peer}, absl::StrCat("it answers probes, but rank ", settings_.rank,
                                 " cannot exchange data with it: ", failure.message())));
   return group_.waiter().status();
@@ -56,7 +56,7 @@ absl::Status AbortPolicy::Fail(const absl::Status& failure) {
       Log(settings_.rank, failure.message());
       SendBlame(failure);
     } else {
-      job_.Abort(std::string(failure.message()));
+      job_.LeaveJob(std::string(failure.message()));
     }
   }
   // If the trainer exits on this error before the notice is out, the others would blame this rank.

@@ -57,7 +57,7 @@ ContinuePolicy::ContinuePolicy(ProcessGroup& group, const Settings& settings,
       admitted_(membership.Use([](Membership& machine) { return machine.learner() == nullptr; })),
       committed_view_(admitted_ ? membership.view() : nullptr) {}
 
-absl::Status ContinuePolicy::Admit(const Call& call) const {
+absl::Status ContinuePolicy::CheckSupported(const Call& call) const {
   const auto refuse = [&](absl::string_view why) {
     return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": ", why));
   };
@@ -73,12 +73,18 @@ absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
   waiter.Restart();
   waited_before_ = waited_ = absl::ZeroDuration();
   if (!admitted_) state_sync_.BeginWaiting(call);
+  bool reported = false;
   for (absl::Status result;;) {
     if (waiter.aborted()) pending.Abandon(waiter.status());
     const Action action =
         membership_.Use([&](Membership& machine) { return pending.Next(machine, result); });
-    if (action == Action::kCommit) return Commit(pending, call, pager);
-    if (action == Action::kOut)
+    // Before the roll-back, which may fail.
+    if (pending.step().kind == Step::Kind::kFail && !std::exchange(reported, true)) {
+      Log(settings_.rank, pending.step().view->failure.message());
+      SendBlame(pending.step().view->failure);
+    }
+    if (action == Action::kCommit) return DeliverResult(pending, call, pager);
+    if (action == Action::kLeftJob)
       return pending.restore_failed() ? Unrestored(waiter.status()) : waiter.status();
     if (action == Action::kFail) break;
     result = CatchExhaustion([&] { return Perform(action, pending, call, pager); });
@@ -86,8 +92,6 @@ absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
   }
   const absl::Status& failure = pending.step().view->failure;
   group_.MarkCompleted(Sequence{NumberOf(pending)});
-  Log(settings_.rank, failure.message());
-  SendBlame(failure);
   return absl::IsFailedPrecondition(failure) ? Fail(failure) : failure;
 }
 
@@ -163,20 +167,21 @@ absl::Status ContinuePolicy::Exchange(PendingCall& pending, const Call& call, Pa
 
 absl::Status ContinuePolicy::Reconcile(PendingCall& pending) {
   HostCommunicator& host = group_.communicators()->host();
-  const std::vector<int32_t> own = pending.Note();
+  const std::vector<int32_t> own = pending.ReconcilePayload();
   RINGMEND_TRY(
       host.ExchangeSignatures(kReconcile, NumberOf(pending), std::as_bytes(std::span(own))));
-  std::vector<std::vector<int32_t>> notes(pending.step().view->members.size());
-  for (size_t index = 0; index < notes.size(); ++index) {
-    notes[index].resize(host.PayloadOf(index).size() / sizeof(int32_t));
-    const MutableBytes note = std::as_writable_bytes(std::span(notes[index]));
-    std::ranges::copy(host.PayloadOf(index).first(note.size()), note.begin());
+  std::vector<std::vector<int32_t>> payloads(pending.step().view->members.size());
+  for (size_t index = 0; index < payloads.size(); ++index) {
+    payloads[index].resize(host.PayloadOf(index).size() / sizeof(int32_t));
+    const MutableBytes payload = std::as_writable_bytes(std::span(payloads[index]));
+    std::ranges::copy(host.PayloadOf(index).first(payload.size()), payload.begin());
   }
-  return pending.Reconcile(notes);
+  return pending.Reconcile(payloads);
 }
 
 // The call has committed on all members. Hands its result to the caller.
-absl::Status ContinuePolicy::Commit(const PendingCall& pending, const Call& call, Pager* pager) {
+absl::Status ContinuePolicy::DeliverResult(const PendingCall& pending, const Call& call,
+                                           Pager* pager) {
   group_.MarkCompleted(Sequence{NumberOf(pending)});
   if (!admitted_) {
     admitted_ = true;
@@ -221,7 +226,7 @@ void ContinuePolicy::AdoptView(const ViewPtr& view) {
 }
 
 absl::Status ContinuePolicy::Fail(const absl::Status& failure) {
-  if (absl::IsCancelled(failure)) job_.Abort(std::string(failure.message()));
+  if (absl::IsCancelled(failure)) job_.LeaveJob(std::string(failure.message()));
   group_.Abort(failure);
   membership_.Leave({Exit::kAborted, std::string(failure.message())});
   return group_.waiter().status();

@@ -19,7 +19,7 @@ class ContinuePolicy final : public FailurePolicy {
   ContinuePolicy(ProcessGroup& group, const Settings& settings, MembershipDriver& membership,
                  Prober& prober, ConnectionManager& connections, JobControl& job);
 
-  absl::Status Admit(const Call& call) const override;
+  absl::Status CheckSupported(const Call& call) const override;
   absl::Status Run(const Call& call, Pager* pager) override;
   absl::Status Fail(const absl::Status& failure) override;
 
@@ -29,7 +29,7 @@ class ContinuePolicy final : public FailurePolicy {
   absl::Status OpenLinks(const ViewPtr& view);
   absl::Status Exchange(PendingCall& pending, const Call& call, Pager* pager);
   absl::Status Reconcile(PendingCall& pending);
-  absl::Status Commit(const PendingCall& pending, const Call& call, Pager* pager);
+  absl::Status DeliverResult(const PendingCall& pending, const Call& call, Pager* pager);
   void AdoptView(const ViewPtr& view);
   absl::Status CheckEpochWait(absl::Duration waited);
 

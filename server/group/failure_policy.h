@@ -13,9 +13,9 @@ namespace ringmend {
 class JobControl {
  public:
   // Takes this rank out of the job, and tells the others `reason`.
-  virtual void Abort(const std::string& reason) = 0;
+  virtual void LeaveJob(const std::string& reason) = 0;
   // Aborts all of this rank's groups with `cause`. It tells no one.
-  virtual void FailJob(const absl::Status& cause) = 0;
+  virtual void AbortLocalGroups(const absl::Status& cause) = 0;
 
  protected:
   ~JobControl() = default;
@@ -27,7 +27,7 @@ class FailurePolicy {
   virtual ~FailurePolicy() = default;
 
   // INVALID_ARGUMENT for a call that cannot begin under this policy.
-  virtual absl::Status Admit(const Call& /*call*/) const { return absl::OkStatus(); }
+  virtual absl::Status CheckSupported(const Call& /*call*/) const { return absl::OkStatus(); }
   // Runs a collective to its outcome, and tells the group through MarkCompleted when it has one.
   // It is called for one call at a time.
   virtual absl::Status Run(const Call& call, Pager* pager) = 0;

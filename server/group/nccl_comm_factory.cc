@@ -35,7 +35,7 @@ void SetNcclInterface(const Settings& settings) {
 
 }  // namespace
 
-absl::Status NcclCommFactory::Admit(const Call& call) {
+absl::Status NcclCommFactory::CheckSupported(const Call& call) {
   RINGMEND_TRY(CheckGpuCall(call));
   std::call_once(interface_set_, SetNcclInterface, settings_);
   return Nccl::Load().status();
@@ -69,7 +69,7 @@ absl::Status NcclCommFactory::BroadcastId(const CommunicatorSpec& spec, Waiter& 
   }
   envelope.nccl_id = id;
   for (const size_t child : {2 * index + 1, 2 * index + 2}) {
-    if (child < spec.members.size()) messenger_.Post(Rank{spec.members[child]}, envelope);
+    if (child < spec.members.size()) messenger_.PostReliably(Rank{spec.members[child]}, envelope);
   }
   return absl::OkStatus();
 }

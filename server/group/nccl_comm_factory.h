@@ -31,7 +31,7 @@ class NcclCommFactory {
         watchdog_(settings.rank, settings.failure_timeout) {}
 
   // Refuses, with INVALID_ARGUMENT, a GPU call that this worker cannot run.
-  absl::Status Admit(const Call& call);
+  absl::Status CheckSupported(const Call& call);
   // For calls that were admitted. `host` and `waiter` must outlive the result.
   std::unique_ptr<NcclCommunicator> Create(const CommunicatorSpec& spec, HostCommunicator& host,
                                            Waiter& waiter);

@@ -20,9 +20,11 @@ struct PointToPoint::Direction {
   std::unique_ptr<EpochCommunicators> communicators;
 };
 
-std::shared_ptr<PointToPoint::Direction> PointToPoint::DirectionOf(ProcessGroup& group, Verb verb,
-                                                                   int peer) {
+absl::StatusOr<std::shared_ptr<PointToPoint::Direction>> PointToPoint::DirectionOf(
+    ProcessGroup& group, Verb verb, int peer) {
   const MutexLock lock(mutex_);
+  // Otherwise it could be added after CloseLinks, and outlive its group.
+  RINGMEND_TRY(group.waiter().status());
   std::shared_ptr<Direction>& direction = directions_[group.id()][{verb, peer}];
   if (direction) return direction;
   const int sender = verb == Verb::kSend ? settings_.rank : peer;
@@ -46,15 +48,15 @@ absl::StatusOr<Outcome> PointToPoint::Run(ProcessGroup& group, const Call& call,
   RINGMEND_TRY(group.waiter().status());
   const bool sends = call.verb == Verb::kSend;
   Envelope own{.channel = static_cast<uint64_t>(group.id()), .tag = call.tag};
-  if (sends) messenger_.Post(Rank{call.root}, own);
+  if (sends) messenger_.PostReliably(Rank{call.root}, own);
 
   const absl::StatusOr<MatchQueue::Entry> match = AwaitMatch(group, call);
   absl::Status status = match.status();
   if (match.ok()) {
-    const std::shared_ptr<Direction> direction = DirectionOf(group, call.verb, match->from);
+    RINGMEND_ASSIGN(const auto direction, DirectionOf(group, call.verb, match->from));
     own.kind = Envelope::Kind::kSendAccept;
     own.ticket = sends ? match->envelope.ticket : direction->next_ticket++;
-    if (!sends) messenger_.Post(Rank{match->from}, own);
+    if (!sends) messenger_.PostReliably(Rank{match->from}, own);
     status = Transfer(group, *direction, call, own.ticket, pager);
     if (status.ok()) return Outcome{sends ? group.members() : Members({match->from})};
   }

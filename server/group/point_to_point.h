@@ -33,7 +33,7 @@ class PointToPoint {
   // The transfers of one group from one member to another.
   struct Direction;
 
-  std::shared_ptr<Direction> DirectionOf(ProcessGroup& group, Verb verb, int peer);
+  absl::StatusOr<std::shared_ptr<Direction>> DirectionOf(ProcessGroup& group, Verb verb, int peer);
   absl::StatusOr<MatchQueue::Entry> AwaitMatch(ProcessGroup& group, const Call& call);
   absl::Status Transfer(ProcessGroup& group, Direction& direction, const Call& call,
                         uint64_t ticket, Pager* pager);

@@ -52,8 +52,8 @@ std::string ProcessGroup::Pending() const {
 
 absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   const FlightRecorder::Clock::time_point start = FlightRecorder::Clock::now();
-  if (!waiter_.aborted()) RINGMEND_TRY(policy_->Admit(call));
-  if (OnGpu(call)) RINGMEND_TRY(nccl_.Admit(call));
+  if (!waiter_.aborted()) RINGMEND_TRY(policy_->CheckSupported(call));
+  if (OnGpu(call)) RINGMEND_TRY(nccl_.CheckSupported(call));
   absl::StatusOr<Outcome> outcome = CatchExhaustion([&] {
     return IsTransfer(call.verb) ? point_to_point_.Run(*this, call, pager)
                                  : RunCollective(call, pager, start);

@@ -34,7 +34,7 @@ absl::Status StateSync::Run(PendingCall& pending, const Call& call, uint64_t num
     Log(settings_.rank, absl::StrCat("the replacement for rank ", ToInt(learner.rank),
                                      " did not take the state: ", sent.message()));
   }
-  pending.Admit(std::move(served));
+  pending.SetLearners(std::move(served));
   return absl::OkStatus();
 }
 

@@ -34,8 +34,8 @@ class ConnectionManager {
 
   const Traffic& traffic(int rank) const { return traffic_[rank]; }
 
-  // Opens the sockets that the `transport` setting needs, and fills in own(). After an error
-  // that is still valid for all other transports.
+  // Opens the sockets that the `transport` setting needs, and fills in own(). Even after an error,
+  // own() is usable for the other transports.
   absl::Status Listen();
   void StopListening();
   // It dials `grpc` links, and probes the peers that this worker has links with.

@@ -144,7 +144,7 @@ TEST(Join, ShowsAReplacementTheRunningJobThroughAnyMember) {
   ASSERT_EQ(replacement.Joined(), absl::OkStatus());
   ASSERT_EQ(replacement.peers().size(), 1);
   EXPECT_EQ(EncodePeerInfo(replacement.peers()[0]), EncodePeerInfo(survivor));
-  replacement.messenger().Post(survivor, Text("let me in"));
+  replacement.messenger().PostOnce(survivor, Text("let me in"));
   EXPECT_EQ(job[3].Events(1), Lines{"0 wrote let me in"});
 }
 
@@ -169,7 +169,7 @@ TEST(Access, EveryPeerCallNeedsTheTokenAndNonsenseHarmsNoOne) {
     EXPECT_FALSE(CallRaw(job[0], job[0].settings(), path, std::string(5 << 20, 'x')).ok());
   }
   EXPECT_EQ(CallRaw(job[0], stranger, "/no.Such/Method", "").error_code(), grpc::UNIMPLEMENTED);
-  job[1].messenger().Post(Rank{0}, Text("still here"));
+  job[1].messenger().PostReliably(Rank{0}, Text("still here"));
   EXPECT_EQ(job[0].Events(1), Lines{"1 wrote still here"});
 }
 
@@ -242,7 +242,7 @@ TEST(Control, DeliversAMessageThatIsSentTwiceOnce) {
 
 TEST(Control, SendsAMessageAgainIfItsConnectionFails) {
   Job job(2);
-  job.Start(0).messenger().Post(Rank{1}, Text("early"));
+  job.Start(0).messenger().PostReliably(Rank{1}, Text("early"));
   absl::SleepFor(absl::Milliseconds(50));
   ASSERT_TRUE(job.Form());
   EXPECT_EQ(job[1].Events(1), Lines{"0 wrote early"});

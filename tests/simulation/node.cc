@@ -16,7 +16,7 @@ Node::Node(World& world, Checker& checker, Member self, ViewPtr view, bool lends
   for (const Member& member : machine_.view()->members) known_.push_back(ToInt(member.rank));
 }
 
-void Node::Deliver(Message message) {
+void Node::Deliver(MembershipMessage message) {
   if (!alive()) return;
   if (!awake()) {
     backlog_.push_back(std::move(message));
@@ -30,7 +30,7 @@ void Node::Act() {
   if (!awake()) return;
   // After a freeze, the caller's thread may well run before any message is read.
   if (!backlog_.empty() && world_.random().OneIn(4)) {
-    for (Message& message : std::exchange(backlog_, {})) Deliver(std::move(message));
+    for (MembershipMessage& message : std::exchange(backlog_, {})) Deliver(std::move(message));
   }
   if (world_.now() % kStepsPerTick == tick_phase_) {
     Probe();
@@ -77,8 +77,8 @@ void Node::Flush() {
     checker_.Learned(self(), view, held_);
     if (!view->failure.ok()) held_ = Next(view->cut);
   }
-  for (Message& message : machine_.TakeMessages()) {
-    auto* promise = std::get_if<Message::Promise>(&message.body);
+  for (MembershipMessage& message : machine_.TakeMessages()) {
+    auto* promise = std::get_if<MembershipMessage::Promise>(&message.body);
     if (promise != nullptr && world_.Breaks(Mutation::kCutAtMaximum)) {
       // With every other report raised to the coordinator's, the minimum is the higher one.
       promise->report.prepared =
@@ -152,7 +152,7 @@ bool Node::Perform(PendingCall::Action action) {
       BeginExchange(action == Action::kExchangeEmpty);
       break;
     case Action::kReconcile:
-      round_->notes[ToInt(self().rank)] = pending_->Note();
+      round_->notes[ToInt(self().rank)] = pending_->ReconcilePayload();
       phase_ = Phase::kReconciling;
       cursor_ = 0;
       break;
@@ -163,7 +163,7 @@ bool Node::Perform(PendingCall::Action action) {
     case Action::kFail:
       End();
       break;
-    case Action::kOut:
+    case Action::kLeftJob:
       open_from_ = Epoch{UINT64_MAX};
       Idle(1 << 20);
       break;
@@ -309,7 +309,7 @@ void Node::Donate() {
 
 void Node::EndExchange(const absl::Status& result) {
   if (result.ok()) held_ = attempt_.call;
-  if (round_->admitting.value_or(false)) pending_->Admit(served_);
+  if (round_->admitting.value_or(false)) pending_->SetLearners(served_);
   if (result.ok() && world_.Breaks(Mutation::kWorkAfterReporting))
     round_->prepared[ToInt(self().rank)] = true;
   Advance(result);

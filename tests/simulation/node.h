@@ -20,7 +20,7 @@ class Node {
   // With `lends`, peers read this worker's memory in place, and otherwise a copy.
   Node(World& world, Checker& checker, Member self, ViewPtr view, bool lends);
 
-  void Deliver(Message message);
+  void Deliver(MembershipMessage message);
   void Act();
 
   void Crash() { crashed_ = faulty_ = true; }
@@ -74,8 +74,8 @@ class Node {
   bool leaving_ = false;
   int frozen_until_ = 0;
   int idle_until_ = 0;
-  std::vector<Message> backlog_;  // What came while it was frozen.
-  std::vector<int> silence_;      // By incarnation: probes missed in a row.
+  std::vector<MembershipMessage> backlog_;  // What came while it was frozen.
+  std::vector<int> silence_;                // By incarnation: probes missed in a row.
 
   std::optional<PendingCall> pending_;
   std::vector<int> known_;      // The members as its caller knows them, which may be out of date.

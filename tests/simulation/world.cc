@@ -29,22 +29,22 @@ void World::HealNetwork() {
   network_ = {.longest_delay = 2};
 }
 
-void World::Send(Message message) {
+void World::Send(MembershipMessage message) {
   ++sent_;
   if (!Passes(message.from.rank, message.to.rank) || random_.OneIn(network_.loss)) return;
   if (random_.OneIn(network_.repeat)) Schedule(message);
   Schedule(std::move(message));
 }
 
-void World::Schedule(Message message) {
+void World::Schedule(MembershipMessage message) {
   const int longest = random_.OneIn(network_.straggle) ? kWheelSize - 1 : network_.longest_delay;
   wheel_[(now_ + 1 + random_.Below(longest)) % kWheelSize].push_back(std::move(message));
 }
 
 void World::Advance() {
-  std::vector<Message>& due = wheel_[++now_ % kWheelSize];
+  std::vector<MembershipMessage>& due = wheel_[++now_ % kWheelSize];
   // By address, so that a restarted worker gets its predecessor's messages.
-  for (Message& message : due) At(message.to.rank)->Deliver(std::move(message));
+  for (MembershipMessage& message : due) At(message.to.rank)->Deliver(std::move(message));
   due.clear();
 }
 

@@ -88,7 +88,7 @@ class World {
   // Restores every path, and stops losing messages.
   void HealNetwork();
 
-  void Send(Message message);
+  void Send(MembershipMessage message);
   // Moves the clock on by a step, and delivers what is due.
   void Advance();
   int64_t sent() const { return sent_; }
@@ -99,7 +99,7 @@ class World {
   size_t Path(Rank from, Rank to) const {
     return static_cast<size_t>(ToInt(from)) * ranks_ + ToInt(to);
   }
-  void Schedule(Message message);
+  void Schedule(MembershipMessage message);
 
   Random random_;
   const int ranks_;
@@ -108,7 +108,7 @@ class World {
   std::vector<Node*> nodes_;
   std::vector<int> blocked_until_;
   NetworkFaults network_;
-  std::vector<std::vector<Message>> wheel_;  // By step of arrival, modulo its size.
+  std::vector<std::vector<MembershipMessage>> wheel_;  // By step of arrival, modulo its size.
   int64_t sent_ = 0;
   std::map<std::pair<Epoch, Sequence>, Round> rounds_;
 };

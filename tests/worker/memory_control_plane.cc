@@ -113,8 +113,10 @@ class MemoryControlPlane final : public ControlPlane, private Prober::Network, p
   void Disconnect(const std::string& /*address*/) override {}
   void BreakLinks(Rank /*rank*/) override {}
 
-  void Post(Rank to, const Envelope& envelope) override { Post(directory_.Find(to), envelope); }
-  void Post(const PeerInfo& to, const PeerMessage& message) override {
+  void PostReliably(Rank to, const Envelope& envelope) override {
+    PostOnce(directory_.Find(to), envelope);
+  }
+  void PostOnce(const PeerInfo& to, const PeerMessage& message) override {
     Send(to.address, [from = own_.rank, message](MemoryControlPlane& peer) {
       peer.listener_.OnMessage(from, message);
     });
