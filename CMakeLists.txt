@@ -10,7 +10,7 @@ include(cmake/Toolchain.cmake)
 find_package(absl CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-# Generated code is never instrumented, so that all builds share its objects through ccache.
+# Generated code comes before the sanitizers' flags, so that builds share its objects through ccache.
 add_subdirectory(proto)
 if(RINGMEND_SANITIZE)
   add_compile_options(-fsanitize=${RINGMEND_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -UNDEBUG)

@@ -29,6 +29,8 @@ ringmend_library(ringmend_proto SOURCES ${sources} PUBLIC gRPC::grpc++ protobuf:
 target_include_directories(ringmend_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 # Generated code is large, and none of it is on the path of tensor bytes.
 target_compile_options(ringmend_proto PRIVATE -O1 -w)
+# Messages have another layout under ThreadSanitizer.
+target_compile_options(ringmend_proto PRIVATE $<$<STREQUAL:${RINGMEND_SANITIZE},thread>:-fsanitize=thread>)
 
 # Imported targets are visible only in the folder that found them.
 add_library(ringmend_reflection INTERFACE)

@@ -1,5 +1,8 @@
 #include "server/worker.h"
 
+#include <array>
+#include <climits>
+
 #include "absl/strings/str_join.h"
 #include "collectives/base/job_event.h"
 #include "server/group/abort_policy.h"
