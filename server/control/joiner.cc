@@ -158,7 +158,7 @@ std::optional<absl::Duration> Joiner::Gossip(PeerClient& client) {
 void Joiner::AddNeighbours(absl::Duration now) {
   if (!OnFailureIsContinue() || Complete() || now - neighbours_added_ < kLongestRetry) return;
   neighbours_added_ = now;
-  const auto has_answered = [](const auto& entry) { return entry.second.cursor > 0; };
+  const auto has_answered = [](const auto& entry) { return entry.second.received_up_to > 0; };
   if (std::count_if(neighbours_.begin(), neighbours_.end(), has_answered) >
       std::ssize(neighbours_) / 2) {
     return;
