@@ -203,8 +203,7 @@ void VisitPeers(const Settings& settings, Report& report) {
 
 Finding OwnAddress(const Settings& settings) {
   if (const absl::Status status = CheckReachable(settings); !status.ok()) return Problem(status);
-  grpc::ServerBuilder never_started;
-  const absl::Status status = Listen(settings, settings.listen, never_started);
+  const absl::Status status = Bind(settings).status();
   return status.ok() ? Finding{Level::kOk, "can listen on " + settings.listen} : Problem(status);
 }
 

@@ -158,8 +158,14 @@ absl::StatusOr<std::unique_ptr<Link>> DialTcp(const std::string& host, int port,
   RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(host, port));
   absl::Status status;
   for (const addrinfo* address = addresses.get(); address; address = address->ai_next) {
-    Fd socket = NewSocket(*address);
-    status = socket ? Connect(socket.get(), *address, connect_timeout, waiter) : Unreachable(errno);
+    // The kernel repeats a lost SYN at growing intervals, and could miss the end of an outage. So
+    // the last part of the time goes to a new socket.
+    Fd socket;
+    for (const absl::Duration limit : {connect_timeout * 0.8, connect_timeout * 0.2}) {
+      socket = NewSocket(*address);
+      status = socket ? Connect(socket.get(), *address, limit, waiter) : Unreachable(errno);
+      if (status != Unreachable(ETIMEDOUT)) break;
+    }
     if (status.ok()) status = Handshake(socket.get(), hello, waiter);
     if (status.ok()) return std::make_unique<TcpLink>(std::move(socket));
     if (!absl::IsNotFound(status)) break;

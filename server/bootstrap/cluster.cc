@@ -1,27 +1,28 @@
 #include "server/bootstrap/cluster.h"
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <climits>
-#include <cstdlib>
 #include <fstream>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/job_event.h"
 #include "server/bootstrap/cluster_formats.h"
+#include "server/bootstrap/environment.h"
+#include "server/bootstrap/interface.h"
 #include "server/bootstrap/rendezvous.h"
 #include "server/config/address.h"
 #include "server/config/port.h"
+#include "server/rpc/access.h"
 
 namespace ringmend {
 namespace {
@@ -32,12 +33,6 @@ template <typename T>
 absl::StatusOr<T> WithSource(absl::string_view source, absl::StatusOr<T> result) {
   if (result.ok()) return result;
   return Invalid(source, ": ", result.status().message());
-}
-
-// Returns an environment variable, or an empty string if it is not set.
-std::string Variable(const char* name) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::string(absl::StripAsciiWhitespace(text)) : "";
 }
 
 // Leaves `number` as it is if the variable is not set.
@@ -64,26 +59,49 @@ absl::StatusOr<int> FirstPort(absl::string_view job_id) {
   return before + 1;
 }
 
+// Hydra, the mpiexec of MPICH and Intel MPI, puts no id in the environment. On one host the process
+// id of its proxy serves, which made the socket in PMI_FD.
+std::string HydraProxyId() {
+  int socket = -1;
+  ucred proxy{};
+  socklen_t size = sizeof proxy;
+  const bool known = Variable("MPI_LOCALNRANKS") == Variable("PMI_SIZE") &&
+                     absl::SimpleAtoi(Variable("PMI_FD"), &socket) &&
+                     getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &proxy, &size) == 0;
+  return known && proxy.pid > 0 ? absl::StrCat(proxy.pid) : "";
+}
+
 // The environment variables of a launcher that tells each process its rank, but no addresses.
 struct RankVariables {
   const char* launcher;
   const char* rank;
   const char* size;
   const char* local_size;
-  const char* job_id;
+  std::string (*job_id)();
 };
 
 constexpr RankVariables kTorchrun = {"torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE",
-                                     "TORCHELASTIC_RUN_ID"};
+                                     [] { return Variable("TORCHELASTIC_RUN_ID"); }};
 constexpr RankVariables kOpenMpi = {"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                                    "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"};
+                                    "OMPI_COMM_WORLD_LOCAL_SIZE",
+                                    [] { return Variable("PMIX_NAMESPACE"); }};
+constexpr RankVariables kMpich = {"mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS",
+                                  HydraProxyId};
 
 bool Present(const RankVariables& names) {
+  // srun --mpi=pmi2 sets PMI's variables too, and Slurm's own say more.
+  if (names.rank == kMpich.rank && Variable(names.local_size).empty() &&
+      Variable(names.size) == Variable("SLURM_STEP_NUM_TASKS")) {
+    return false;
+  }
   return !Variable(names.rank).empty() && !Variable(names.size).empty();
 }
 
 absl::Status ReadRank(const RankVariables& names, LaunchInfo& place) {
   place.source = names.launcher;
+  if (const std::string id = names.job_id(); !id.empty()) {
+    place.launch_id = absl::StrCat(names.launcher, " run ", id);
+  }
   RINGMEND_TRY(ReadNumber(names.size, 1, kMaxPeers, place.size));
   return ReadNumber(names.rank, 0, place.size - 1, place.rank);
 }
@@ -98,7 +116,7 @@ absl::Status ReadRendezvous(const RankVariables& names, LaunchInfo& place) {
     return Invalid(names.launcher, " does not say where the other ranks are: set MASTER_ADDR to ",
                    "the host of rank 0, or RINGMEND_CLUSTER to a host file");
   }
-  RINGMEND_ASSIGN(const int port, FirstPort(Variable(names.job_id)));
+  RINGMEND_ASSIGN(const int port, FirstPort(names.job_id()));
   const absl::string_view host = absl::StripSuffix(absl::StripPrefix(master, "["), "]");
   place.rendezvous = Address{std::string(host), port}.ToString();
   return WithSource("MASTER_ADDR", ParseAddress(place.rendezvous)).status();
@@ -121,6 +139,7 @@ constexpr char kSlurmTasks[] = "SLURM_STEP_TASKS_PER_NODE";
 absl::Status ReadSlurmRank(LaunchInfo& place) {
   place.source = "Slurm";
   RINGMEND_TRY(ReadNumber("SLURM_STEP_NUM_TASKS", 1, kMaxPeers, place.size));
+  place.launch_id = SlurmLaunchId(place.size);
   return ReadNumber("SLURM_PROCID", 0, kMaxPeers - 1, place.rank);
 }
 
@@ -152,7 +171,7 @@ absl::Status ReadSlurmPeers(LaunchInfo& place) {
 
 // The innermost launcher is checked first: srun may start mpirun, and either may start torchrun.
 absl::Status ReadLauncher(bool wants_peers, LaunchInfo& place) {
-  for (const RankVariables& names : {kTorchrun, kOpenMpi}) {
+  for (const RankVariables& names : {kTorchrun, kOpenMpi, kMpich}) {
     if (!Present(names)) continue;
     RINGMEND_TRY(ReadRank(names, place));
     return wants_peers ? ReadRendezvous(names, place) : absl::OkStatus();
@@ -177,12 +196,8 @@ absl::StatusOr<std::vector<std::string>> ReadHostFile(const std::string& path) {
 // Returns the rank whose address has this host's name, with or without a domain, or -1 unless there
 // is exactly one.
 int RankByHostName(const std::vector<std::string>& peers) {
-  std::array<char, HOST_NAME_MAX + 1> own{};
-  gethostname(own.data(), own.size() - 1);
-  const auto is_own = [name = absl::AsciiStrToLower(own.data())](const std::string& peer) {
-    const std::string host =
-        ParseAddress(absl::StripAsciiWhitespace(peer)).value_or(Address()).host;
-    return host == name || absl::StartsWith(host, name + ".") || absl::StartsWith(name, host + ".");
+  const auto is_own = [](const std::string& peer) {
+    return IsOwnHostName(ParseAddress(absl::StripAsciiWhitespace(peer)).value_or(Address()).host);
   };
   if (std::ranges::count_if(peers, is_own) != 1) return -1;
   return static_cast<int>(std::ranges::find_if(peers, is_own) - peers.begin());
@@ -212,12 +227,13 @@ absl::Status RunRendezvous(const SettingTexts& texts, LaunchInfo& place,
                                .noun = "rank",
                                .index = place.rank,
                                .count = place.size,
-                               .many_hosts = place.many_hosts};
+                               .many_hosts = place.many_hosts,
+                               .launch_id = place.launch_id};
   if (texts.contains("listen")) {
     RINGMEND_ASSIGN(
         const auto listen,
         WithSource("listen", ParseAddress(absl::StripAsciiWhitespace(texts.at("listen")))));
-    if (listen.host != "0.0.0.0" && listen.host != "::") options.own_host = listen.host;
+    if (!IsWildcard(listen.host)) options.own_host = listen.host;
     options.own_ports = {listen.port};
   } else {
     RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
@@ -226,6 +242,49 @@ absl::Status RunRendezvous(const SettingTexts& texts, LaunchInfo& place,
   }
   RINGMEND_ASSIGN(const AddressTable table, Rendezvous(options, texts));
   for (const std::vector<std::string>& addresses : table) place.peers.push_back(addresses[0]);
+  return absl::OkStatus();
+}
+
+// Where `peers` were listed, applies the variables that choose an interface. This worker is then
+// found at its entry, and asks for all later traffic at the interface's address.
+absl::Status AdvertiseChosenInterface(const SettingTexts& texts, Settings& settings) {
+  // A certificate names the host as `peers` does.
+  if (texts.contains("listen") || texts.contains("advertise") || !settings.tls_cert.empty() ||
+      !MayListenPublicly(settings)) {
+    return absl::OkStatus();
+  }
+  RINGMEND_ASSIGN(const Address own, ParseAddress(settings.listen));
+  const auto is_elsewhere = [&](const std::string& peer) {
+    const std::string host = ParseAddress(peer).value_or(own).host;
+    return host != own.host && host != "localhost" && !IsLoopback(host);
+  };
+  if (IsLoopback(own.host) || std::ranges::none_of(settings.peers, is_elsewhere)) {
+    return absl::OkStatus();
+  }
+  const std::string usual = Resolve(own.host).value_or(std::vector{own.host}).front();
+  RINGMEND_ASSIGN(const std::string chosen, ChooseOwnHost(usual, /*many_hosts=*/true));
+  if (chosen == usual) return absl::OkStatus();
+  settings.advertise = Address{chosen, own.port}.ToString();
+  settings.listen = Address{WildcardFor(chosen), own.port}.ToString();
+  return absl::OkStatus();
+}
+
+// The ranks of a host inherit one RINGMEND_METRICS, so each adds its local rank to the port.
+absl::Status OffsetMetricsPort(Settings& settings) {
+  if (settings.metrics.empty() || !Variable(kLauncherVariable).empty()) {
+    return absl::OkStatus();  // `ringmend run` has added it already.
+  }
+  for (const char* name :
+       {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    if (Variable(name).empty()) continue;
+    RINGMEND_ASSIGN(Address address, ParseAddress(settings.metrics));
+    int local_rank = 0;
+    RINGMEND_TRY(ReadNumber(name, 0, kMaxPeers - 1, local_rank));
+    address.port += local_rank;
+    settings.metrics = address.ToString();
+    return WithSource("metrics, with the local rank added", ParseAddress(settings.metrics))
+        .status();
+  }
   return absl::OkStatus();
 }
 
@@ -244,12 +303,14 @@ absl::StatusOr<LaunchInfo> FindLaunchInfo(const SettingTexts& texts) {
                      " has ", place.size);
     }
     place.rank = launched.rank >= 0 ? launched.rank : RankByHostName(place.peers);
+    place.launch_id = launched.launch_id;
   }
   if (texts.contains("rank") && !absl::SimpleAtoi(texts.at("rank"), &place.rank)) place.rank = -1;
   return place;
 }
 
 absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
+  RINGMEND_TRY(CheckFreeDescriptors());
   SettingTexts texts = WithEnvironment(given);
   // An argument overrides the environment, even if one gives `peers` and the other `cluster`.
   if (given.contains("peers") != given.contains("cluster")) {
@@ -264,6 +325,9 @@ absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
 
   absl::StatusOr<Settings> settings = ParseSettings(texts);
   if (!settings.ok()) return settings;
+  FillJobId(place.launch_id, *settings);
+  if (place.rendezvous.empty()) RINGMEND_TRY(AdvertiseChosenInterface(texts, *settings));
+  if (!given.contains("metrics")) RINGMEND_TRY(OffsetMetricsPort(*settings));
   settings->tasks = std::move(place.tasks);
   settings->reservation = std::move(reservation);
   return settings;

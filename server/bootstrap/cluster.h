@@ -21,10 +21,11 @@ struct LaunchInfo {
   std::vector<std::string> tasks;  // From TF_CONFIG.
   std::string rendezvous;          // In that case, the HOST:PORT where rank 0 collects them.
   bool many_hosts = false;         // Whether the rendezvous spans several hosts.
+  std::string launch_id;           // See JobId.
 };
 
 // Takes the first of these that is present: the settings `peers` and `cluster`, and the variables
-// of torchrun, Open MPI, TF_CONFIG and Slurm. Later ones only supply a missing rank.
+// of torchrun, Open MPI, MPICH, TF_CONFIG and Slurm. Later ones only supply a missing rank.
 absl::StatusOr<LaunchInfo> FindLaunchInfo(const SettingTexts& texts);
 
 // Returns a worker's settings from, in order of precedence, `given`, the RINGMEND_ variables and

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <numeric>
 #include <utility>
 
 #include "absl/strings/str_replace.h"
@@ -13,6 +14,8 @@
 #include "collectives/base/interrupt.h"
 #include "collectives/base/waiter.h"
 #include "ringmend/v1/rendezvous.grpc.pb.h"
+#include "server/bootstrap/environment.h"
+#include "server/bootstrap/interface.h"
 #include "server/config/address.h"
 #include "server/rpc/access.h"
 
@@ -59,6 +62,10 @@ class RendezvousService final : public v1::Rendezvous::Service {
 
   grpc::Status Register(const v1::MeetRequest& request, v1::MeetReply& reply);
 
+  // Call it before serving. Members on this host that know only a loopback address for it are then
+  // listed under the address at which a member on another host reached it.
+  void ReplaceLoopback() { replaces_loopback_ = true; }
+
   // Whether every member has been given the full list, or has died.
   bool AllServed() {
     const std::lock_guard lock(mutex_);
@@ -79,12 +86,17 @@ class RendezvousService final : public v1::Rendezvous::Service {
   std::mutex mutex_;
   std::vector<Entry> entries_;
   bool complete_ = false;
+  bool replaces_loopback_ = false;
+  std::string public_host_;
 };
 
 grpc::Status RendezvousService::Register(const v1::MeetRequest& request, v1::MeetReply& reply) {
   const auto refuse = [](const auto&... words) {
     return grpc::Status(grpc::FAILED_PRECONDITION, absl::StrCat(words...));
   };
+  const std::string conflict =
+      DescribeConflict({request.job(), request.launch()}, settings_.job_id);
+  if (!conflict.empty()) return refuse(conflict);
   if (request.count() != options_.count) {
     return refuse("the job there has ", options_.count, " ", options_.noun, "s, not ",
                   request.count());
@@ -102,12 +114,22 @@ grpc::Status RendezvousService::Register(const v1::MeetRequest& request, v1::Mee
   }
   entry.attendee = request.attendee();
   entry.last_request = Uptime();
+  if (replaces_loopback_ && public_host_.empty() && !IsLoopback(request.server_host())) {
+    public_host_ = request.server_host();
+  }
   for (int index = 0; index < options_.count; ++index) {
     if (entries_[index].attendee.addresses().empty()) reply.add_absent(index);
   }
   if (!reply.absent().empty()) return grpc::Status::OK;
   complete_ = entry.served = true;
-  for (const Entry& each : entries_) *reply.add_attendees() = each.attendee;
+  for (const Entry& each : entries_) {
+    v1::Attendee& attendee = *reply.add_attendees();
+    for (const std::string& text : each.attendee.addresses()) {
+      Address address = ParseAddress(text).value_or(Address());
+      if (!public_host_.empty() && IsLoopback(address.host)) address.host = public_host_;
+      attendee.add_addresses(address.ToString());
+    }
+  }
   return grpc::Status::OK;
 }
 
@@ -121,8 +143,11 @@ class Member {
         server_address_(std::move(server_address)) {
     request_.set_index(options.index);
     request_.set_count(options.count);
+    request_.set_job(settings_.job_id.job);
+    request_.set_launch(settings_.job_id.launch);
   }
   ~Member() {
+    acceptor_.reset();
     if (server_) server_->Shutdown(DeadlineIn(kMaxRetryDelay));
   }
 
@@ -138,30 +163,50 @@ class Member {
   }
 
   const RendezvousOptions& options_;
-  const Settings settings_;
+  Settings settings_;
   const Address server_address_;
+  std::string loopback_warning_;  // Set if the server's name may be why members do not come.
   v1::MeetRequest request_;
   std::vector<int> absent_ = {0};
   std::unique_ptr<v1::Rendezvous::Stub> stub_;
   RendezvousService service_{options_, settings_};
   std::unique_ptr<grpc::Server> server_;
+  std::unique_ptr<TcpAcceptor> acceptor_;
 };
 
 absl::Status Member::FindOwnAddresses() {
   RINGMEND_ASSIGN(const std::vector<std::string> hosts, Resolve(server_address_.host));
   const bool local = std::ranges::all_of(hosts, IsLoopback);
-  if (options_.many_hosts && local && server_address_.host != "localhost" &&
-      !IsLoopback(server_address_.host)) {
-    return Invalid(
+  // Debian's /etc/hosts gives a host's own name a loopback address, while other hosts may know its
+  // real one. With credentials, the server can listen on every address instead.
+  bool is_public = !local;
+  if (local && server_address_.host != "localhost" && !IsNumeric(server_address_.host)) {
+    loopback_warning_ = absl::StrCat(
         server_address_.host, " resolves to the loopback address ", hosts.front(),
-        " here, where other ",
-        "hosts cannot reach it: give it its real address in /etc/hosts, or use that address");
+        " here, where other hosts cannot reach it: give it its real address in /etc/hosts, or use "
+        "that address");
+    is_public = MayListenPublicly(settings_) && IsOwnHostName(server_address_.host);
+    if (options_.many_hosts && !is_public) return Invalid(loopback_warning_);
+    if (is_public) service_.ReplaceLoopback();
   }
-  std::string own = options_.own_host;
+  // Behind NAT, too, the server's address is not one of this host's.
+  if ((local && is_public) || !settings_.advertise.empty()) {
+    settings_.listen = Address{WildcardFor(hosts.front()), server_address_.port}.ToString();
+  }
+
+  std::string own;
   for (const std::string& host : hosts) {
-    if (own.empty() && IsLoopback(host) == local) own = SourceAddressFor(host);
+    if (!own.empty() || IsLoopback(host) != local) continue;
+    own = SourceAddressFor(host);
+    request_.set_server_host(host);
   }
-  if (own.empty()) return absl::NotFoundError("there is no route to it");
+  if (!options_.own_host.empty()) {
+    own = options_.own_host;
+  } else if (own.empty()) {
+    return absl::NotFoundError("there is no route to it");
+  } else if (is_public) {
+    RINGMEND_ASSIGN(own, ChooseOwnHost(own, options_.many_hosts));
+  }
   for (const int port : options_.own_ports) {
     request_.mutable_attendee()->add_addresses(Address{own, port}.ToString());
   }
@@ -173,10 +218,9 @@ absl::Status Member::Serve() {
   v1::MeetReply ignored;
   service_.Register(request_, ignored);
   grpc::ServerBuilder builder;
-  RINGMEND_TRY(Listen(settings_, settings_.listen, builder));
-  server_ = builder.RegisterService(&service_).BuildAndStart();
-  if (server_) return absl::OkStatus();
-  return absl::FailedPreconditionError("cannot listen on " + settings_.listen);
+  builder.RegisterService(&service_);
+  RINGMEND_ASSIGN(acceptor_, Bind(settings_));
+  return StartServer(settings_, builder, *acceptor_, server_);
 }
 
 absl::Status Member::CallServer(v1::MeetReply& reply) {
@@ -240,8 +284,9 @@ absl::StatusOr<AddressTable> Member::Run() {
   while (absl::IsNotFound((table = Step()).status())) {
     const absl::Duration waited = Uptime() - start;
     const absl::string_view why = table.status().message();
-    const std::string where = absl::StrCat("to the rendezvous at ", server_address_.ToString(),
-                                           why.empty() ? "" : ": ", why);
+    const std::string where =
+        absl::StrCat("to the rendezvous at ", server_address_.ToString(), why.empty() ? "" : ": ",
+                     why, loopback_warning_.empty() ? "" : "; ", loopback_warning_);
     if (waited >= settings_.join_timeout) {
       return Blaming(absl::DeadlineExceededError(
                          absl::StrCat(NameAbsent(), " did not come within ",
@@ -264,10 +309,22 @@ absl::StatusOr<AddressTable> Member::Run() {
   return table;
 }
 
+absl::StatusOr<RendezvousOptions> WithAdvertised(RendezvousOptions options,
+                                                 const SettingTexts& texts) {
+  RINGMEND_ASSIGN(const Settings settings, ParseCallerSettings(texts));
+  if (settings.advertise.empty()) return options;
+  RINGMEND_ASSIGN(const Address advertised, ParseHostOrAddress(settings.advertise));
+  options.own_host = advertised.host;
+  if (advertised.port != 0) {
+    std::iota(options.own_ports.begin(), options.own_ports.end(), advertised.port);
+  }
+  return options;
+}
+
 }  // namespace
 
-absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& options,
-                                        const SettingTexts& texts) {
+absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& given, const SettingTexts& texts) {
+  RINGMEND_ASSIGN(const RendezvousOptions options, WithAdvertised(given, texts));
   if (options.index < 0 || options.index >= options.count) {
     return Invalid(options.noun, " ", options.index, " is out of range, as the job has ",
                    options.noun, "s 0 to ", options.count - 1);
@@ -288,6 +345,9 @@ absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& options,
   access["peers"] = access["listen"] = server_address->ToString();
   access.erase("min-workers");
   RINGMEND_ASSIGN(Settings settings, ParseSettings(access));
+  // A step with one task for each member has started all of them.
+  FillJobId(options.launch_id.empty() ? SlurmLaunchId(options.count) : options.launch_id, settings);
+  RINGMEND_TRY(CheckFreeDescriptors());
   return Member(options, std::move(settings), *server_address).Run();
 }
 

@@ -15,17 +15,20 @@ struct RendezvousOptions {
   std::string noun;     // What a member is called in messages: "rank" or "node".
   int index = 0;
   int count = 1;
-  bool many_hosts = false;  // If so, a host name that resolves to loopback is an error.
-  std::string own_host;     // If empty, the source address of the route to `address`.
+  bool many_hosts = false;  // Whether the members are known to be on several hosts.
+  // If empty, the address of the chosen interface, or else the source of the route to `address`.
+  std::string own_host;
   std::vector<int> own_ports;
+  std::string launch_id;  // See JobId.
 };
 
 // For each member, the HOST:PORT of each of its ports. Every member has at least one.
 using AddressTable = std::vector<std::vector<std::string>>;
 
-// `texts` supply the token, TLS and `join-timeout`, which apply as they do between workers. It
+// `texts` supply the token, TLS and `join-timeout`, which apply as they do between workers,
+// `job-id`, and `advertise`, which overrides this member's own host and first port. It
 // returns early on InterruptRequested. It starts gRPC's threads unless there is only one member.
-absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& options,
+absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& given,
                                         const SettingTexts& texts);
 
 }  // namespace ringmend

@@ -1,5 +1,7 @@
 #include "server/config/address.h"
 
+#include <arpa/inet.h>
+
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -53,6 +55,22 @@ absl::StatusOr<Address> ParseAddress(absl::string_view text) {
   }
   return Address{absl::StrContains(host, '%') ? std::string(host) : absl::AsciiStrToLower(host),
                  port};
+}
+
+absl::StatusOr<Address> ParseHostOrAddress(absl::string_view text) {
+  absl::StatusOr<Address> host = ParseAddress(absl::StrCat(text, ":1"));
+  return host.ok() ? Address{host->host, 0} : ParseAddress(text);
+}
+
+bool IsNumeric(const std::string& host) {
+  in_addr ignored{};
+  return absl::StrContains(host, ':') || inet_pton(AF_INET, host.c_str(), &ignored) == 1;
+}
+
+bool IsWildcard(absl::string_view host) { return host == "0.0.0.0" || host == "::"; }
+
+std::string WildcardFor(absl::string_view host) {
+  return absl::StrContains(host, ':') ? "::" : "0.0.0.0";
 }
 
 absl::StatusOr<std::vector<std::string>> Resolve(const std::string& host) {

@@ -99,6 +99,19 @@ absl::Status ParseHostPort(absl::string_view text, Settings& settings) {
   return address.status();
 }
 
+absl::Status ParseAdvertise(absl::string_view text, Settings& settings) {
+  settings.advertise = std::string(text);
+  return ParseHostOrAddress(text).status();
+}
+
+absl::Status ParseJobId(absl::string_view text, Settings& settings) {
+  if (text.size() > kLongestQuote || !std::all_of(text.begin(), text.end(), absl::ascii_isprint)) {
+    return Invalid(Quoted(text), " is not printable ASCII of at most ", kLongestQuote, " bytes");
+  }
+  settings.job_id.job = std::string(text);
+  return absl::OkStatus();
+}
+
 // Errors never include the text, which is secret.
 absl::Status ParseToken(absl::string_view text, Settings& settings) {
   if (text.empty()) return Invalid("the token is empty");
@@ -166,6 +179,7 @@ absl::Status ParseNothing(absl::string_view /*text*/, Settings& /*settings*/) {
 }
 
 std::string ShowNothing(const Settings& /*settings*/) { return ""; }
+std::string ShowJobId(const Settings& settings) { return settings.job_id.job; }
 std::string ShowPeers(const Settings& settings) { return absl::StrJoin(settings.peers, ","); }
 std::string ShowInsecure(const Settings& settings) { return settings.insecure ? "true" : "false"; }
 
@@ -196,6 +210,12 @@ constexpr std::array kTable = {
     Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
           Scope::kWorker,
           {ParseHostPort<&Settings::listen>, ShowText<&Settings::listen>}},
+    Entry{{"advertise", "HOST[:PORT]", "", "Address that other workers use, as behind NAT", false},
+          Scope::kProcess,
+          {ParseAdvertise, ShowText<&Settings::advertise>}},
+    Entry{{"job-id", "NAME", "", "Keeps other jobs out; by default the scheduler's", false},
+          Scope::kProcess,
+          {ParseJobId, ShowJobId}},
     Entry{{"on-failure", "MODE", "abort", "What a lost worker means: abort or continue", false},
           Scope::kJob,
           kChoice<OnFailure, &Settings::on_failure, kOnFailureNames>},
@@ -316,6 +336,19 @@ std::string NameWorker(const Settings& settings, int rank, absl::string_view add
                       ")");
 }
 
+std::string DescribeConflict(const JobId& theirs, const JobId& ours) {
+  const auto differ = [](const std::string& one, const std::string& other) {
+    return !one.empty() && !other.empty() && one != other;
+  };
+  const bool by_job = differ(theirs.job, ours.job);
+  if (!by_job && !differ(theirs.launch, ours.launch)) return "";
+  const auto name = [by_job](const JobId& id) {
+    return absl::CHexEscape((by_job ? "job " + id.job : id.launch).substr(0, kLongestQuote));
+  };
+  return absl::StrCat("it belongs to ", name(theirs), ", not ", name(ours),
+                      "; give two jobs different ports, or the parts of one job the same job-id");
+}
+
 std::string VariableOf(absl::string_view name) {
   return "RINGMEND_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}}));
 }
@@ -351,7 +384,15 @@ absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
   absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
   if (!settings.ok()) return settings;
   RINGMEND_TRY(CheckTogether(*settings));
-  if (settings->listen.empty()) settings->listen = settings->peers[settings->rank];
+  RINGMEND_ASSIGN(Address own, ParseAddress(settings->peers[settings->rank]));
+  if (!settings->advertise.empty()) {
+    RINGMEND_ASSIGN(Address advertised, ParseHostOrAddress(settings->advertise));
+    // If the entry came from a rendezvous, it already has the advertised host and this rank's port.
+    if (advertised.port == 0 || advertised.host == own.host) advertised.port = own.port;
+    settings->advertise = advertised.ToString();
+    own.host = WildcardFor(advertised.host);
+  }
+  if (settings->listen.empty()) settings->listen = own.ToString();
   return settings;
 }
 

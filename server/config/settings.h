@@ -21,11 +21,22 @@ enum class Transport : uint8_t { kAuto, kShm, kTcp, kGrpc };
 
 inline constexpr size_t kMaxPeers = 4096;
 
+// Tells apart jobs whose addresses coincide. A part that is empty is unknown, and matches any.
+struct JobId {
+  std::string job;     // The `job-id` setting, or else the scheduler's id of the job.
+  std::string launch;  // Which run of a launcher within that job, as in "Slurm step 2".
+};
+
+// Returns text such as "it belongs to job 7, not job 8", or an empty string if the two match.
+std::string DescribeConflict(const JobId& theirs, const JobId& ours);
+
 struct Settings {
   int rank = -1;
   std::vector<std::string> peers;  // HOST:PORT by rank.
   std::vector<std::string> tasks;  // Each rank's TF_CONFIG task name, if there are any.
   std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
+  std::string advertise;           // HOST or HOST:PORT, or empty.
+  JobId job_id;
   OnFailure on_failure = OnFailure::kAbort;
   OnTimeout on_timeout = OnTimeout::kFail;
   Transport transport = Transport::kAuto;

@@ -114,7 +114,8 @@ class GrpcControlPlane final : public ControlPlane,
         address, &PeerClient::Stub::AsyncProbe, Pack(probe), absl::InfiniteDuration(),
         [done = std::move(done)](const grpc::Status& status, const v1::ProbeResponse& response) {
           status.ok() ? done(Unpack(response)) : done(ProbeErrorOf(status));
-        });
+        },
+        PeerClient::IfDown::kHedge);
   }
 
   void Disconnect(const std::string& address) override { server_->client().Disconnect(address); }

@@ -43,7 +43,7 @@ class ControlPlane {
 
   virtual Prober& prober() = 0;
   virtual Messenger& messenger() = 0;
-  // A `grpc` link. It returns at once, and a failure to connect shows as a broken link.
+  // A `grpc` link. It waits only for the resolver, and a failure to connect breaks the link.
   virtual std::unique_ptr<Link> Dial(const PeerInfo& peer, const LinkHello& hello) = 0;
 
   // Waits until this worker's notices and messages have reached its live peers, for

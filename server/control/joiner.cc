@@ -25,10 +25,14 @@ constexpr size_t kRanksTriedAtOnce = 8;
 constexpr size_t kMostAbsentDescribed = 4;
 constexpr int kMostRefusalsLogged = 10;
 constexpr size_t kLongestValueShown = 300;
+// The parts of a JobId travel among a hello's settings, under these names.
+constexpr char kJobKey[] = "job-id";
+constexpr char kLaunchKey[] = "launch-id";
 
-std::string ValueOf(const v1::HelloRequest& request, const std::string& name) {
+std::string ValueOf(const v1::HelloRequest& request, const std::string& name,
+                    const std::string& if_absent = "unset") {
   const auto found = request.settings().find(name);
-  return found == request.settings().end() ? "unset" : found->second;
+  return found == request.settings().end() ? if_absent : found->second;
 }
 
 std::string Shortened(const std::string& text) {
@@ -194,6 +198,8 @@ v1::HelloRequest Joiner::MakeHello(int rank, const Neighbour& neighbour) const {
   request.set_age_nanos(absl::ToInt64Nanoseconds(Uptime() - started_));
   if (neighbour.incarnation == Incarnation{}) {
     request.mutable_settings()->insert(shared_.begin(), shared_.end());
+    (*request.mutable_settings())[kJobKey] = settings_.job_id.job;
+    (*request.mutable_settings())[kLaunchKey] = settings_.job_id.launch;
   }
   ReadLog({Rank{rank}, neighbour.incarnation}, neighbour.sent_up_to, *request.mutable_peers());
   request.set_cursor(neighbour.received_up_to);
@@ -300,6 +306,13 @@ grpc::Status Joiner::Validate(const v1::HelloRequest& request) {
   }
   if (request.settings().empty() && request.to().incarnation() != own_.incarnation()) {
     return {grpc::UNAVAILABLE, "it has restarted"};
+  }
+  JobId job_id = {ValueOf(request, kJobKey, ""), ValueOf(request, kLaunchKey, "")};
+  // A later launch may bring a replacement for this job, but not the ranks of another.
+  if (IsReplacement(request) && ValueOf(request, "peers") == shared_.at("peers"))
+    job_id.launch = "";
+  if (const std::string conflict = DescribeConflict(job_id, settings_.job_id); !conflict.empty()) {
+    return RefuseOtherJob(request, conflict);
   }
   const auto held = latest_.find(rank);
   const bool is_duplicate = held != latest_.end() &&

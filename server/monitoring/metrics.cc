@@ -1,5 +1,6 @@
 #include "server/monitoring/metrics.h"
 
+#include <poll.h>
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
 
@@ -8,8 +9,11 @@
 #include <exception>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "collectives/base/bytes.h"
+#include "collectives/base/waiter.h"
 #include "server/config/address.h"
+#include "server/rpc/tcp_acceptor.h"
 
 namespace ringmend {
 namespace {
@@ -90,9 +94,52 @@ class Collector final : public prometheus::Collectable {
   const std::function<MetricsSnapshot()> read_;
 };
 
+// Copies what one end of a scrape sends to the other.
+struct Direction {
+  // Returns false once `from` has ended, or `to` has failed.
+  bool Copy() {
+    if (unsent.empty()) {
+      const std::optional<size_t> received = ReceiveSome(from, buffer);
+      if (!received) return false;
+      unsent = Bytes(buffer).first(*received);
+    }
+    const std::optional<size_t> sent = unsent.empty() ? 0 : SendSome(to, unsent);
+    unsent = unsent.subspan(sent.value_or(0));
+    return sent.has_value();
+  }
+  pollfd Awaited() const { return unsent.empty() ? pollfd{from, POLLIN} : pollfd{to, POLLOUT}; }
+
+  int from;
+  int to;
+  std::array<std::byte, 4096> buffer{};
+  Bytes unsent;
+};
+
+// Relays one scrape to `port` on 127.0.0.1. Scrapes take turns, so the time for each is limited.
+void RelayScrape(const Fd& client, int port) {
+  constexpr absl::Duration kLimit = absl::Seconds(3);
+  const absl::StatusOr<AddressList> address = GetAddressList("127.0.0.1", port);
+  const Fd server(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  if (!address.ok() || connect(server.get(), (*address)->ai_addr, (*address)->ai_addrlen) != 0) {
+    return;
+  }
+  Direction request{client.get(), server.get()};
+  Direction response{server.get(), client.get()};
+  const absl::Duration deadline = Uptime() + kLimit;
+  for (bool requesting = true; Uptime() < deadline && response.Copy();) {
+    if (requesting && !request.Copy()) {
+      requesting = false;
+      shutdown(server.get(), SHUT_WR);
+    }
+    std::array fds = {response.Awaited(), request.Awaited()};
+    poll(fds.data(), requesting ? 2 : 1, /*timeout=*/100);
+  }
+}
+
 struct Endpoint {
   std::shared_ptr<Collector> collector;
   std::optional<prometheus::Exposer> exposer;
+  std::unique_ptr<TcpAcceptor> ipv6_relay;
 };
 
 }  // namespace
@@ -115,11 +162,14 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(const Settings& settings,
 
   auto endpoint = std::make_shared<Endpoint>();
   endpoint->collector = std::make_shared<Collector>(settings.rank, std::move(read));
+  const absl::Status cannot_listen = absl::FailedPreconditionError(absl::StrCat(
+      "metrics: cannot listen on ", settings.metrics, "; it is in use, or not this host's"));
+  // Debian builds the library's HTTP server without IPv6.
+  const bool is_relayed = absl::StrContains(host, ':');
   try {
-    endpoint->exposer.emplace(Address{host, address.port}.ToString());
+    endpoint->exposer.emplace(is_relayed ? "127.0.0.1:0" : Address{host, address.port}.ToString());
   } catch (const std::exception&) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "metrics: cannot listen on ", settings.metrics, "; it is in use, or not this host's"));
+    return cannot_listen;
   }
   if (is_guarded) {
     endpoint->exposer->RegisterAuth(
@@ -128,6 +178,15 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(const Settings& settings,
         });
   }
   endpoint->exposer->RegisterCollectable(endpoint->collector);
+  if (is_relayed) {
+    auto relay = TcpAcceptor::Bind({host}, address.port, settings.metrics, settings.rank);
+    const int port = endpoint->exposer->GetListeningPorts().front();
+    if (!relay.ok() ||
+        !(*relay)->Start([port](int client) { RelayScrape(Fd(client), port); }).ok()) {
+      return cannot_listen;
+    }
+    endpoint->ipv6_relay = *std::move(relay);
+  }
   return endpoint;
 }
 

@@ -2,15 +2,21 @@
 
 #include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
@@ -44,33 +50,63 @@ std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const Settings& setti
   return grpc::SslServerCredentials(options);
 }
 
-// gRPC does not say why it cannot bind, so the address is tried here first. Returns an errno.
-int TryBinding(const Address& numeric) {
-  const absl::StatusOr<AddressList> addresses = GetAddressList(numeric.host, numeric.port);
-  if (!addresses.ok()) return EADDRNOTAVAIL;
-  const AddressList& found = *addresses;
-  const Fd trial(socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  const bool bound = trial &&
-                     setsockopt(trial.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
-                     bind(trial.get(), found->ai_addr, found->ai_addrlen) == 0;
-  return bound ? 0 : errno;
+// gRPC reports a key that does not fit its certificate only for ports that it binds itself, so the
+// credentials are tried on a server that has no services.
+bool CredentialsAreValid(const Settings& settings) {
+  if (settings.tls_cert.empty()) return true;
+  grpc::AsyncGenericService nothing;
+  grpc::ServerBuilder builder;
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
+  builder.RegisterAsyncGenericService(&nothing);
+  builder.AddListeningPort("127.0.0.1:0", ServerCredentials(settings));
+  const bool valid = builder.BuildAndStart() != nullptr;
+  queue->Shutdown();
+  void* tag = nullptr;
+  for (bool ok = false; queue->Next(&tag, &ok);) continue;
+  return valid;
 }
 
-absl::Status CannotListen(const std::string& address, int error) {
-  absl::string_view advice;
-  if (error == EADDRINUSE) advice = "; is another worker running on this port?";
-  if (error == EADDRNOTAVAIL) {
-    advice = "; it is not an address of this host, so check rank and peers, or set listen";
-  }
-  return absl::FailedPreconditionError(absl::StrCat(
-      "cannot listen on ", address, ": ", std::generic_category().message(error), advice));
+// In gRPC's naming syntax. One list has one family, so beside IPv6 addresses, IPv4 ones are mapped.
+std::string TargetOf(const std::string& address, const std::vector<std::string>& hosts) {
+  // Without a scheme, a host named "unix" would be taken for one.
+  if (hosts.empty()) return "dns:///" + address;
+  const auto is_ipv6 = [](const std::string& host) { return absl::StrContains(host, ':'); };
+  const bool ipv6 = std::ranges::any_of(hosts, is_ipv6);
+  const int port = ParseAddress(address).value_or(Address()).port;
+  const auto append = [&](std::string* out, const std::string& host) {
+    *out += Address{ipv6 && !is_ipv6(host) ? "::ffff:" + host : host, port}.ToString();
+  };
+  return (ipv6 ? "ipv6:" : "ipv4:") + absl::StrJoin(hosts, ",", append);
 }
 
 }  // namespace
 
+absl::Status CheckFreeDescriptors() {
+  std::array<Fd, 16> taken;
+  for (Fd& fd : taken) {
+    fd = Fd(eventfd(0, EFD_CLOEXEC));
+    if (fd) continue;
+    const std::string cause = std::generic_category().message(errno);
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a worker needs ", taken.size(), " free file descriptors to start: ", cause,
+                     "; raise ulimit -n, which is ", limit.rlim_cur));
+  }
+  return absl::OkStatus();
+}
+
 std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address,
                                            Traffic traffic) {
+  const std::string host = ParseAddress(address).value_or(Address()).host;
+  std::vector<std::string> hosts;
+  if (!host.empty() && !IsNumeric(host)) hosts = Resolve(host).value_or(hosts);
+  return MakeChannelTo(settings, address, hosts, traffic);
+}
+
+std::shared_ptr<grpc::Channel> MakeChannelTo(const Settings& settings, const std::string& address,
+                                             const std::vector<std::string>& hosts,
+                                             Traffic traffic) {
   KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -82,39 +118,48 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
-  // Without a scheme, a host named "unix" would be taken for one.
-  const std::string target = "dns:///" + absl::StrReplaceAll(address, {{"%", "%25"}});
+  // TLS checks the certificate against the authority.
+  if (!hosts.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, address);
+  const std::string target = absl::StrReplaceAll(TargetOf(address, hosts), {{"%", "%25"}});
   return grpc::CreateCustomChannel(target, CallerCredentials(settings), arguments);
 }
 
-absl::Status Listen(const Settings& settings, const std::string& address,
-                    grpc::ServerBuilder& builder) {
-  KeepGrpcRunning();
-  RINGMEND_ASSIGN(const Address parsed, ParseAddress(address));
-  RINGMEND_ASSIGN(const std::vector<std::string> hosts, Resolve(parsed.host));
-  if (settings.token.empty() && settings.tls_ca.empty() && !settings.insecure &&
-      !std::all_of(hosts.begin(), hosts.end(), IsLoopback)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "anyone who reaches ", address, " could join this job: give every worker the same token ",
-        "with RINGMEND_TOKEN or token-file, use mutual TLS, or set insecure"));
-  }
+bool MayListenPublicly(const Settings& settings) {
+  return !settings.token.empty() || !settings.tls_ca.empty() || settings.insecure;
+}
 
-  // A name may also stand for addresses that this host lacks, such as ::1 without IPv6.
-  std::vector<std::string> usable;
-  for (const std::string& host : hosts) {
-    const Address numeric{host, parsed.port};
-    const int error = TryBinding(numeric);
-    if (error == EADDRNOTAVAIL || error == EAFNOSUPPORT) continue;
-    if (error != 0) return CannotListen(address, error);
-    usable.push_back(numeric.ToString());
+absl::StatusOr<std::unique_ptr<TcpAcceptor>> Bind(const Settings& settings) {
+  RINGMEND_ASSIGN(const Address parsed, ParseAddress(settings.listen));
+  RINGMEND_ASSIGN(const std::vector<std::string> hosts, Resolve(parsed.host));
+  if (!MayListenPublicly(settings) && !std::all_of(hosts.begin(), hosts.end(), IsLoopback)) {
+    return Invalid("anyone who reaches ", settings.listen,
+                   " could join this job: give every worker the same token ",
+                   "with RINGMEND_TOKEN or token-file, use mutual TLS, or set insecure");
   }
-  if (usable.empty()) return CannotListen(address, EADDRNOTAVAIL);
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  return TcpAcceptor::Bind(hosts, parsed.port, settings.listen, settings.rank);
+}
+
+absl::Status StartServer(const Settings& settings, grpc::ServerBuilder& builder,
+                         TcpAcceptor& acceptor, std::unique_ptr<grpc::Server>& server) {
+  KeepGrpcRunning();
+  if (!CredentialsAreValid(settings)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot listen on ", settings.listen,
+                     "; is tls-key the key of tls-cert, and is tls-ca valid?"));
+  }
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
-  for (const std::string& numeric : usable) {
-    builder.AddListeningPort(numeric, ServerCredentials(settings));
-  }
-  return absl::OkStatus();
+  // By default, a client that sends a keepalive ping more than once in five minutes is dropped.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  const std::shared_ptr connections = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      ServerCredentials(settings));
+  server = builder.BuildAndStart();
+  if (!server) return absl::FailedPreconditionError("cannot start gRPC on " + settings.listen);
+  return acceptor.Start([connections](int socket) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.fd = socket;
+    connections->HandleNewConnection(&parameters);
+  });
 }
 
 gpr_timespec DeadlineIn(absl::Duration delay) {

@@ -8,24 +8,43 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
 #include "server/config/settings.h"
+#include "server/rpc/tcp_acceptor.h"
 
 namespace ringmend {
 
 enum class Traffic : uint8_t { kMessages, kTensors };
 
-// A channel to HOST:PORT that shares its connection with no other, and uses no proxy.
+// Fails if this process is nearly out of descriptors. gRPC aborts if it cannot get those that it
+// needs to start.
+absl::Status CheckFreeDescriptors();
+
+// A channel to HOST:PORT that shares its connection with no other, and uses no proxy. A name is
+// looked up with the system's resolver, since gRPC's knows only DNS and /etc/hosts, so this blocks
+// for as long as that does.
 std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::string& address,
                                            Traffic traffic = Traffic::kMessages);
+// The same without blocking. `hosts` are what the name resolved to. If there are none, `address`
+// is left to gRPC.
+std::shared_ptr<grpc::Channel> MakeChannelTo(const Settings& settings, const std::string& address,
+                                             const std::vector<std::string>& hosts,
+                                             Traffic traffic = Traffic::kMessages);
 
-// Makes `builder` listen on HOST:PORT and nowhere else. Fails if the port is taken, or if it would
-// be open to strangers. NOT_FOUND means that the host's name does not resolve, and nothing was
-// done.
-absl::Status Listen(const Settings& settings, const std::string& address,
-                    grpc::ServerBuilder& builder);
+// Whether a server with these settings may listen beyond loopback.
+bool MayListenPublicly(const Settings& settings);
+
+// Binds `settings.listen`. Fails if the port is taken, or if it would be open to strangers.
+// NOT_FOUND means that the host's name does not resolve.
+absl::StatusOr<std::unique_ptr<TcpAcceptor>> Bind(const Settings& settings);
+
+// Starts the server of `builder` on the connections of `acceptor`, which must be destroyed before
+// the server is shut down.
+absl::Status StartServer(const Settings& settings, grpc::ServerBuilder& builder,
+                         TcpAcceptor& acceptor, std::unique_ptr<grpc::Server>& server);
 
 // A deadline on the monotonic clock, so that setting the date does not move it.
 gpr_timespec DeadlineIn(absl::Duration delay);

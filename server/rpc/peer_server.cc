@@ -142,6 +142,7 @@ void PeerServer::AddService(grpc::Service* service) {
 }
 
 PeerServer::~PeerServer() {
+  acceptor_.reset();
   if (grpc_server_) grpc_server_->Shutdown(std::chrono::system_clock::now() + grace_);
   poller_.Stop();
   hub_.Stop();
@@ -149,14 +150,8 @@ PeerServer::~PeerServer() {
 
 absl::Status PeerServer::Open() {
   if (grpc_server_) return absl::OkStatus();
-  RINGMEND_TRY(Listen(settings_, settings_.listen, builder_));
-  grpc_server_ = builder_.BuildAndStart();
-  if (!grpc_server_) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "cannot listen on ", settings_.listen,
-        settings_.tls_cert.empty() ? "; is another worker running on this port?"
-                                   : "; is tls-key the key of tls-cert, and is tls-ca valid?"));
-  }
+  RINGMEND_ASSIGN(acceptor_, Bind(settings_));
+  RINGMEND_TRY(StartServer(settings_, builder_, *acceptor_, grpc_server_));
   grpc_server_->GetHealthCheckService()->SetServingStatus(false);
   using Service = v1::Peer::AsyncService;
   Incoming<v1::HelloRequest, v1::HelloResponse>::Await(*this, &Service::RequestHello);

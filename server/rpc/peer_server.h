@@ -14,6 +14,7 @@
 #include "server/config/settings.h"
 #include "server/rpc/peer_client.h"
 #include "server/rpc/shutdown_guard.h"
+#include "server/rpc/tcp_acceptor.h"
 
 namespace ringmend {
 
@@ -72,6 +73,7 @@ class PeerServer {
   PeerClient client_;
   GrpcHub hub_;
   std::unique_ptr<grpc::Server> grpc_server_;
+  std::unique_ptr<TcpAcceptor> acceptor_;
 };
 
 }  // namespace ringmend

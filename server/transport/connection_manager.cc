@@ -7,6 +7,8 @@
 
 #include "collectives/base/interrupt.h"
 #include "collectives/call.h"
+#include "collectives/shm/region.h"
+#include "collectives/shm/segment.h"
 #include "collectives/shm/shm.h"
 #include "collectives/tcp/tcp.h"
 #include "server/config/address.h"
@@ -50,9 +52,7 @@ absl::Status CheckFreeDescriptors() {
   return second ? absl::OkStatus() : absl::ErrnoToStatus(errno, "it cannot accept a link");
 }
 
-std::string HostOf(const std::string& address) {
-  return ParseAddress(address).value_or(Address()).host;
-}
+Address AddressOf(const std::string& text) { return ParseAddress(text).value_or(Address()); }
 
 }  // namespace
 
@@ -60,9 +60,26 @@ bool ConnectionManager::UsesShm() const {
   return settings_.transport == Transport::kAuto || settings_.transport == Transport::kShm;
 }
 
+absl::Status ConnectionManager::ListenForShm(const LinkSink& sink) {
+  if (settings_.transport == Transport::kAuto && settings_.peers.size() > 1) {
+    // Without the boot id, workers on different machines would look like those of one host.
+    if (MachineOf(own_).empty()) {
+      return absl::UnavailableError("cannot read /proc/sys/kernel/random/boot_id");
+    }
+    RINGMEND_TRY(Region::Create(sizeof(shm::Segment), Region::Use::kLink).status());
+  }
+  const std::string name =
+      absl::StrCat("@ringmend-link-", absl::Hex(static_cast<uint64_t>(own_.incarnation)));
+  RINGMEND_ASSIGN(shm_, ListenShm(name, own_.secret, sink));
+  own_.shm_socket = name;
+  return absl::OkStatus();
+}
+
 absl::Status ConnectionManager::Listen() {
-  own_ = {
-      .rank = Rank{settings_.rank}, .address = settings_.peers[settings_.rank], .host = HostId()};
+  own_ = {.rank = Rank{settings_.rank},
+          .address =
+              settings_.advertise.empty() ? settings_.peers[settings_.rank] : settings_.advertise,
+          .host = HostId()};
   if (getentropy(&own_.incarnation, sizeof own_.incarnation) != 0 ||
       getentropy(own_.secret.data(), own_.secret.size()) != 0) {
     return absl::ErrnoToStatus(errno, "cannot draw a secret");
@@ -70,15 +87,18 @@ absl::Status ConnectionManager::Listen() {
   const LinkSink sink = [this](const LinkHello& hello, std::unique_ptr<Link> link) {
     AddIncoming(hello, std::move(link));
   };
-  if (UsesShm()) {
-    own_.shm_socket =
-        absl::StrCat("@ringmend-link-", absl::Hex(static_cast<uint64_t>(own_.incarnation)));
-    RINGMEND_ASSIGN(shm_, ListenShm(own_.shm_socket, own_.secret, sink));
+  if (const absl::Status shm = UsesShm() ? ListenForShm(sink) : absl::OkStatus(); !shm.ok()) {
+    if (settings_.transport == Transport::kShm) return shm;
+    Log(settings_.rank,
+        absl::StrCat(shm.message(), "; this worker will use ",
+                     settings_.tls_cert.empty() ? "tcp" : "grpc", " instead of shared memory"));
+    // Every worker then takes this one for a host of its own, and they agree on the algorithms.
+    absl::StrAppend(&own_.host, "/", static_cast<uint64_t>(own_.incarnation));
   }
   // A tcp link is not encrypted.
   const bool prefers_tcp = settings_.transport == Transport::kAuto && settings_.tls_cert.empty();
   if (prefers_tcp || settings_.transport == Transport::kTcp) {
-    auto listener = ListenTcp(HostOf(settings_.listen), own_.secret, sink);
+    auto listener = ListenTcp(AddressOf(settings_.listen).host, own_.secret, sink);
     if (absl::IsNotFound(listener.status()) && settings_.transport == Transport::kAuto) {
       Log(settings_.rank, absl::StrCat(listener.status().message(),
                                        "; other hosts will reach this worker over grpc"));
@@ -166,6 +186,9 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::AwaitIncoming(const Pee
 }
 
 void ConnectionManager::AddIncoming(const LinkHello& hello, std::unique_ptr<Link> link) {
+  const absl::string_view kind = link->kind();
+  if (kind == "tcp") watchdog_.WatchIncoming(own_.tcp_port);
+  if (kind == "grpc") watchdog_.WatchIncoming(AddressOf(settings_.listen).port);
   {
     const MutexLock lock(mutex_);
     if (!discarded_.contains(hello.channel)) incoming_[{hello.channel, hello.from}].swap(link);
@@ -215,8 +238,9 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(const PeerInfo& pe
     try_tcp = try_tcp && !without_tcp_.contains(peer.incarnation);
   }
   if (try_tcp) {
-    auto link =
-        DialTcp(HostOf(peer.address), peer.tcp_port, hello, settings_.failure_timeout, waiter);
+    const std::string host = AddressOf(peer.address).host;
+    watchdog_.WatchOutgoing({host, peer.tcp_port});
+    auto link = DialTcp(host, peer.tcp_port, hello, settings_.failure_timeout, waiter);
     if (!absl::IsNotFound(link.status())) return link;
     const std::string problem = absl::StrCat("cannot reach tcp port ", peer.tcp_port, " of ",
                                              NameWorker(settings_, ToInt(peer.rank), peer.address),
@@ -226,6 +250,7 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(const PeerInfo& pe
     const MutexLock lock(mutex_);
     without_tcp_.insert(peer.incarnation);
   }
+  watchdog_.WatchOutgoing(AddressOf(peer.address));
   return control_->Dial(peer, hello);
 }
 

@@ -16,6 +16,7 @@
 #include "collectives/host/algorithm_selector.h"
 #include "server/config/settings.h"
 #include "server/control/control_plane.h"
+#include "server/transport/link_watchdog.h"
 #include "server/transport/wait_queue.h"
 
 namespace ringmend {
@@ -65,6 +66,7 @@ class ConnectionManager {
 
  private:
   bool UsesShm() const;
+  absl::Status ListenForShm(const LinkSink& sink);
   absl::StatusOr<std::unique_ptr<Link>> AwaitIncoming(const PeerInfo& peer, uint64_t channel,
                                                       Waiter& waiter);
 
@@ -73,6 +75,7 @@ class ConnectionManager {
   PeerInfo own_;
   ControlPlane* control_ = nullptr;
   WaitQueue wait_queue_;
+  LinkWatchdog watchdog_{settings_.failure_timeout};
 
   Mutex mutex_;
   // By channel and dialler.

@@ -2,6 +2,8 @@
 // fixed ports and made-up names.
 #include "tests/support/cluster.h"
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
@@ -63,6 +65,29 @@ class Launchers : public NetworkTest {
                    "--nnodes",     "3",        "--node-rank", absl::StrCat(node),
                    "--rendezvous", "n008:7400"} +
            flags + Command{"--"};
+  }
+
+  // Gives each host an interface fast0 as well, with an address in 10.88.0.0/24.
+  void AddSecondNetwork() const {
+    for (int host = 0; host < 3; ++host) {
+      network_->Configure(host,
+                          absl::StrCat("ip link add fast0 type bridge; ip link set fast0 up; ",
+                                       "ip address add 10.88.0.", host + 1,
+                                       "/32 dev fast0; ip route add 10.88.0.0/24 dev eth0"));
+    }
+  }
+
+  // Starts ranks 0 and 1 on their hosts, and returns what rank 0 says when it loses rank 1, which
+  // includes the address that it had for it.
+  std::string LossOfRankOne(const Environment& first, const Environment& second) {
+    const Command training = {Trainer(), "init", "allreduce", "pause", "allreduce"};
+    Process& survivor = Start(0, training, first);
+    Process& lost = Start(1, training, second);
+    EXPECT_TRUE(survivor.Prints("paused"));
+    lost.Kill();
+    survivor.Signal(SIGUSR1);
+    EXPECT_TRUE(survivor.Exits(1));
+    return survivor.Output();
   }
 
   const TempDir dir_;
@@ -158,6 +183,172 @@ TEST_F(Launchers, MistakesAreNamed) {
   Environment variables = Slurm(0, 0);
   variables["RINGMEND_CLUSTER"] = dir_ / "cluster";
   ExpectRefusal(variables, "Slurm started 4 ranks, but the host file");
+}
+
+using test::operator+;  // The overload below would hide the one for commands.
+
+Environment operator+(Environment variables, Environment overrides) {
+  overrides.merge(variables);
+  return overrides;
+}
+
+// A task of a Slurm step on one node. Every such step gets the same ports.
+Environment Task(int rank, int size, const std::string& job, const std::string& step = "0") {
+  return {{"SLURM_STEP_NODELIST", "n008"},
+          {"SLURM_STEP_TASKS_PER_NODE", absl::StrCat(size)},
+          {"SLURM_STEP_NUM_TASKS", absl::StrCat(size)},
+          {"SLURM_JOB_ID", job},
+          {"SLURM_STEP_ID", step},
+          {"SLURM_PROCID", absl::StrCat(rank)},
+          {"MASTER_PORT", "29500"}};
+}
+
+TEST_F(Launchers, JobsAndStepsWhosePortsCoincideDoNotMerge) {
+  Process& first = Start(0, kOneStep, Task(0, 2, "7"));
+  ASSERT_TRUE(first.Prints("waiting for rank 1"));
+  EXPECT_TRUE(Start(0, kOneStep, Task(1, 2, "8")).Prints("it belongs to job 8, not job 7"));
+  EXPECT_TRUE(processes_.back().Exits(1));
+  EXPECT_TRUE(Start(0, kOneStep, Task(1, 2, "7", "1")).Prints("step 1, not Slurm step 0"));
+  EXPECT_TRUE(processes_.back().Exits(1));
+  Start(0, kOneStep, Task(1, 2, "8") + Environment{{"RINGMEND_JOB_ID", "7"}});
+  EXPECT_TRUE(first.Exits(0));
+}
+
+TEST_F(Launchers, ARendezvousRefusesOtherJobs) {
+  const auto rank = [](int number, const char* job, const char* run) {
+    return Torchrun(number, 2) + Environment{{"SLURM_JOB_ID", job}, {"TORCHELASTIC_RUN_ID", run}};
+  };
+  Process& first = Start(0, kOneStep, rank(0, "7", "a"));
+  EXPECT_TRUE(Start(1, kOneStep, rank(1, "8", "a")).Prints("it belongs to job 8, not job 7"));
+  EXPECT_TRUE(Start(1, kOneStep, rank(1, "7", "b")).Prints("run b, not torchrun run a"));
+  Start(1, kOneStep, rank(1, "7", "a"));
+  EXPECT_TRUE(first.Exits(0));
+
+  Start(0, Node(0, 1) + kOneStep, {{"SLURM_JOB_ID", "7"}});
+  EXPECT_TRUE(Start(1, Node(1, 1) + kOneStep, {{"SLURM_JOB_ID", "8"}}).Prints("job 8, not job 7"));
+}
+
+TEST_F(Launchers, AReplacementMayComeFromAnotherStepOrByHandButNotFromAnotherJob) {
+  const auto start = [this](const Environment& variables) -> Process& {
+    return Start(0, {Trainer(), "init", "pause"},
+                 variables + Environment{{"RINGMEND_ON_FAILURE", "continue"}});
+  };
+  for (int rank = 0; rank < 3; ++rank) start(Task(rank, 3, "7"));
+  for (Process& process : processes_) ASSERT_TRUE(process.Prints("paused"));
+  const Environment by_hand = {
+      {"RINGMEND_RANK", "2"}, {"RINGMEND_PEERS", "127.0.0.1:29501,127.0.0.1:29502,127.0.0.1:7400"}};
+  for (const Environment& variables :
+       {Task(2, 3, "7", "1"), by_hand, Task(0, 1, "7", "2") + by_hand}) {
+    processes_.back().Kill();
+    EXPECT_TRUE(start(variables).Prints("done: init"));
+  }
+  EXPECT_TRUE(start(Task(2, 3, "8")).Prints("it belongs to job 8, not job 7"));
+}
+
+TEST_F(Launchers, AMasterWhoseOwnNameIsLoopbackIsJoined) {
+  WriteFile(dir_ / "debian", "127.0.0.1 localhost\n127.0.1.1 n008\n");
+  const Command debian = WithMounts("mount --bind " + dir_ / "debian" + " /etc/hosts");
+  for (const char* local_size : {"", "2"}) {
+    processes_.clear();
+    for (int rank = 0; rank < 4; ++rank) {
+      Start(rank / 2, rank < 2 ? debian + kOneStep : kOneStep,
+            Torchrun(rank, 4) + Environment{{"LOCAL_WORLD_SIZE", local_size}});
+    }
+    ExpectOneJob();
+  }
+}
+
+TEST_F(Launchers, AMasterThatIsLoopbackIsNamedAsTheCauseOfAWait) {
+  const Environment variables = {{"LOCAL_WORLD_SIZE", ""}, {"RINGMEND_JOIN_TIMEOUT", "100ms"}};
+  EXPECT_TRUE(Start(1, kOneStep, Torchrun(1, 2, "myself") + variables)
+                  .Prints("myself resolves to the loopback address 127.0.1.1"));
+}
+
+TEST_F(Launchers, GloosOrNcclsVariableChoosesTheInterface) {
+  AddSecondNetwork();
+  const std::vector<std::pair<Environment, std::string>> cases = {
+      {{{"GLOO_SOCKET_IFNAME", "fast0"}, {"NCCL_SOCKET_IFNAME", "eth"}}, "10.88.0.2"},
+      {{{"NCCL_SOCKET_IFNAME", "ib,fa"}}, "10.88.0.2"},
+      {{{"NCCL_SOCKET_IFNAME", "^eth"}}, "10.88.0.2"},
+      {{{"NCCL_SOCKET_IFNAME", "=fast,eth0"}}, "10.77.0.2"},
+      {{{"GLOO_SOCKET_IFNAME", "fast0"}, {"RINGMEND_LISTEN", "0.0.0.0:7400"}}, "10.88.0.2"}};
+  for (const auto& [variables, address] : cases) {
+    EXPECT_THAT(LossOfRankOne(Torchrun(0, 2) + variables, Torchrun(1, 2) + variables),
+                testing::HasSubstr("lost rank 1 (" + address));
+  }
+  const Environment fast = {{"GLOO_SOCKET_IFNAME", "fast0"}};
+  const Environment listen = {{"RINGMEND_LISTEN", "10.77.0.2:7400"}};
+  EXPECT_THAT(LossOfRankOne(Torchrun(0, 2) + fast, Torchrun(1, 2) + fast + listen),
+              testing::HasSubstr("lost rank 1 (10.77.0.2:7400)"));
+  const Environment listed = fast + Environment{{"RINGMEND_PEERS", "n008:7400,n009:7400"}};
+  EXPECT_THAT(LossOfRankOne(listed, listed), testing::HasSubstr("lost rank 1 (10.88.0.2:7400)"));
+  ExpectRefusal(Torchrun(0, 2) + Environment{{"GLOO_SOCKET_IFNAME", "fast"}},
+                "GLOO_SOCKET_IFNAME: \"fast\" matches no interface");
+}
+
+TEST_F(Launchers, HostsBehindNatAdvertiseAnotherAddress) {
+  // Host N is reached only as 10.99.0.N, and its port 7400 also as 8400.
+  for (int host = 0; host < 3; ++host) {
+    const std::string own = Network::AddressOf(host);
+    network_->Configure(
+        host, absl::StrCat("ip route add 10.99.0.0/24 dev eth0; nft 'table ip nat { chain in { ",
+                           "type nat hook prerouting priority -100; ip daddr ", own, " drop; ",
+                           "tcp dport 8400 dnat to ", own, ":7400; dnat to ", own, "; }; }'"));
+    for (int other = 0; other < 3; ++other) {
+      if (other == host) continue;
+      network_->Configure(
+          host, absl::StrCat("ip route add 10.99.0.", other, " via ", Network::AddressOf(other)));
+    }
+    network_->Configure(host, absl::StrCat("ip route add unreachable 10.99.0.", host));
+  }
+  const Environment first = {{"RINGMEND_ADVERTISE", "10.99.0.0"}};
+  const Environment second = {{"RINGMEND_ADVERTISE", "10.99.0.1:8400"},
+                              {"RINGMEND_LISTEN", "10.77.0.2:7400"}};
+  EXPECT_THAT(
+      LossOfRankOne(Torchrun(0, 2, "10.99.0.0") + first, Torchrun(1, 2, "10.99.0.0") + second),
+      testing::HasSubstr("lost rank 1 (10.99.0.1:8400)"));
+
+  processes_.clear();
+  for (int node = 0; node < 3; ++node) {
+    Command launcher = Node(node, 1, {"--advertise", absl::StrCat("10.99.0.", node)});
+    *(std::ranges::find(launcher, "--rendezvous") + 1) = "10.99.0.0:7400";
+    Start(node, launcher + kOneStep);
+  }
+  ExpectOneJob();
+}
+
+TEST_F(Launchers, PmisVariablesMakeAJobUnlessSlurmSetThem) {
+  const auto pmi = [](int rank, int size) {
+    return Environment{{"PMI_RANK", absl::StrCat(rank)}, {"PMI_SIZE", absl::StrCat(size)}};
+  };
+  for (int rank = 0; rank < 2; ++rank) {
+    Start(0, kOneStep, pmi(rank, 2) + Environment{{"MPI_LOCALNRANKS", "2"}});
+  }
+  ExpectOneJob();
+  processes_.clear();
+  for (int rank = 0; rank < 4; ++rank) {
+    const int node = std::max(rank - 1, 0);
+    Start(node, kOneStep, Slurm(rank, node) + pmi(rank, 4));
+  }
+  ExpectOneJob();
+}
+
+TEST_F(Launchers, EachRankOfAHostHasItsOwnMetricsPortAlsoOverIPv6) {
+  const Command script = {Trainer(), "init", "pause"};
+  for (int rank = 0; rank < 2; ++rank) {
+    Start(0, script,
+          Torchrun(rank, 2) +
+              Environment{{"LOCAL_RANK", absl::StrCat(rank)}, {"RINGMEND_METRICS", "[::1]:9400"}});
+  }
+  Start(1,
+        Command{Cli(), "run", "-n", "2", "--embedded", "--metrics", "[::1]:9400", "--"} + script);
+  for (Process& process : processes_) ASSERT_TRUE(process.Prints("paused"));
+  const Command scrape = {"python3", "-c",
+                          "import http.client; c = http.client.HTTPConnection('::1', 9401); "
+                          "c.request('GET', '/metrics'); print(c.getresponse().read().decode())"};
+  for (const int host : {0, 1}) {
+    EXPECT_TRUE(Start(host, scrape).Prints(R"(ringmend_members{rank="1"} 2)"));
+  }
 }
 
 const Command kMpirun = {"mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"};

@@ -83,8 +83,11 @@ TEST(Releases, ThatDifferAreFoundByTheDoctor) {
   const Cluster unstarted({.ranks = 1});
   OlderWorker worker;
   grpc::ServerBuilder builder;
-  ASSERT_EQ(Listen({}, unstarted.AddressOf(0), builder), absl::OkStatus());
-  const std::unique_ptr<grpc::Server> server = builder.RegisterService(&worker).BuildAndStart();
+  const Settings settings = {.listen = unstarted.AddressOf(0)};
+  std::unique_ptr<grpc::Server> server;
+  const std::unique_ptr<TcpAcceptor> acceptor = Bind(settings).value();
+  builder.RegisterService(&worker);
+  ASSERT_EQ(StartServer(settings, builder, *acceptor, server), absl::OkStatus());
   Process doctor("doctor", {Cli(), "doctor", "--peers", unstarted.AddressOf(0)});
   EXPECT_TRUE(doctor.Prints("a worker of Ringmend 0.0.1 is running"));
   EXPECT_TRUE(doctor.Exits(1));

@@ -1,5 +1,7 @@
 #include "tests/support/network.h"
 
+#include <sstream>
+
 #include "absl/strings/str_cat.h"
 
 namespace ringmend::test {
@@ -52,6 +54,38 @@ void Network::Drop(int from, int to) const {
   EXPECT_TRUE(
       Succeeds(On(from) + Shell(absl::StrCat("ip neighbour replace ", AddressOf(to),
                                              " lladdr 02:00:00:00:00:01 dev eth0 nud permanent"))));
+}
+
+void Network::FilterInSwitch(const std::string& sets, const std::string& rules) const {
+  EXPECT_TRUE(Succeeds(Enter(*switch_) +
+                       Shell(absl::StrCat("nft 'table bridge firewall { ", sets,
+                                          "chain passing { type filter hook forward priority 0; ",
+                                          rules, "}; }'"))));
+}
+
+// The kernel ends the outage, so it is no longer on a loaded machine.
+void Network::DropEverythingFor(absl::Duration duration) const {
+  FilterInSwitch(absl::StrCat("set down { type ether_type; flags timeout; elements = { ip timeout ",
+                              absl::ToInt64Milliseconds(duration), "ms }; }; "),
+                 "ether type @down drop; ");
+}
+
+void Network::DropOpenConnectionsOf(int host) const {
+  Process sockets("ss", On(host) + Command{"ss", "-tnH", "state", "established"});
+  EXPECT_TRUE(sockets.Exits(0));
+  std::istringstream lines(sockets.Output());
+  std::string rules;
+  for (std::string queue, own, peer; lines >> queue >> queue >> own >> peer;) {
+    const std::string one = own.substr(own.rfind(':') + 1);
+    const std::string other = peer.substr(peer.rfind(':') + 1);
+    absl::StrAppend(&rules, "tcp sport ", one, " tcp dport ", other, " drop; ", "tcp sport ", other,
+                    " tcp dport ", one, " drop; ");
+  }
+  FilterInSwitch("", rules);
+}
+
+void Network::Configure(int host, const std::string& script) const {
+  EXPECT_TRUE(Succeeds(On(host) + Shell(script)));
 }
 
 void Network::Throttle(int host, const std::string& rate) const {

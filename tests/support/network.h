@@ -27,10 +27,20 @@ class Network {
   // From now on, packets in that one direction vanish without an error.
   void Drop(int from, int to) const;
 
+  // Returns at once. No packet passes the switch until `duration` is over.
+  void DropEverythingFor(absl::Duration duration) const;
+  // Acts like a firewall that has forgotten the TCP connections that `host` has now. New ones pass.
+  void DropOpenConnectionsOf(int host) const;
+
+  // Runs a shell script on `host`, which may use `ip` and `nft`.
+  void Configure(int host, const std::string& script) const;
+
   // Slows what `host` sends to a rate such as "20mbit", with a long queue.
   void Throttle(int host, const std::string& rate) const;
 
  private:
+  void FilterInSwitch(const std::string& sets, const std::string& rules) const;
+
   std::unique_ptr<Process> switch_;
   std::vector<std::unique_ptr<Process>> hosts_;
 };

@@ -1,0 +1,15 @@
+// Chooses a network interface by the variables that Gloo and NCCL use.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace ringmend {
+
+// Returns the numeric address at which other hosts should reach this one. That is `usual`, unless
+// GLOO_SOCKET_IFNAME, or else NCCL_SOCKET_IFNAME, is set and excludes the interface of `usual`.
+// `many_hosts` makes it an error if they allow only loopback.
+absl::StatusOr<std::string> ChooseOwnHost(const std::string& usual, bool many_hosts);
+
+}  // namespace ringmend
