@@ -1,6 +1,5 @@
 // The `ringmend` executable: parses the command line and calls the subcommand.
 #include <CLI/CLI.hpp>
-#include <array>
 #include <csignal>
 #include <cstdlib>
 #include <exception>
@@ -42,7 +41,8 @@ constexpr char kDoctorExamples[] = R"(  ringmend doctor
   ringmend doctor --cluster hosts.txt --token-file token
   srun --label ringmend doctor)";
 
-constexpr char kStatusExamples[] = R"(  ringmend status n1:7400 --token-file token --watch
+constexpr char kStatusExamples[] = R"(  ringmend status
+  ringmend status n1:7400 --token-file token --watch
   ringmend status --cluster hosts.txt --json
   ringmend status 127.0.0.1:7400 --trace calls.json)";
 
@@ -102,21 +102,45 @@ CLI::Option* AddLaunchOptions(CLI::App& command, LaunchOptions& options) {
   const CLI::Validator count = CLI::Range(1, static_cast<int>(kMaxPeers)).description("");
   CLI::Option* ranks = command.add_option("-n", options.ranks, "Number of ranks on this host");
   ranks->type_name("N")->check(count);
-  const std::array together = {
-      command.add_option("--nnodes", options.nodes, "Number of hosts, each of which runs this")
-          ->type_name("M")
-          ->check(count),
-      command.add_option("--node-rank", options.node_rank, "This host's number, from 0")
-          ->type_name("I"),
-      command.add_option("--rendezvous", options.rendezvous, "A free port on host 0")
-          ->type_name("HOST:PORT")};
-  together[0]->needs(together[1])->needs(together[2]);
-  together[1]->needs(together[0]);
-  together[2]->needs(together[0]);
+  command
+      .add_option("--nnodes", options.nodes,
+                  "Number of hosts, each of which runs this (default: from the scheduler, or 1)")
+      ->type_name("M")
+      ->check(count);
+  command.add_option("--node-rank", options.node_rank, "This host's number, from 0")
+      ->type_name("I");
+  command.add_option("--rendezvous", options.rendezvous, "A free port on host 0")
+      ->type_name("HOST:PORT");
   command.add_flag("--embedded", options.embedded,
                    "Host each worker in its trainer's process, and start no daemons");
   AddSettings(command, IsLaunchSetting, options.settings);
   return ranks;
+}
+
+void AddRecoveryOptions(CLI::App& command, LaunchOptions& options) {
+  const CLI::Validator count = CLI::Range(0, std::numeric_limits<int>::max()).description("");
+  command
+      .add_option("--respawn", options.respawns,
+                  "Replace failed ranks, K times in all; needs --on-failure continue")
+      ->type_name("K")
+      ->check(count);
+  command
+      .add_option("--max-restarts", options.max_restarts,
+                  "Start all ranks again if the job fails, K times at most")
+      ->type_name("K")
+      ->check(count);
+  const auto set_grace_period = [&options](const std::string& text) {
+    absl::Duration& period = options.grace_period;
+    if (!absl::ParseDuration(text, &period) || period < absl::ZeroDuration()) {
+      throw CLI::ValidationError("--grace-period",
+                                 "give a duration with a unit, such as 90s or 5m");
+    }
+  };
+  command
+      .add_option_function<std::string>(
+          "--grace-period", set_grace_period,
+          "Time from a stop signal until trainers are killed (default: 30s)")
+      ->type_name("DURATION");
 }
 
 void AddBenchOptions(CLI::App& command, BenchOptions& options) {
@@ -149,7 +173,10 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
 }
 
 void AddStatusOptions(CLI::App& command, StatusOptions& options) {
-  command.add_option("ADDRESS", options.address, "Any worker's HOST:PORT")->type_name("");
+  command
+      .add_option("ADDRESS", options.address,
+                  "Any worker's HOST:PORT (default: your job on this host)")
+      ->type_name("");
   CLI::Option* json = command.add_flag("--json", options.json, "Print one line of JSON");
   CLI::Option* watch = command.add_flag("--watch", options.watch, "Ask again every second");
   command.add_option("--trace", options.trace, "Save the worker's last calls for Perfetto")
@@ -203,10 +230,7 @@ int Main(int argc, char** argv) {
   LaunchOptions job;
   CLI::App* run = app.add_subcommand("run", "Run a command once for each rank");
   AddLaunchOptions(*run, job)->required();
-  run->add_option("--respawn", job.respawns,
-                  "Replace failed ranks, K times in all; needs --on-failure continue")
-      ->type_name("K")
-      ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""));
+  AddRecoveryOptions(*run, job);
   run->add_option("COMMAND", job.command, "The trainer and its arguments, after --")->type_name("");
   run->positionals_at_end()->footer(Footer(kRunExamples));
 

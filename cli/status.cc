@@ -10,8 +10,10 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "cli/launch/status_socket.h"
 #include "collectives/base/errors.h"
 #include "ringmend/v1/status.grpc.pb.h"
 #include "server/bootstrap/cluster.h"
@@ -151,15 +153,52 @@ class StatusFormatter {
   const bool colour_;
 };
 
+// Adds the credentials of a job that this user launched on this host, unless `texts` have their
+// own.
+void AddCredentials(const JobContact& job, SettingTexts& texts) {
+  for (const auto& [name, value] : job.credentials) {
+    if (name != "token" || !texts.contains("token-file")) texts.emplace(name, value);
+  }
+}
+
+// The workers of the one job that this user has launched on this host.
+absl::StatusOr<std::vector<std::string>> LocalJobAddresses(SettingTexts& texts) {
+  const std::vector<JobContact> jobs = FindLocalJobs();
+  if (jobs.empty()) {
+    return absl::InvalidArgumentError(
+        "you have no `ringmend run` on this host: give a worker's HOST:PORT, or --peers or "
+        "--cluster");
+  }
+  if (jobs.size() > 1) {
+    std::string list;
+    for (const JobContact& job : jobs) {
+      absl::StrAppend(&list, "\n  ringmend status ", job.addresses.front(), "  # ",
+                      absl::Utf8SafeCHexEscape(job.program));
+    }
+    return Invalid("you have ", jobs.size(), " jobs on this host; choose one:", list);
+  }
+  AddCredentials(jobs.front(), texts);
+  return jobs.front().addresses;
+}
+
+// It may add credentials to `texts`.
 absl::StatusOr<std::vector<std::string>> AddressesToTry(const std::string& address,
-                                                        const SettingTexts& texts) {
+                                                        SettingTexts& texts) {
   if (!address.empty()) {
     RINGMEND_ASSIGN(const Address parsed, ParseAddress(address));
+    // A token that a launcher drew is known only to it, and such a job is always on loopback.
+    if (IsLoopback(parsed.host) && !texts.contains("token") && !texts.contains("token-file")) {
+      for (const JobContact& job : FindLocalJobs()) {
+        if (job.token_is_drawn && std::ranges::count(job.addresses, parsed.ToString()) > 0) {
+          AddCredentials(job, texts);
+        }
+      }
+    }
     return std::vector{parsed.ToString()};
   }
   RINGMEND_ASSIGN(LaunchInfo place, FindLaunchInfo(texts));
   if (place.peers.empty()) {
-    return absl::InvalidArgumentError("give a worker's HOST:PORT, or --peers or --cluster");
+    RINGMEND_ASSIGN(place.peers, LocalJobAddresses(texts));
   }
   place.peers.resize(std::min(place.peers.size(), kMaxPeersTried));
   return place.peers;
@@ -203,9 +242,9 @@ absl::Status SaveTrace(const Settings& settings, std::vector<std::string>& addre
 }  // namespace
 
 absl::Status ShowStatus(const StatusOptions& options) {
-  const SettingTexts texts = WithEnvironment(options.settings);
-  RINGMEND_ASSIGN(const Settings settings, ParseCallerSettings(texts));
+  SettingTexts texts = WithEnvironment(options.settings);
   RINGMEND_ASSIGN(std::vector<std::string> addresses, AddressesToTry(options.address, texts));
+  RINGMEND_ASSIGN(const Settings settings, ParseCallerSettings(texts));
   if (!options.trace.empty()) return SaveTrace(settings, addresses, options.trace);
 
   const bool is_terminal = isatty(STDOUT_FILENO) != 0;

@@ -1,6 +1,8 @@
 #include "cli/launch/job.h"
 
 #include <cerrno>
+#include <filesystem>
+#include <iostream>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
@@ -13,6 +15,11 @@ namespace {
 
 constexpr char kTokenVariable[] = "RINGMEND_TOKEN";
 constexpr char kWorkerVariable[] = "RINGMEND_WORKER";
+constexpr absl::Duration kLongestMeeting = absl::Hours(24);
+
+bool SameSizes(const AddressTable& first, const AddressTable& second) {
+  return std::ranges::equal(first, second, {}, std::ranges::size, std::ranges::size);
+}
 
 absl::StatusOr<std::string> RandomHex(size_t bytes) {
   std::string random(bytes, '\0');
@@ -40,33 +47,67 @@ Environment SharedEnvironment(const SettingTexts& texts) {
 
 }  // namespace
 
+absl::StatusOr<AddressTable> Job::Meet(absl::Duration timeout) const {
+  RendezvousOptions rendezvous = {.address = placement_.rendezvous,
+                                  .noun = "node",
+                                  .index = placement_.node_rank,
+                                  .count = placement_.nodes,
+                                  .many_hosts = true};
+  for (const ReservedPort& port : ports_) rendezvous.own_ports.push_back(port.number());
+  SettingTexts texts = texts_;
+  if (timeout > absl::ZeroDuration()) texts["join-timeout"] = absl::FormatDuration(timeout);
+  return Rendezvous(rendezvous, texts);
+}
+
+void Job::SetAddresses(const AddressTable& addresses) {
+  if (!addresses_.empty() && !SameSizes(addresses_, addresses)) return;
+  addresses_ = addresses;
+  std::vector<std::string> peers;
+  for (const std::vector<std::string>& node : addresses) {
+    peers.insert(peers.end(), node.begin(), node.end() - 1);
+  }
+  peers_ = absl::StrJoin(peers, ",");
+  master_ = ParseAddress(addresses.front().back()).value();
+}
+
+absl::Status Job::Restart() {
+  ++restarts_;
+  // If a trainer here failed before it joined, the other nodes fail only after `join-timeout`, and
+  // then have to stop their trainers.
+  RINGMEND_ASSIGN(
+      const AddressTable addresses,
+      Meet(std::min(2 * settings_.join_timeout + options_.grace_period, kLongestMeeting)));
+  if (!SameSizes(addresses_, addresses)) {
+    return absl::FailedPreconditionError("a node came back with another number of ranks");
+  }
+  SetAddresses(addresses);
+  return absl::OkStatus();
+}
+
 // Adds `rank` and `peers` to `texts`.
 absl::Status Job::Place(SettingTexts& texts) {
-  RendezvousOptions rendezvous = {.address = options_.rendezvous,
-                                  .noun = "node",
-                                  .index = options_.node_rank,
-                                  .count = options_.nodes,
-                                  .many_hosts = true};
+  RINGMEND_ASSIGN(placement_, FindNodePlacement(options_));
+  if (!placement_.source.empty()) {
+    std::cerr << absl::StrCat("ringmend run: this is node ", placement_.node_rank, " of ",
+                              placement_.nodes, ", according to ", placement_.source, "\n");
+  }
   for (int i = 0; i <= options_.ranks; ++i) {
     RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
-    rendezvous.own_ports.push_back(port.number());
     ports_.push_back(std::move(port));
   }
-  RINGMEND_ASSIGN(const AddressTable addresses, Rendezvous(rendezvous, texts));
-  std::vector<std::string> peers;
-  for (int node = 0; node < options_.nodes; ++node) {
-    if (node == options_.node_rank) texts["rank"] = absl::StrCat(peers.size());
-    peers.insert(peers.end(), addresses[node].begin(), addresses[node].end() - 1);
-  }
-  texts["peers"] = peers_ = absl::StrJoin(peers, ",");
-  master_ = ParseAddress(addresses.front().back()).value();
+  RINGMEND_ASSIGN(const AddressTable addresses, Meet(absl::ZeroDuration()));
+  SetAddresses(addresses);
+  int first_rank = 0;
+  for (int node = 0; node < placement_.node_rank; ++node) first_rank += RanksOn(node);
+  texts["rank"] = absl::StrCat(first_rank);
+  texts["peers"] = peers_;
   return absl::OkStatus();
 }
 
 absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   Job job;
   job.options_ = options;
-  SettingTexts texts = JobWideSettings(options.settings);
+  SettingTexts texts = job.texts_ = JobWideSettings(options.settings);
   job.environment_ = SharedEnvironment(texts);
   RINGMEND_TRY(job.Place(texts));
   absl::StatusOr<Settings> settings = ParseSettings(texts);
@@ -84,8 +125,26 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   job.id_ = *id;
   RINGMEND_ASSIGN(job.event_listener_,
                   ListenUnix(job.environment_[kLauncherVariable] = "@ringmend-" + *id));
-  if (options.nodes == 1 && job.settings_.token.empty()) job.environment_[kTokenVariable] = *token;
+  if (job.placement_.nodes == 1 && job.settings_.token.empty())
+    job.environment_[kTokenVariable] = *token;
   return job;
+}
+
+JobContact Job::contact() const {
+  const std::vector<std::string>& own = addresses_[placement_.node_rank];
+  JobContact contact = {{own.begin(), own.end() - 1}, options_.command.front()};
+  if (!settings_.token.empty()) {
+    contact.credentials["token"] = settings_.token;
+  } else if (environment_.contains(kTokenVariable)) {
+    contact.credentials["token"] = environment_.at(kTokenVariable);
+    contact.token_is_drawn = true;
+  }
+  for (const auto& [name, path] : texts_) {
+    std::error_code error;
+    if (name.starts_with("tls-"))
+      contact.credentials[name] = std::filesystem::absolute(path, error);
+  }
+  return contact;
 }
 
 std::string Job::SocketOf(int rank) const { return absl::StrCat("@ringmend-", id_, "-", rank); }
@@ -120,14 +179,14 @@ SpawnOptions Job::Trainer(int rank) const {
   }
   environment["LOCAL_RANK"] = absl::StrCat(rank - first_rank());
   environment["LOCAL_WORLD_SIZE"] = absl::StrCat(options_.ranks);
-  environment["GROUP_RANK"] = absl::StrCat(options_.node_rank);
-  environment["GROUP_WORLD_SIZE"] = absl::StrCat(options_.nodes);
+  environment["GROUP_RANK"] = absl::StrCat(placement_.node_rank);
+  environment["GROUP_WORLD_SIZE"] = absl::StrCat(placement_.nodes);
   environment["ROLE_NAME"] = "default";
   environment["MASTER_ADDR"] = master_.host;
   environment["MASTER_PORT"] = absl::StrCat(master_.port);
-  environment["TORCHELASTIC_RUN_ID"] = options_.nodes == 1 ? id_ : master_.ToString();
-  environment["TORCHELASTIC_RESTART_COUNT"] = "0";
-  environment["TORCHELASTIC_MAX_RESTARTS"] = "0";
+  environment["TORCHELASTIC_RUN_ID"] = placement_.nodes == 1 ? id_ : master_.ToString();
+  environment["TORCHELASTIC_RESTART_COUNT"] = absl::StrCat(restarts_);
+  environment["TORCHELASTIC_MAX_RESTARTS"] = absl::StrCat(options_.max_restarts);
   // There is no agent here to host PyTorch's store, so rank 0 must.
   environment["TORCHELASTIC_USE_AGENT_STORE"] = "False";
   // These two are only defaults. Without the first, every rank starts a thread for each core.

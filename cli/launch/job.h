@@ -7,6 +7,9 @@
 #include "absl/status/statusor.h"
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"
+#include "cli/launch/scheduler.h"
+#include "cli/launch/status_socket.h"
+#include "server/bootstrap/rendezvous.h"
 #include "server/config/address.h"
 #include "server/config/port.h"
 #include "server/config/settings.h"
@@ -25,6 +28,21 @@ class Job {
   // This node has options().ranks ranks, from this one on.
   int first_rank() const { return settings_.rank; }
 
+  const NodePlacement& placement() const { return placement_; }
+  int RanksOn(int node) const { return static_cast<int>(addresses_[node].size()) - 1; }
+  const std::string& id() const { return id_; }
+  JobContact contact() const;
+
+  // Waits until every node has come to the rendezvous, for `timeout` at most, or for `join-timeout`
+  // if that is zero. Any thread may call it.
+  absl::StatusOr<AddressTable> Meet(absl::Duration timeout) const;
+  // Processes that start from now on get these addresses, unless the nodes' sizes have changed.
+  void SetAddresses(const AddressTable& addresses);
+
+  int restarts() const { return restarts_; }
+  // Prepares to start all ranks again, and waits until the other nodes are ready for that too.
+  absl::Status Restart();
+
   // The socket to which workers send their JobEvents.
   int event_listener() const { return event_listener_.get(); }
 
@@ -39,9 +57,13 @@ class Job {
   std::string SocketOf(int rank) const;
 
   LaunchOptions options_;
+  NodePlacement placement_;
+  SettingTexts texts_;  // The settings that all ranks share.
   Settings settings_;
   std::vector<ReservedPort> ports_;  // One for each rank, and then one that may be MASTER_PORT.
+  AddressTable addresses_;
   Address master_;
+  int restarts_ = 0;
   std::string id_;
   Fd event_listener_;
   std::string peers_;

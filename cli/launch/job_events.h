@@ -5,6 +5,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <string>
 
 #include "collectives/base/job_event.h"
 #include "collectives/base/message_socket.h"
@@ -28,12 +29,21 @@ class JobEvents {
   // Whether a worker sent an event of this kind about `rank` after `time`.
   bool NamedSince(JobEvent::Kind kind, int rank, absl::Duration time) const;
 
+  // Whether any trainer on this node has called init.
+  bool any_attached() const { return any_attached_; }
+
+  bool HasMismatchSince(absl::Duration time) const { return mismatch_ && mismatch_->time > time; }
+  // Returns the text of the latest kMismatch and forgets it, if it was sent after `time`.
+  std::optional<std::string> TakeMismatchSince(absl::Duration time);
+
   // Under on-failure=continue.
   struct Membership {
     bool removed = false;  // The job's latest calls have committed without this rank.
     int admissions = 0;    // How many replacements for it have been admitted.
   };
   Membership MembershipOf(int rank) const;
+  // Whether `rank` is removed because it was lost, and not because it closed its group.
+  bool WasLost(int rank) const;
 
  private:
   void Add(const JobEvent& event);
@@ -41,6 +51,8 @@ class JobEvents {
   const int listener_;
   std::list<MessageSocket> connections_;  // Accepted, with their event still to come.
   std::optional<int> culprit_;
+  std::optional<JobEvent> mismatch_;
+  bool any_attached_ = false;
   std::map<std::pair<JobEvent::Kind, int>, absl::Duration> latest_;  // By kind and rank.
   // By rank and epoch: whether it was admitted or removed. Workers' events arrive in any order.
   std::map<int, std::map<uint64_t, bool>> changes_;

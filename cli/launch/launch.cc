@@ -46,7 +46,7 @@ void OpenStandardStreams() {
 
   // The rendezvous with other nodes starts threads, so it must come after the fork.
   SetInterruptPoll([] { return PendingStopSignal() != 0; });
-  const absl::StatusOr<Job> job = Job::Plan(options);
+  absl::StatusOr<Job> job = Job::Plan(options);
   if (job.ok()) Supervise(*job, launcher);
   _exit(IsInterrupted(job.status()) ? 128 + PendingStopSignal()
                                     : ReportStatus("run", job.status()));

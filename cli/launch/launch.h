@@ -1,6 +1,7 @@
 // Runs a job, or this host's share of one.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,11 +18,15 @@ int ReportStatus(const char* command, const absl::Status& status);
 
 struct LaunchOptions {
   int ranks = 1;  // On this node.
-  int nodes = 1;
-  int node_rank = 0;
+  // These three come from the scheduler unless they are given.
+  std::optional<int> nodes;
+  std::optional<int> node_rank;
   std::string rendezvous;  // HOST:PORT on node 0, if there are several nodes.
   bool embedded = false;
-  int respawns = 0;       // How many failed ranks this node may replace, under on-failure=continue.
+  int respawns = 0;      // How many failed ranks this node may replace, under on-failure=continue.
+  int max_restarts = 0;  // How many times all ranks are started again after the job has failed.
+  // Between a signal that asks trainers to stop and SIGKILL: time to write a checkpoint.
+  absl::Duration grace_period = absl::Seconds(30);
   SettingTexts settings;  // Those left out come from the environment.
   std::vector<std::string> command;
   bool prefix_stdout = true;  // Standard error is always prefixed.

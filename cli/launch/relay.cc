@@ -34,9 +34,8 @@ bool SameFile(int first, int second) {
          a.st_ino == b.st_ino;
 }
 
-// False if the reader has gone. On other errors, a full disk say, the text is dropped: that is
-// better than ending a job for the sake of its log.
-bool Write(int target, absl::string_view text) {
+// Returns zero, or the errno of the write that failed.
+int Write(int target, absl::string_view text) {
   while (!text.empty()) {
     const ssize_t written = write(target, text.data(), text.size());
     if (written >= 0) {
@@ -45,10 +44,10 @@ bool Write(int target, absl::string_view text) {
       pollfd writable{.fd = target, .events = POLLOUT};
       poll(&writable, 1, -1);
     } else if (errno != EINTR) {
-      return errno != EPIPE;
+      return errno;
     }
   }
-  return true;
+  return 0;
 }
 
 // Puts `prefix` at the start of each line, and after a carriage return that text follows. `last`
@@ -184,10 +183,18 @@ void Relay::Forward(Source& source, size_t size) {
     source.last = '\n';
   }
   if (!text.empty()) {
-    if (!Write(source.target, Prefixed(text, source.prefix, source.last))) {
+    const int error = Write(source.target, Prefixed(text, source.prefix, source.last));
+    if (error == EPIPE) {
       // The process then meets a broken pipe, as it would without a launcher in between.
       close(std::exchange(source.pipe, -1));
       text = "\n";
+    } else if (error != 0 && source.target == STDOUT_FILENO && !std::exchange(warned_, true)) {
+      // On a full disk, say, dropping the text is better than ending the job.
+      EndLine(STDERR_FILENO);
+      Write(STDERR_FILENO,
+            absl::StrCat("ringmend run: warning: ",
+                         absl::ErrnoToStatus(error, "standard output is being dropped").message(),
+                         "\n"));
     }
     source.last = text.back();
     LineOwner(source.target) = source.last == '\n' ? nullptr : &source;

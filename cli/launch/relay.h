@@ -62,6 +62,7 @@ class Relay {
   // These belong to the thread.
   std::list<Source> sources_;
   const Source* line_owners_[2] = {};  // Whose line is unfinished on each target.
+  bool warned_ = false;                // That standard output cannot be written.
 
   std::atomic<int> pending_requests_ = 0;
   std::thread thread_;

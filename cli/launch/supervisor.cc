@@ -10,181 +10,112 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "cli/launch/job_events.h"
+#include "cli/launch/job_result.h"
+#include "cli/launch/rank_processes.h"
+#include "cli/launch/rejoin.h"
 #include "cli/launch/relay.h"
+#include "cli/launch/replacer.h"
+#include "cli/launch/status_socket.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/interrupt.h"
 
 namespace ringmend {
 namespace {
 
 constexpr absl::Duration kTick = absl::Milliseconds(100);
-// After a failure, for the survivors to meet their own error, report it and exit.
-constexpr absl::Duration kReportTime = absl::Seconds(5);
-// Between a signal that asks trainers to stop and SIGKILL: time to write a checkpoint.
-constexpr absl::Duration kStopTime = absl::Seconds(30);
-// For a daemon, or a child of a trainer, to notice by itself that the trainer has gone.
-constexpr absl::Duration kLingerTime = absl::Seconds(1);
 // Tools such as timeout(1) deliver one interrupt twice, to the process and then to its group.
 constexpr absl::Duration kRepeatTime = absl::Milliseconds(500);
 
-// A one-shot timer. Setting it again can only make it earlier.
-class Deadline {
- public:
-  void SetIn(absl::Duration delay) { when_ = std::min(when_, absl::Now() + delay); }
-  bool Expired() {
-    if (absl::Now() < when_) return false;
-    when_ = absl::InfiniteFuture();
-    return true;
-  }
+// Under on-failure=continue, how long trainers may take to call init before a warning.
+constexpr absl::Duration kInitWarningTime = absl::Seconds(30);
 
- private:
-  absl::Time when_ = absl::InfiniteFuture();
-};
-
-struct Child {
-  // Reaches the child's own children too. Once it is reaped, its id may be someone else's.
-  void Signal(int signal) const {
-    if (running) kill(-pid, signal);
-  }
-  void Terminate(int signal) {
-    terminated |= running;
-    Signal(frozen ? SIGKILL : signal);
-  }
-
-  pid_t pid = -1;
-  bool running = false;
-  bool frozen = false;
-  absl::Duration frozen_at;
-  bool terminated =
-      false;  // The supervisor signalled it, so its exit status is not its own failure.
-  int wait_status = 0;
-};
-
-struct Failure {
-  int rank;
-  std::string what;
-  int exit_code;
-};
-
-struct Rank {
-  Child trainer;
-  Child daemon;
-  absl::Duration trainer_ended = absl::InfiniteDuration();
-  Deadline terminate_daemon;
-
-  // Under on-failure=continue.
-  Deadline terminate_trainer;
-  bool awaits_replacement = false;  // Its trainer has failed, and has not been replaced.
-  // For a replacement: how many had been admitted to this rank before it started.
-  std::optional<int> admissions_before;
-};
-
-using Ranks = std::map<int, Rank>;  // Those of this node.
-
-// What is wrong with a rank, judged by its processes alone.
-std::optional<Failure> FaultOf(const Rank& processes, int rank) {
-  const Child& trainer = processes.trainer;
-  const Child& daemon = processes.daemon;
-  // A trainer and its daemon make each other exit with an error. So a freeze or a signal, which
-  // neither can cause in the other, is the better explanation.
-  if (daemon.frozen) return Failure{rank, "its daemon froze", EXIT_FAILURE};
-  if (trainer.frozen) return Failure{rank, "its trainer froze", EXIT_FAILURE};
-  const bool trainer_failed = !trainer.terminated && trainer.wait_status != 0;
-  const bool daemon_failed = !daemon.terminated && daemon.wait_status != 0;
-  if (daemon_failed && WIFSIGNALED(daemon.wait_status)) {
-    return Failure{rank, "its daemon " + DescribeExit(daemon.wait_status),
-                   ExitCodeOf(daemon.wait_status)};
-  }
-  if (!trainer_failed) return std::nullopt;
-  return Failure{rank, "its trainer " + DescribeExit(trainer.wait_status),
-                 ExitCodeOf(trainer.wait_status)};
-}
-
+// Runs this node's ranks once. A restart of the job has a new Supervisor.
 class Supervisor {
  public:
-  Supervisor(const Job& job, pid_t parent)
-      : job_(job), parent_(parent), events_(job.event_listener()) {}
+  Supervisor(Job& job, pid_t parent, Relay& relay)
+      : job_(job),
+        parent_(parent),
+        relay_(relay),
+        events_(job.event_listener()),
+        status_socket_(job.id(), job.contact()),
+        replacer_(job, ranks_, events_, relay),
+        rejoin_(job) {}
 
-  [[noreturn]] void Run();
+  // Returns the job's exit code, once all processes have ended and their output is written.
+  int Run();
+  // Whether starting the ranks again could help, if the job has failed.
+  bool may_restart() const { return started_ && !asked_to_stop_; }
 
  private:
   absl::Status StartRank(int rank);
-  absl::Status Start(Child& child, SpawnOptions options, const std::string& prefix,
+  absl::Status Start(ChildProcess& child, SpawnOptions options, const std::string& prefix,
                      bool prefix_stdout);
 
   void Step(absl::Duration limit);
   bool StepUntil(absl::Duration limit, absl::FunctionRef<bool()> done);
   void Reap();
+  bool IsDuplicate(const siginfo_t& signal);
   void OnSignal(int signal);
   void OnTrainerEnded(int rank);
   void OnDaemonEnded(int rank);
   void OnTick();
-  void Fail(const Failure& failure);
+  void OnTickUnderContinue();
+  void WarnIfNoTrainerJoined();
+  void Fail(const RankFailure& failure);
   void StopTrainers(int signal);
   void EndRemainingProcesses();
 
-  // Under on-failure=continue, a rank's failure is the job's only if the job never went on without
-  // it.
   bool Continues() const { return job_.settings().on_failure == OnFailure::kContinue; }
-  void ManageReplacements();
-  void Replace(int rank);
-  bool IsMember(int rank) const;
-  bool JobIsRunning() const;
-  bool MayReplace() const;
-
   std::vector<int> RunningTrainers() const;
   void AwaitRelay();
-  int ReportResult(const Ranks& ranks);
-  int ReportFailure(const Failure& failure);
 
   const Job& job_;
   const pid_t parent_;
-  Ranks ranks_;
-  std::optional<Failure> first_failure_;
-  std::vector<Failure> losses_;  // Under on-failure=continue: of members, oldest first.
-  int respawned_ = 0;
-  Deadline terminate_replacements_;
-  int stop_signal_ = 0;  // The user's, if it came before any failure.
+  Relay& relay_;
+  LocalRanks ranks_;
+  JobEnd end_;
+  bool started_ = false;
   bool asked_to_stop_ = false;
+  bool warned_ = false;
+  siginfo_t last_signal_{};
+  absl::Time last_signal_time_;
   std::optional<absl::Time> first_interrupt_;
+  Deadline warn_;
   Deadline stop_trainers_;
   Deadline kill_trainers_;
   JobEvents events_;
-  Relay relay_;
+  StatusSocket status_socket_;
+  Replacer replacer_;
+  RejoinRendezvous rejoin_;
 };
 
-void Supervisor::Run() {
-  // Without a token from the user, the job has a random one, and `ringmend status` is refused.
-  if (!job_.settings().token.empty()) {
-    relay_.Print("to see how the job is doing: ringmend status " + job_.settings().listen);
-  }
+int Supervisor::Run() {
   absl::Status started;
   for (int i = 0; i < job_.options().ranks && started.ok(); ++i) {
     started = StartRank(job_.first_rank() + i);
   }
-  int exit_code = 0;
-  if (started.ok()) {
-    const auto awaits_replacement = [](const Ranks::value_type& rank) {
-      return rank.second.awaits_replacement;
-    };
-    while (!RunningTrainers().empty() ||
-           (MayReplace() && std::ranges::any_of(ranks_, awaits_replacement))) {
-      Step(kTick);
-    }
-    const Ranks at_the_end = ranks_;
+  JobResult result;
+  started_ = started.ok();
+  if (started_) {
+    warn_.SetIn(std::min(kInitWarningTime, job_.settings().join_timeout));
+    while (!RunningTrainers().empty() || replacer_.WillReplaceAny()) Step(kTick);
+    replacer_.Stop();
+    end_.ranks = ranks_;
     EndRemainingProcesses();
     relay_.Drain();
     AwaitRelay();
-    exit_code = ReportResult(at_the_end);
+    WarnIfNoTrainerJoined();
+    result = ResultOf(end_, events_, Continues() ? &replacer_ : nullptr);
   } else {
     KillChildren();
     ranks_.clear();
     relay_.Drain();
-    relay_.Print(started.message());
-    exit_code = absl::IsNotFound(started) ? 127 : 126;  // As a shell does.
+    // The exit codes are those of a shell.
+    result = {absl::IsNotFound(started) ? 127 : 126, {std::string(started.message())}};
   }
+  for (const std::string& line : result.lines) relay_.Print(line);
   AwaitRelay();
-  // The relay's thread may be stuck in a write, so nothing is destroyed.
-  _exit(exit_code);
+  return result.exit_code;
 }
 
 // Waits for whoever reads our output, as any program does, but not for long once asked to stop.
@@ -197,7 +128,7 @@ void Supervisor::AwaitRelay() {
 }
 
 absl::Status Supervisor::StartRank(int rank) {
-  Rank& processes = ranks_[rank] = {};
+  RankProcesses& processes = ranks_[rank] = {.started = Uptime()};
   if (!job_.options().embedded) {
     absl::Status status = Start(processes.daemon, job_.Daemon(rank),
                                 absl::StrCat("[", rank, " daemon] "), /*prefix_stdout=*/true);
@@ -209,7 +140,7 @@ absl::Status Supervisor::StartRank(int rank) {
                job_.options().prefix_stdout);
 }
 
-absl::Status Supervisor::Start(Child& child, SpawnOptions options, const std::string& prefix,
+absl::Status Supervisor::Start(ChildProcess& child, SpawnOptions options, const std::string& prefix,
                                bool prefix_stdout) {
   RINGMEND_ASSIGN(const int output, relay_.Open(STDOUT_FILENO, prefix_stdout ? prefix : ""));
   const absl::Cleanup close_output = [&] { close(output); };
@@ -226,14 +157,16 @@ absl::Status Supervisor::Start(Child& child, SpawnOptions options, const std::st
 void Supervisor::Step(absl::Duration limit) {
   const sigset_t signals = SupervisedSignals();
   const timespec timeout = absl::ToTimespec(limit);
-  const int signal = sigtimedwait(&signals, nullptr, &timeout);
+  siginfo_t info{};
+  const int signal = sigtimedwait(&signals, &info, &timeout);
   if (getppid() != parent_) {
     KillChildren();
     _exit(EXIT_FAILURE);
   }
-  if (signal > 0 && signal != SIGCHLD) OnSignal(signal);
+  if (signal > 0 && signal != SIGCHLD && !IsDuplicate(info)) OnSignal(signal);
   Reap();
   events_.Poll();
+  status_socket_.Poll();
   OnTick();
 }
 
@@ -251,7 +184,7 @@ void Supervisor::Reap() {
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     for (auto& [rank, processes] : ranks_) {
       const bool is_trainer = processes.trainer.pid == pid;
-      Child& child = is_trainer ? processes.trainer : processes.daemon;
+      ChildProcess& child = is_trainer ? processes.trainer : processes.daemon;
       if (child.pid != pid || !child.running) continue;
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
         child.frozen = WIFSTOPPED(status);
@@ -264,6 +197,16 @@ void Supervisor::Reap() {
       is_trainer ? OnTrainerEnded(rank) : OnDaemonEnded(rank);
     }
   }
+}
+
+// A signal that is sent to every process arrives twice: directly, and through the launcher.
+bool Supervisor::IsDuplicate(const siginfo_t& signal) {
+  const bool duplicate = signal.si_signo == last_signal_.si_signo &&
+                         signal.si_pid != last_signal_.si_pid &&
+                         absl::Now() < last_signal_time_ + kRepeatTime;
+  last_signal_ = duplicate ? siginfo_t{} : signal;
+  last_signal_time_ = absl::Now();
+  return duplicate;
 }
 
 void Supervisor::OnSignal(int signal) {
@@ -279,8 +222,12 @@ void Supervisor::OnSignal(int signal) {
     for (const auto& [rank, processes] : ranks_) processes.trainer.Signal(signal);
     return;
   }
-  if (!first_failure_ && stop_signal_ == 0) stop_signal_ = signal;
+  if (!end_.first_failure && end_.stop_signal == 0) end_.stop_signal = signal;
   asked_to_stop_ = true;
+  replacer_.Stop();
+  // A scheduler may have sent the same signal to the daemons. SIGURG tells a daemon to disregard
+  // it and serve on, so that its trainer can finish collectives and save.
+  for (const auto& [rank, processes] : ranks_) processes.daemon.Signal(SIGURG);
   if (signal == SIGINT && first_interrupt_) {
     if (absl::Now() > *first_interrupt_ + kRepeatTime) kill_trainers_.SetIn(absl::ZeroDuration());
     return;
@@ -289,30 +236,22 @@ void Supervisor::OnSignal(int signal) {
   StopTrainers(signal);
 }
 
-// What a trainer's end means for the job is decided here alone.
 void Supervisor::OnTrainerEnded(int rank) {
-  Rank& processes = ranks_[rank];
+  RankProcesses& processes = ranks_[rank];
   // A daemon that no trainer attached to would wait for one, and keep the job waiting too.
   processes.terminate_daemon.SetIn(kLingerTime);
   processes.trainer_ended = Uptime();
-  const Child& trainer = processes.trainer;
-  if (trainer.wait_status == 0) return;
-  if (Continues()) {
-    processes.awaits_replacement = true;
-    if (!IsMember(rank)) return;
-    losses_.push_back(
-        FaultOf(processes, rank).value_or(Failure{rank, "it was lost", EXIT_FAILURE}));
-    return;
-  }
-  if (trainer.terminated) return;
+  if (Continues()) return replacer_.OnTrainerEnded(rank);
+  const ChildProcess& trainer = processes.trainer;
+  if (trainer.wait_status == 0 || trainer.terminated) return;
   Fail({rank, "its trainer " + DescribeExit(trainer.wait_status), ExitCodeOf(trainer.wait_status)});
 }
 
 void Supervisor::OnDaemonEnded(int rank) {
-  Rank& processes = ranks_[rank];
+  RankProcesses& processes = ranks_[rank];
   const int status = processes.daemon.wait_status;
   if (status == 0 || processes.daemon.terminated || !processes.trainer.running) return;
-  if (Continues()) return processes.terminate_trainer.SetIn(kStopTime);
+  if (Continues()) return replacer_.OnDaemonFailed(rank);
   // Once some trainer has ended, a daemon's error may be only a consequence, which its own trainer
   // may handle.
   if (!WIFSIGNALED(status) && RunningTrainers().size() < ranks_.size()) return;
@@ -323,13 +262,14 @@ void Supervisor::OnTick() {
   for (auto& [rank, processes] : ranks_) {
     if (processes.terminate_daemon.Expired()) processes.daemon.Terminate(SIGTERM);
     // The margin is for a daemon that was still starting when its trainer ended.
-    if (respawned_ == 0 && events_.NamedSince(JobEvent::Kind::kAbsent, rank,
-                                              processes.trainer_ended + 2 * kLingerTime)) {
+    if (replacer_.IsNeededToForm(rank) &&
+        events_.NamedSince(JobEvent::Kind::kAbsent, rank,
+                           processes.trainer_ended + 2 * kLingerTime)) {
       Fail({rank, "its trainer ended without joining the job", EXIT_FAILURE});
     }
   }
   if (Continues()) {
-    ManageReplacements();
+    OnTickUnderContinue();
   } else if (const std::optional<int> culprit = events_.culprit();
              culprit && RunningTrainers() == std::vector{*culprit} &&
              ranks_[*culprit].trainer.frozen) {
@@ -341,61 +281,40 @@ void Supervisor::OnTick() {
   if (kill_trainers_.Expired()) StopTrainers(SIGKILL);
 }
 
-void Supervisor::ManageReplacements() {
-  for (auto& [rank, processes] : ranks_) {
-    for (const Child* child : {&processes.trainer, &processes.daemon}) {
-      if (child->frozen && events_.NamedSince(JobEvent::Kind::kBlamed, rank, child->frozen_at))
-        child->Signal(SIGKILL);
+void Supervisor::OnTickUnderContinue() {
+  if (warn_.Expired()) WarnIfNoTrainerJoined();
+  for (const int rank : replacer_.OnTick()) {
+    if (const absl::Status started = StartRank(rank); !started.ok()) {
+      relay_.Print(started.message());
+      ranks_[rank].trainer.terminated = true;
+      ranks_[rank].daemon.Terminate(SIGKILL);
     }
-    if (processes.terminate_trainer.Expired()) processes.trainer.Terminate(SIGKILL);
-    // The old daemon holds the port until it has voted itself out.
-    if (processes.awaits_replacement && !processes.daemon.running && MayReplace()) Replace(rank);
   }
-  // A replacement that has no job left to join would wait for `join-timeout`.
-  if (!JobIsRunning()) terminate_replacements_.SetIn(kLingerTime);
-  if (terminate_replacements_.Expired() && !JobIsRunning()) {
-    for (auto& [rank, processes] : ranks_) processes.trainer.Terminate(SIGKILL);
+  if (const std::optional<RankFailure>& fatal = replacer_.fatal(); fatal && !end_.first_failure) {
+    Fail(*fatal);
+    // A stuck trainer has no error to report.
+    if (replacer_.IsStuck() && !asked_to_stop_) stop_trainers_.SetIn(kLingerTime);
   }
+  rejoin_.Update(events_);
 }
 
-void Supervisor::Replace(int rank) {
-  const std::optional<Failure> fault = FaultOf(ranks_[rank], rank);
-  relay_.Print(absl::StrCat("replacing rank ", rank, " (", ++respawned_, " of ",
-                            job_.options().respawns, ")", fault ? ": " + fault->what : ""));
-  const int admissions = events_.MembershipOf(rank).admissions;
-  if (const absl::Status started = StartRank(rank); !started.ok()) {
-    relay_.Print(started.message());
-    ranks_[rank].trainer.terminated = true;
-    ranks_[rank].daemon.Terminate(SIGKILL);
+void Supervisor::WarnIfNoTrainerJoined() {
+  if (!Continues() || events_.any_attached() || std::exchange(warned_, true)) return;
+  relay_.Print(
+      "warning: no trainer has joined the job, so --on-failure continue protects nothing. A "
+      "trainer must call ringmend.init(), or name the \"ringmend\" backend in place of \"gloo\" or "
+      "\"nccl\"");
+}
+
+void Supervisor::Fail(const RankFailure& failure) {
+  if (end_.first_failure) return;
+  end_.first_failure = failure;
+  // SIGKILL comes from outside, so it is not a process's response to an error.
+  if (failure.exit_code != 128 + SIGKILL) {
+    end_.mismatch = events_.TakeMismatchSince(Uptime() - kUnhandledErrorTime);
   }
-  ranks_[rank].admissions_before = admissions;
-}
-
-// Whether the rank's latest trainer has been in the job.
-bool Supervisor::IsMember(int rank) const {
-  const std::optional<int> before = ranks_.at(rank).admissions_before;
-  return !before || events_.MembershipOf(rank).admissions > *before;
-}
-
-// Of the ranks on other nodes, all that is known is that they end about when those here do.
-bool Supervisor::JobIsRunning() const {
-  bool elsewhere = job_.options().nodes > 1;
-  for (const auto& [rank, processes] : ranks_) {
-    if (processes.trainer.running && IsMember(rank)) return true;
-    if (!processes.trainer.running && processes.trainer.wait_status == 0) elsewhere = false;
-  }
-  return elsewhere;
-}
-
-bool Supervisor::MayReplace() const {
-  return respawned_ < job_.options().respawns && !asked_to_stop_ && !first_failure_ &&
-         JobIsRunning();
-}
-
-void Supervisor::Fail(const Failure& failure) {
-  if (first_failure_) return;
-  first_failure_ = failure;
-  if (stop_signal_ == 0) stop_trainers_.SetIn(kReportTime);
+  replacer_.Stop();
+  if (end_.stop_signal == 0) stop_trainers_.SetIn(kReportTime);
 }
 
 void Supervisor::StopTrainers(int signal) {
@@ -405,18 +324,18 @@ void Supervisor::StopTrainers(int signal) {
                             running.size() > 1 ? "s" : "", " ", absl::StrJoin(running, ", ")));
   for (const int rank : running) {
     // A trainer may answer the user's request with an error of its own, and that counts.
-    Child& trainer = ranks_[rank].trainer;
-    stop_signal_ != 0 && !trainer.frozen ? trainer.Signal(signal) : trainer.Terminate(signal);
+    ChildProcess& trainer = ranks_[rank].trainer;
+    end_.stop_signal != 0 && !trainer.frozen ? trainer.Signal(signal) : trainer.Terminate(signal);
   }
-  if (signal != SIGKILL) kill_trainers_.SetIn(kStopTime);
+  if (signal != SIGKILL) kill_trainers_.SetIn(job_.options().grace_period);
 }
 
 // All trainers have ended, so the daemons can go. Other processes, such as a `tee`, may have work
 // to finish.
 void Supervisor::EndRemainingProcesses() {
   // Daemons may still have notices to send to peers on other nodes.
-  const auto ended = [](const Ranks::value_type& rank) { return !rank.second.daemon.running; };
-  if (job_.options().nodes > 1) {
+  const auto ended = [](const LocalRanks::value_type& rank) { return !rank.second.daemon.running; };
+  if (job_.placement().nodes > 1) {
     StepUntil(kReportTime, [&] { return std::ranges::all_of(ranks_, ended); });
   }
   for (const auto& [rank, processes] : ranks_) processes.daemon.Signal(SIGSTOP);
@@ -438,50 +357,20 @@ std::vector<int> Supervisor::RunningTrainers() const {
   return running;
 }
 
-int Supervisor::ReportResult(const Ranks& ranks) {
-  const auto succeeded = [this](const Ranks::value_type& rank) {
-    const Child& trainer = rank.second.trainer;
-    return (trainer.wait_status == 0 && !trainer.terminated) ||
-           events_.MembershipOf(rank.first).removed;
-  };
-  if (std::ranges::all_of(ranks, succeeded)) {
-    for (const Failure& loss : losses_) {
-      relay_.Print(absl::StrCat("finished, though rank ", loss.rank, " was lost: ", loss.what));
-    }
-    return 0;
-  }
-  if (stop_signal_ != 0) {
-    relay_.Print("stopped by " + SignalName(stop_signal_));
-    return 128 + stop_signal_;
-  }
-  if (Continues() && !first_failure_) {
-    // Of each rank's losses, only the last can be one that the job did not survive.
-    std::map<int, size_t> last;
-    for (size_t i = 0; i < losses_.size(); ++i) {
-      if (!succeeded(*ranks.find(losses_[i].rank))) last[losses_[i].rank] = i;
-    }
-    if (last.empty()) return EXIT_FAILURE;
-    const auto first =
-        std::ranges::min_element(last, {}, [](const auto& loss) { return loss.second; });
-    return ReportFailure(losses_[first->second]);
-  }
-  // Only a failure or a signal gets a trainer terminated, so there was a failure.
-  Failure failure = *first_failure_;
-  const int rank = events_.culprit().value_or(failure.rank);
-  if (!ranks.contains(rank)) {
-    failure.what = "it ran on another node";
-  } else if (const std::optional<Failure> fault = FaultOf(ranks.at(rank), rank)) {
-    failure = *fault;
-  } else if (rank != failure.rank) {
-    failure.what = ranks.at(rank).trainer.terminated ? "the others gave up waiting for it"
-                                                     : "its trainer ended while others needed it";
-  }
-  return ReportFailure({rank, failure.what, failure.exit_code});
-}
-
-int Supervisor::ReportFailure(const Failure& failure) {
-  relay_.Print(absl::StrCat("rank ", failure.rank, " failed first: ", failure.what));
-  return failure.exit_code;
+// Returns the exit code for a restart that did not succeed, or nothing.
+std::optional<int> PrepareRestart(Job& job, pid_t parent, int failed_code) {
+  // From here on, PendingStopSignal must see SIGCHLD only if the parent dies.
+  sigset_t child;
+  sigemptyset(&child);
+  sigaddset(&child, SIGCHLD);
+  const timespec no_wait{};
+  sigtimedwait(&child, nullptr, &no_wait);
+  if (getppid() != parent) return EXIT_FAILURE;
+  const absl::Status status = job.Restart();
+  if (status.ok()) return std::nullopt;
+  if (IsInterrupted(status)) return 128 + PendingStopSignal();
+  ReportStatus("run", absl::AbortedError(absl::StrCat("cannot restart: ", status.message())));
+  return failed_code;
 }
 
 }  // namespace
@@ -498,6 +387,23 @@ sigset_t SupervisedSignals() {
   return signals;
 }
 
-void Supervise(const Job& job, pid_t parent) { Supervisor(job, parent).Run(); }
+void Supervise(Job& job, pid_t parent) {
+  // The relay's thread may be stuck in a write, so this function exits without destroying it.
+  Relay relay;
+  if (!job.settings().token.empty()) {
+    relay.Print("to see how the job is doing: ringmend status " + job.settings().listen);
+  }
+  for (const int allowed = job.options().max_restarts;;) {
+    int exit_code = 0;
+    {
+      Supervisor supervisor(job, parent, relay);
+      exit_code = supervisor.Run();
+      if (exit_code == 0 || !supervisor.may_restart() || job.restarts() == allowed)
+        _exit(exit_code);
+    }
+    relay.Print(absl::StrCat("restarting the job (", job.restarts() + 1, " of ", allowed, ")"));
+    if (const std::optional<int> code = PrepareRestart(job, parent, exit_code)) _exit(*code);
+  }
+}
 
 }  // namespace ringmend

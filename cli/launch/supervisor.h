@@ -12,8 +12,9 @@ namespace ringmend {
 // SIGCHLD and the signals that are passed on to trainers.
 sigset_t SupervisedSignals();
 
-// Runs `job` to its end and exits with its code. If `parent` dies, it kills the job at once.
-// The process must be a subreaper that has blocked SupervisedSignals().
-[[noreturn]] void Supervise(const Job& job, pid_t parent);
+// Runs `job` to its end, restarting it as its options allow, and exits with its code. If `parent`
+// dies, it kills the job at once. The process must be a subreaper that has blocked
+// SupervisedSignals().
+[[noreturn]] void Supervise(Job& job, pid_t parent);
 
 }  // namespace ringmend

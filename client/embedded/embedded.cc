@@ -6,6 +6,7 @@
 #include "client/fork_guard.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
+#include "collectives/base/job_event.h"
 #include "server/worker.h"
 
 namespace ringmend {
@@ -77,6 +78,7 @@ absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
   if (WorkerOwner::running_count > 0 && WorkerOwner::running_pid != getpid())
     return ForkGuard::ForkedChildError();
   WorkerOwner::running_pid = getpid();
+  SendJobEvent({JobEvent::Kind::kAttached, {settings.rank}});
   auto owner = std::make_shared<WorkerOwner>();
   RINGMEND_ASSIGN(owner->worker, Worker::Start(std::move(settings)));
   if (absl::Status joined = owner->worker->Join(); !joined.ok()) {

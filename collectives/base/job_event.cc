@@ -9,8 +9,10 @@
 
 namespace ringmend {
 
-// A message is an array of int64: the kind, the epoch, the time in nanoseconds, and the ranks.
-constexpr size_t kHeaderWords = 3;
+// A message is an array of int64 and then the text. The array holds the kind, the epoch, the time
+// in nanoseconds, the number of ranks, and the ranks.
+constexpr size_t kHeaderWords = 4;
+constexpr size_t kMaxTextBytes = 2000;
 
 // Each event has a connection of its own, so a worker holds nothing that a fork could inherit.
 void SendJobEvent(const JobEvent& event) {
@@ -19,15 +21,19 @@ void SendJobEvent(const JobEvent& event) {
   absl::StatusOr<Fd> connection = ConnectUnix(name);
   if (!connection.ok()) return;
   std::vector<int64_t> words = {static_cast<int64_t>(event.kind), static_cast<int64_t>(event.epoch),
-                                absl::ToInt64Nanoseconds(Uptime())};
+                                absl::ToInt64Nanoseconds(Uptime()), std::ssize(event.ranks)};
   words.insert(words.end(), event.ranks.begin(), event.ranks.end());
-  MessageSocket(*std::move(connection))
-      .TrySend({reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)});
+  std::string message(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  MessageSocket(*std::move(connection)).TrySend(message.append(event.text, 0, kMaxTextBytes));
 }
 
 void SendBlame(const absl::Status& cause) {
   if (absl::IsUnavailable(cause) || absl::IsDeadlineExceeded(cause)) {
     SendJobEvent({JobEvent::Kind::kBlamed, LostRanks(cause)});
+  }
+  if (absl::IsDeadlineExceeded(cause)) SendJobEvent({JobEvent::Kind::kLate, LostRanks(cause)});
+  if (absl::IsFailedPrecondition(cause)) {
+    SendJobEvent({.kind = JobEvent::Kind::kMismatch, .text = std::string(cause.message())});
   }
 }
 
@@ -35,9 +41,13 @@ std::optional<JobEvent> DecodeJobEvent(absl::string_view message) {
   std::vector<int64_t> words(message.size() / sizeof(int64_t));
   if (words.size() < kHeaderWords) return std::nullopt;
   std::memcpy(words.data(), message.data(), words.size() * sizeof(int64_t));
+  const auto ranks = static_cast<size_t>(words[3]);
+  if (ranks > words.size() - kHeaderWords) return std::nullopt;
+  words.resize(kHeaderWords + ranks);
   return JobEvent{.kind = static_cast<JobEvent::Kind>(words[0]),
                   .ranks = {words.begin() + kHeaderWords, words.end()},
                   .epoch = static_cast<uint64_t>(words[1]),
+                  .text = std::string(message.substr(words.size() * sizeof(int64_t))),
                   .time = absl::Nanoseconds(words[2])};
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -22,17 +23,22 @@ struct JobEvent {
     kAbsent,    // The job is forming, and `ranks` have not joined yet.
     kRemoved,   // A call has committed in `epoch`, of which `ranks` are no longer members.
     kAdmitted,  // A call has committed in `epoch`, with replacements for `ranks`.
+    kAttached,  // The trainer of `ranks` has called init.
+    kLate,      // `ranks` made a call time out.
+    kMismatch,  // Ranks disagree about a call or a setting, as `text` says.
+    kEvicted,   // The sender, which is `ranks`, was voted out or has no quorum, as `text` says.
   };
 
   Kind kind = Kind::kBlamed;
   std::vector<int> ranks;
   uint64_t epoch = 0;
+  std::string text;
   absl::Duration time;  // The sender's Uptime(), which SendJobEvent fills in.
 };
 
 // Does nothing without a launcher, and never blocks.
 void SendJobEvent(const JobEvent& event);
-// Sends kBlamed if `cause` names lost or late ranks.
+// Sends the events that describe the failure of a call or of joining: kBlamed, kLate or kMismatch.
 void SendBlame(const absl::Status& cause);
 
 std::optional<JobEvent> DecodeJobEvent(absl::string_view message);

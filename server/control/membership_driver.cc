@@ -127,12 +127,14 @@ void MembershipDriver::AfterEvent() {
     if (!view->Has(membership_.self())) continue;
     prober_.SetMembers(PeersOf(*view));
     LogLosses(*view);
+    SendBlame(view->failure);  // A late rank has no call that would report it.
   }
   if (membership_.out() && !membership_.leaving() && eviction_.ok()) {
     const int rank = settings_.rank;
     eviction_ = absl::AbortedError(absl::StrCat(NameWorker(settings_, rank, settings_.peers[rank]),
                                                 " is out of the job: ", *membership_.out()));
     Log(rank, eviction_.message());
+    SendJobEvent({JobEvent::Kind::kEvicted, {rank}, 0, std::string(eviction_.message())});
   }
   if (membership_.MayExit()) may_exit_.notify_all();
 }

@@ -3,15 +3,18 @@
 #include <pthread.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/fd.h"
 #include "collectives/base/interrupt.h"
+#include "collectives/base/job_event.h"
 #include "collectives/base/waiter.h"
 #include "server/daemon/collectives_service.h"
 #include "server/daemon/local_server.h"
@@ -21,27 +24,70 @@
 namespace ringmend {
 namespace {
 
-sigset_t StopSignals() {
+// How long a daemon of `ringmend run` waits to hear whether the whole job got its stop signal.
+constexpr absl::Duration kLauncherNoticeTime = absl::Seconds(2);
+
+bool HasLauncher() { return std::getenv(kLauncherVariable) != nullptr; }
+
+sigset_t HandledSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  sigaddset(&signals, SIGINT);
-  sigaddset(&signals, SIGTERM);
+  for (const int signal : {SIGINT, SIGTERM, SIGURG}) sigaddset(&signals, signal);
   return signals;
 }
 
+// Decides when a signal takes this rank out of the job.
+//
+// A scheduler sends SIGTERM to every process of a job, and trainers then need their daemons in
+// order to save. So when `ringmend run` gets a stop signal, it sends its daemons SIGURG, after
+// which they obey only its own SIGTERM.
+class StopRequest {
+ public:
+  // Takes the pending signals. Returns the reason to leave, once it is time to.
+  std::optional<std::string> Poll(bool has_trainer) {
+    const sigset_t signals = HandledSignals();
+    const timespec no_wait{};
+    for (siginfo_t info{}; sigtimedwait(&signals, &info, &no_wait) > 0;) {
+      const bool from_launcher = HasLauncher() && info.si_pid == getppid();
+      if (info.si_signo == SIGURG) {
+        job_is_stopping_ |= from_launcher;
+        continue;
+      }
+      // The launcher sends SIGTERM only after the trainer has exited.
+      if (from_launcher) {
+        return has_trainer ? "its trainer exited" : "its trainer exited before it called init";
+      }
+      signal_ = info.si_signo;
+      due_ =
+          std::min(due_, Uptime() + (HasLauncher() ? kLauncherNoticeTime : absl::ZeroDuration()));
+    }
+    if (job_is_stopping_) due_ = absl::InfiniteDuration();
+    if (Uptime() < due_) return std::nullopt;
+    return absl::StrCat("its daemon got ", signal_ == SIGINT ? "SIGINT" : "SIGTERM");
+  }
+
+  // The longest that the caller may sleep before it polls again.
+  absl::Duration time_left() const { return std::max(due_ - Uptime(), absl::ZeroDuration()); }
+
+ private:
+  int signal_ = 0;
+  bool job_is_stopping_ = false;
+  absl::Duration due_ = absl::InfiniteDuration();
+};
+
 // Returns when there is nothing left to serve.
 void ServeUntilDone(TrainerSlot& slot, Worker& worker) {
-  const sigset_t signals = StopSignals();
+  const sigset_t signals = HandledSignals();
   const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
-  const timespec no_wait{};
+  StopRequest stop;
   const absl::Duration limit = slot.settings().failure_timeout;
   absl::Duration deadline = absl::InfiniteDuration();
   absl::Duration unclaimed_deadline = absl::InfiniteDuration();
   absl::Duration sleep = kInterruptInterval;
-  while (!slot.AwaitReleasedOrReadable(signalled.get(), sleep) && Uptime() < deadline) {
-    if (const int signal = sigtimedwait(&signals, nullptr, &no_wait); signal > 0) {
-      worker.AbortOnSignal(
-          absl::StrCat("its daemon got ", signal == SIGINT ? "SIGINT" : "SIGTERM"));
+  while (!slot.AwaitReleasedOrReadable(signalled.get(), std::min(sleep, stop.time_left())) &&
+         Uptime() < deadline) {
+    if (const std::optional<std::string> reason = stop.Poll(slot.claimed())) {
+      worker.AbortOnSignal(*reason);
       return;
     }
     const bool never_joined = !slot.joined().value_or(absl::OkStatus()).ok();
@@ -61,8 +107,11 @@ void ServeUntilDone(TrainerSlot& slot, Worker& worker) {
 }  // namespace
 
 absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
-  const sigset_t signals = StopSignals();
+  const sigset_t signals = HandledSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  // Schedulers send these to every process of a job as a warning, which is meant for the trainer.
+  for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
+  if (HasLauncher()) std::signal(SIGHUP, SIG_IGN);
   // Debian's Abseil would otherwise trace every lock that gRPC takes.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // Each of the trainer's shared buffers is an open file here.

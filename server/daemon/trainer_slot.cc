@@ -1,8 +1,11 @@
 #include "server/daemon/trainer_slot.h"
 
+#include "collectives/base/job_event.h"
+
 namespace ringmend {
 
 absl::Status TrainerSlot::Claim(const SettingTexts& texts) {
+  SendJobEvent({JobEvent::Kind::kAttached, {settings_.rank}});
   RINGMEND_TRY(CheckAgrees(settings_, texts));
   const MutexLock lock(mutex_);
   if (!std::exchange(claimed_, true)) return absl::OkStatus();

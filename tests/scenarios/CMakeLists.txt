@@ -8,7 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_test(scenarios_test
   SOURCES ${sources}
   LINK ringmend_test_support ringmend_worker ringmend_proto
-  DEPENDS ringmend_cli ringmend_shared test_trainer nss_ringmend
+  DEPENDS ringmend_cli ringmend_shared test_survivor test_trainer nss_ringmend
   TIMEOUT 900
   SHARDS 4)
 set_source_files_properties(package_test.cc PROPERTIES COMPILE_DEFINITIONS

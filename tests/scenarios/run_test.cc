@@ -1,4 +1,6 @@
 // `ringmend run`, and the executable's flags.
+#include <gmock/gmock.h>
+
 #include <csignal>
 #include <filesystem>
 #include <random>
@@ -7,47 +9,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "tests/scenarios/launcher.h"
 #include "tests/support/cluster.h"
 
 namespace ringmend::test {
 namespace {
-
-// A launcher, all of whose descendants can be found.
-class Launcher : public Process {
- public:
-  explicit Launcher(const Command& arguments, const Command& wrapper = {},
-                    const std::string& mark = UniqueName())
-      : Process("launcher", wrapper + Command{Cli(), "run"} + arguments, {{"JOB_MARK", mark}}),
-        mark_(mark) {}
-
-  std::vector<pid_t> Processes() const { return ProcessesWith("JOB_MARK", mark_); }
-  bool LeavesNoProcess() const {
-    return Eventually([this] { return Processes().empty(); });
-  }
-  // Signals the process whose file /proc/PID/`file` has `text` in it.
-  void SignalOne(const std::string& file, const std::string& text, int signal) const {
-    for (const pid_t pid : Processes()) {
-      if (absl::StrContains(ReadFile(absl::StrCat("/proc/", pid, "/", file)), text)) {
-        ASSERT_EQ(kill(pid, signal), 0);
-        return;
-      }
-    }
-    FAIL() << "no process has " << text;
-  }
-  testing::AssertionResult EndsWith(const std::string& line, int code) {
-    if (testing::AssertionResult exits = Exits(code); !exits) return exits;
-    if (absl::EndsWith(Output(), "ringmend run: " + line + "\n"))
-      return testing::AssertionSuccess();
-    return testing::AssertionFailure() << "the last line is not \"" << line << "\"";
-  }
-
- private:
-  const std::string mark_;
-};
-
-Command Shell(int ranks, const std::string& script) {
-  return {"-n", absl::StrCat(ranks), "--embedded", "--", "sh", "-c", script};
-}
 
 TEST(Flags, VersionAndHelp) {
   Process version("version", {Cli(), "--version"});
@@ -71,6 +37,9 @@ TEST(Flags, ABadOneIsNamedAndNothingStarts) {
       {{"run", "-n", "2", "--transport", "pigeon", "--", "echo", "started"}, "pigeon"},
       {{"run", "-n", "2", "--timeout", "soon", "--", "echo", "started"}, "soon"},
       {{"run", "-n", "2", "--colour", "--", "echo", "started"}, "--colour"},
+      {{"run", "-n", "2", "--grace-period", "30", "--", "echo", "started"}, "with a unit"},
+      {{"run", "-n", "2", "--node-rank", "1", "--", "echo", "started"}, "need --nnodes"},
+      {{"run", "-n", "2", "--nnodes", "2", "--", "echo", "started"}, "rank is not known"},
       {{"worker", "--rank", "2", "--peers", alone.AddressOf(0)}, "rank"},
       {{"worker", "--token", "secret"}, "--token"},
       {{"walk"}, "walk"},
@@ -119,6 +88,13 @@ TEST(Run, KeepsTheStreamsApartAndGivesInputToRankZero) {
   EXPECT_EQ(job.Output(), "[0] hi\n");
 }
 
+TEST(Run, WarnsOnceThatOutputIsDropped) {
+  Launcher job(Shell(2, "seq 3"), {"sh", "-c", R"("$@" >/dev/full)", "sh"});
+  EXPECT_TRUE(job.Exits(0));
+  EXPECT_EQ(job.Output(),
+            "ringmend run: warning: standard output is being dropped: No space left on device\n");
+}
+
 TEST(Run, NamesACommandThatDoesNotExist) {
   Launcher job({"-n", "2", "--", "./no-such-trainer"});
   EXPECT_TRUE(job.Exits(127));
@@ -158,6 +134,34 @@ TEST(Run, KillsStubbornTrainersOnASecondInterrupt) {
   absl::SleepFor(absl::Milliseconds(600));
   job.Signal(SIGINT);
   EXPECT_EQ(job.Wait(absl::Seconds(25)), 128 + SIGINT);
+}
+
+TEST(Run, KillsStubbornTrainersAfterTheGracePeriod) {
+  Launcher job(Command{"--grace-period", "100ms"} +
+               Shell(2, "trap '' TERM; echo ready; exec sleep 600"));
+  ASSERT_TRUE(job.Prints("ready", 2));
+  job.Signal(SIGTERM);
+  EXPECT_EQ(job.Wait(absl::Seconds(25)), 128 + SIGTERM);
+}
+
+TEST(Run, KeepsDaemonsServingWhenEveryProcessIsSignalled) {
+  // The sleep is longer than a daemon waits for the launcher's notice.
+  Launcher job({"-n", "2", "--", "sh", "-c", R"(trap '' TERM; exec "$@")", "sh", Trainer(), "init",
+                "pause", "sleep for=2200ms", "allreduce"});
+  ASSERT_TRUE(job.Prints("paused", 2));
+  for (const int signal : {SIGTERM, SIGUSR1}) {
+    for (const pid_t pid : job.Processes()) kill(pid, signal);
+  }
+  EXPECT_TRUE(job.Exits(0));
+  EXPECT_TRUE(job.Prints("done: allreduce", 2));
+}
+
+TEST(Run, LetsADaemonLeaveThatAloneGetsSigterm) {
+  Launcher job({"-n", "2", "--", Trainer(), "init", "allreduce forever"});
+  ASSERT_TRUE(job.Prints("under way", 2));
+  job.SignalOne("cmdline", std::string("--rank") + '\0' + "1", SIGTERM);
+  EXPECT_TRUE(job.Prints("its daemon got SIGTERM"));
+  EXPECT_TRUE(job.Exits(1));
 }
 
 TEST(Run, LeavesNoGrandchildWhicheverOfItsProcessesIsKilled) {
@@ -225,6 +229,18 @@ TEST_P(RunJob, NamesTheRankThatEndedWithoutJoining) {
   Launcher job(Script({"1: exit", "init", "allreduce"}));
   EXPECT_TRUE(job.Exits(1));
   EXPECT_TRUE(job.Prints("ringmend run: rank 1 failed first"));
+  EXPECT_TRUE(job.EndsWith("rank 1 failed first: its trainer ended without joining the job", 1));
+  EXPECT_TRUE(job.NeverPrinted("its daemon got SIGTERM"));
+}
+
+TEST_P(RunJob, EndsWithTheMismatchAndReplacesNoRank) {
+  for (const Command& flags : {Command{}, Command{"--on-failure", "continue", "--respawn", "5"}}) {
+    Launcher job(Script({"init", "1: allreduce shape=7", "0,2: allreduce shape=8"}, flags));
+    EXPECT_TRUE(job.Exits(1));
+    EXPECT_THAT(job.Output(),
+                testing::ContainsRegex("run: the job failed: [^\n]*\\[7\\][^\n]*\n$"));
+    EXPECT_TRUE(job.NeverPrinted("replacing"));
+  }
 }
 
 TEST_P(RunJob, EndsOnAnInterrupt) {

@@ -99,8 +99,15 @@ TEST(Status, FollowsAJobFromJoiningToALoss) {
   EXPECT_TRUE(watcher.Exits(1));
 }
 
-TEST(Status, NeedsAnAddressAndTheToken) {
-  EXPECT_TRUE(Process("status", {Cli(), "status"}).Exits(2));
+using StatusWithoutAJob = NetworkTest;
+
+// In a network namespace of its own, it does not find the launchers of other tests.
+TEST_F(StatusWithoutAJob, NeedsAnAddress) {
+  const Network network(1);
+  EXPECT_TRUE(Process("status", network.On(0) + Command{Cli(), "status"}).Exits(2));
+}
+
+TEST(Status, NeedsTheTokenThatTheUserGave) {
   Process run("run", {Cli(), "run", "-n", "1", "--", Trainer(), "init", "pause"},
               {{"RINGMEND_TOKEN", "right"}});
   ASSERT_TRUE(run.Prints("paused"));
