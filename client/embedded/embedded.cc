@@ -1,9 +1,7 @@
 #include "client/embedded/embedded.h"
 
-#include <atomic>
 #include <mutex>
 
-#include "client/fork_guard.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/job_event.h"
@@ -15,7 +13,6 @@ namespace {
 // Shared by all groups of a job. Closing the world group stops the worker, even if Group objects
 // outlive it.
 struct WorkerOwner {
-  WorkerOwner() { ++running_count; }
   ~WorkerOwner() { Stop(); }
 
   void Stop() {
@@ -23,16 +20,10 @@ struct WorkerOwner {
     const std::unique_ptr<Worker> stopping = std::move(worker);
     lock.unlock();
     if (stopping) stopping->Close(Worker::kWorld);
-    if (!std::exchange(stopped, true)) --running_count;
   }
-
-  // For refusing to start in a child that was forked while a worker ran, where gRPC is broken.
-  static inline std::atomic<int> running_count = 0;
-  static inline std::atomic<pid_t> running_pid = 0;
 
   std::mutex mutex;
   std::unique_ptr<Worker> worker;
-  bool stopped = false;
 };
 
 class EmbeddedBackend final : public Backend {
@@ -75,9 +66,6 @@ class EmbeddedBackend final : public Backend {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> StartEmbedded(Settings settings) {
-  if (WorkerOwner::running_count > 0 && WorkerOwner::running_pid != getpid())
-    return ForkGuard::ForkedChildError();
-  WorkerOwner::running_pid = getpid();
   SendJobEvent({JobEvent::Kind::kAttached, {settings.rank}});
   auto owner = std::make_shared<WorkerOwner>();
   RINGMEND_ASSIGN(owner->worker, Worker::Start(std::move(settings)));

@@ -1,4 +1,7 @@
 // Init and Connect, which choose a backend.
+#include <unistd.h>
+
+#include <atomic>
 #include <cstdlib>
 #include <string>
 #include <utility>
@@ -31,13 +34,53 @@ absl::StatusOr<Settings> ParseClientSettings(SettingTexts texts) {
   return ParseSettings(texts);
 }
 
+// Empty if it is not set.
+std::string Variable(const std::string& name) {
+  const char* text = std::getenv(name.c_str());
+  return text != nullptr ? text : "";
+}
+
+// Whether `options` describe another job than the one that this process has inherited from its
+// launcher. A daemon that was started by hand sets no rank, and its trainer may repeat its peers.
+bool IsSeparateJob(const Options& options) {
+  const bool has_inherited_job =
+      !Variable("RINGMEND_PEERS").empty() || !Variable("RINGMEND_CLUSTER").empty() ||
+      (!Variable("RINGMEND_WORKER").empty() && !Variable("RINGMEND_RANK").empty());
+  const auto differs = [&](const std::string& name) {
+    return options.contains(name) && options.at(name) != Variable(VariableOf(name));
+  };
+  return has_inherited_job && (differs("peers") || differs("cluster"));
+}
+
+// Leaves out the inherited settings that hold only for the launcher's job: its size and its ports.
+absl::StatusOr<Settings> ResolveForSeparateJob(Options options) {
+  options.emplace("min-workers", "1");
+  absl::StatusOr<Settings> settings = ResolveSettings(options);
+  if (!settings.ok()) return settings;
+  if (!options.contains("listen")) settings->listen = settings->peers[settings->rank];
+  if (!options.contains("metrics")) settings->metrics.clear();
+  return settings;
+}
+
 }  // namespace
 
 absl::StatusOr<Group> Init(const Options& options) {
-  const char* daemon = std::getenv("RINGMEND_WORKER");
-  if (daemon != nullptr && *daemon != '\0') return Connect(daemon, options);
-  RINGMEND_ASSIGN(Settings settings, ResolveSettings(options));
-  return Group::Impl::CreateWorld(StartEmbedded(std::move(settings)));
+  const bool separate = IsSeparateJob(options);
+  const std::string daemon = Variable("RINGMEND_WORKER");
+  if (!daemon.empty() && !separate) return Connect(daemon, options);
+
+  // gRPC keeps its threads after its last use, and hangs in a forked child, which lacks them.
+  static std::atomic<pid_t> grpc_process = 0;
+  if (grpc_process != 0 && grpc_process != getpid()) {
+    return absl::CancelledError(
+        "a forked child cannot start a worker once its parent has run one, even after closing it; "
+        "fork before the first init, or start the child with exec, as Python's \"spawn\" does");
+  }
+  absl::StatusOr<Settings> settings =
+      separate ? ResolveForSeparateJob(options) : ResolveSettings(options);
+  if (!absl::IsInvalidArgument(settings.status())) grpc_process = getpid();
+  if (!settings.ok()) return settings.status();
+  return Group::Impl::CreateWorld(StartEmbedded(*std::move(settings)));
 }
 
 absl::StatusOr<Group> Connect(std::string_view address, const Options& options) {

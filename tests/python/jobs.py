@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import multiprocessing
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -34,12 +35,16 @@ def free_port():
         yield holder.getsockname()[1]
 
 
-def run_processes(function, environments, killed=()):
-    """Returns what `function(rank)` returned in each of as many forked processes."""
+def run_processes(function, environments, killed=(), watchdog=True):
+    """Returns what `function(rank)` returned in each of as many forked processes.
+
+    A process that forks others must go without the `watchdog`, a thread that dumps its stack.
+    """
 
     def main(rank, pipe):
         os.environ.update(environments[rank])
-        faulthandler.dump_traceback_later(PATIENCE - 5, file=sys.__stderr__)
+        if watchdog:
+            faulthandler.dump_traceback_later(PATIENCE - 5, file=sys.__stderr__)
         try:
             pipe.send((function(rank), None))
         except BaseException:
@@ -103,6 +108,24 @@ def run_ranks(function, size=3, daemons=False, killed=(), **settings):
 
     with job_environments(size, daemons, **settings) as environments:
         return run_processes(main, environments, killed)
+
+
+def with_a_replacement(function, killed=(0,)):
+    """Runs `function(is_replacement)` in three ranks, and in a new rank 0 once the first dies."""
+    started = processes.Event()
+    first = processes.Value("i")
+
+    def main(number):
+        if number == 0:
+            first.value = os.getpid()
+            started.set()
+        if number == 3:
+            assert started.wait(PATIENCE)
+            select.select([os.pidfd_open(first.value)], [], [], PATIENCE)
+        return function(number == 3)
+
+    with job_environments(3, on_failure="continue") as environments:
+        return run_processes(main, [*environments, environments[0]], killed)[1:]
 
 
 def run_command(*command):

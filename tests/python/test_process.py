@@ -8,6 +8,7 @@ import pytest
 import torch
 from jobs import (
     ROOT,
+    free_port,
     job_environments,
     run_command,
     run_processes,
@@ -125,6 +126,31 @@ def test_a_forked_child_gets_an_error_and_its_exit_changes_nothing(flags):
         len([line for line in result.stdout.splitlines() if "child:" in line and "fork" in line])
         == 2
     )
+
+
+def test_a_child_forked_after_a_worker_has_run_is_refused_with_the_remedy():
+    def parent(_rank):
+        ringmend.init().close()
+        if (pid := os.fork()) == 0:
+            try:
+                with pytest.raises(ringmend.Error, match=r"forked child.*fork before.*spawn"):
+                    ringmend.init()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        return os.waitpid(pid, 0)[1]
+
+    with job_environments(1) as environments:
+        assert run_processes(parent, environments) == [0]
+
+
+def test_peers_that_a_program_passes_win_over_the_launchers(daemons):
+    def rank(group):
+        os.environ["RINGMEND_MIN_WORKERS"] = "2"
+        with free_port() as port, ringmend.init(rank=0, peers=[f"127.0.0.1:{port}"]) as own:
+            return own.barrier().members, group.barrier().members
+
+    assert run_ranks(rank, 2, daemons) == [([0], [0, 1])] * 2
 
 
 @pytest.mark.parametrize(

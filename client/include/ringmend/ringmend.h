@@ -156,7 +156,8 @@ class Group {
 };
 
 // Joins the job: through the daemon that RINGMEND_WORKER names, or else with a worker embedded in
-// this process. Returns once every rank has joined and a test all-reduce has succeeded.
+// this process. Options with other peers than the launcher's start a separate job, always embedded.
+// Returns once every rank has joined and a test all-reduce has succeeded.
 absl::StatusOr<Group> Init(const Options& options = {});
 
 // Joins through the daemon at `address`, which is "unix:PATH" or "unix:@NAME". An option that
