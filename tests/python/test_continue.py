@@ -1,14 +1,24 @@
 """on-failure=continue: sync, DDP with survive, and Replica."""
 
 import os
-import select
 import signal
 import time
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from jobs import PATIENCE, die, job_environments, processes, run_processes, run_ranks, signal_soon
+import torch.distributed as dist
+from jobs import (
+    PATIENCE,
+    die,
+    job_environments,
+    processes,
+    run_processes,
+    run_ranks,
+    signal_soon,
+    with_a_replacement,
+)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -22,24 +32,6 @@ import ringmend.torch
 @pytest.fixture
 def continuing(monkeypatch):
     monkeypatch.setenv("RINGMEND_ON_FAILURE", "continue")
-
-
-def with_a_replacement(function):
-    """Runs `function(is_replacement)` in three ranks, and in a new rank 0 once the first dies."""
-    started = processes.Event()
-    first = processes.Value("i")
-
-    def main(number):
-        if number == 0:
-            first.value = os.getpid()
-            started.set()
-        if number == 3:
-            assert started.wait(PATIENCE)
-            select.select([os.pidfd_open(first.value)], [], [], PATIENCE)
-        return function(number == 3)
-
-    with job_environments(3, on_failure="continue") as environments:
-        return run_processes(main, [*environments, environments[0]], killed=[0])[1:]
 
 
 def test_the_same_all_reduce_finishes_among_the_survivors(daemons):
@@ -114,6 +106,41 @@ def test_a_replacement_gets_arrays_and_scalars():
     assert with_a_replacement(main) == [repr(list(expected.items()))] * 3
 
 
+@pytest.mark.parametrize(
+    ("own", "message"),
+    [
+        (
+            {"w": np.zeros(4)},
+            r"sync: 'w' is float64\[4\] on this replacement, but float64\[5\] on rank 1",
+        ),
+        (
+            {"w": np.zeros(5), "v": np.zeros(5)},
+            r"the job's state has other names than \['a', 'v', 'w'\]",
+        ),
+    ],
+    ids=["shape", "names"],
+)
+def test_a_replacement_with_another_state_names_the_difference(own, message):
+    refused = processes.Event()
+
+    def main(is_replacement):
+        with ringmend.init() as group:
+            if is_replacement:
+                with pytest.raises(ringmend.MismatchError, match=f"^{message}$"):
+                    group.sync({"a": np.zeros(1), **own})
+                return refused.set()
+            if group.rank == 0:
+                die()
+            done = np.array([False])
+            while not done:
+                group.sync({"a": np.zeros(1), "w": np.zeros(5)})
+                done[0] = refused.wait(0.01)
+                group.all_reduce(done)
+            return None
+
+    with_a_replacement(main)
+
+
 def network(*middle):
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 31), *middle, nn.Tanh(), nn.Linear(31, 1))
@@ -164,6 +191,30 @@ def test_ddp_without_survive_and_fsdp_are_refused(continuing):
             loss_of(sharded, 0, [rank]).backward()
 
     run_torch(main, size=2)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_sum_that_lacks_a_lost_rank_warns_once(continuing, async_op):
+    def main(rank):
+        def reduce(op):
+            work = dist.all_reduce(torch.ones(1), op, async_op=async_op)
+            return work and work.wait()
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            reduce(dist.ReduceOp.SUM)
+            assert not caught
+            dist.barrier()
+            if rank == 2:
+                die()
+            for _ in range(2):
+                reduce(dist.ReduceOp.SUM)
+                (warning,) = caught
+        return str(warning.message)
+
+    for message in run_torch(main, killed=[2])[:2]:
+        assert "over 2 of them, while get_world_size() is still 3" in message
+        assert "ReduceOp.AVG" in message
 
 
 def test_continue_warns_under_torchrun(monkeypatch):

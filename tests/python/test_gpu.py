@@ -17,7 +17,7 @@ from harness.processes import BIN
 from jobs import ROOT, run_command, run_ranks
 from torch_jobs import run_torch
 
-from ringmend.torch import _work
+from ringmend.torch import _future
 
 DOUBLE = BIN / "gpu-double"
 TORCH_JOB = ROOT / "tests/gpu/torch_job.py"
@@ -78,7 +78,7 @@ def pretended_streams():
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(torch.Tensor, "record_stream"),
-        mock.patch.object(_work, "devices_of", return_value=[]),
+        mock.patch.object(_future, "devices_of", return_value=[]),
         mock.patch.multiple(
             torch.cuda,
             Stream=lambda device, priority: mock.Mock(),

@@ -1,22 +1,30 @@
 """How init_process_group finds the other ranks."""
 
+import ctypes
+import itertools
 import os
 import re
+import socket
+import subprocess
 import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import ROOT, job_environments, run_command, run_processes
+from jobs import PATIENCE, ROOT, job_environments, processes, run_command, run_processes
 from torch_jobs import run_torch, torch_environments
 
 import ringmend
 from ringmend.torch._rendezvous import Exchange
+
+CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 
 
 def count_ranks(group=None):
@@ -138,6 +146,116 @@ def test_two_hosts_where_the_stores_host_knows_itself_as_loopback():
     result = run_command(*private, "sh", "-ec", hosts, "sh", sys.executable, "-c", train)
     assert result.returncode == 0
     assert result.stdout.count("sum 2.0") == 2
+
+
+def unshare(flags):
+    assert ctypes.CDLL(None, use_errno=True).unshare(flags) == 0, os.strerror(ctypes.get_errno())
+
+
+def two_hosts():
+    """Returns a function that moves each of two forked ranks into a network namespace of its own.
+
+    Rank r has 10.9.0.(r+1) on eth0, 10.8.0.(r+1) on ib0, and the same address as the other on
+    docker0. Its host's name resolves to 127.0.1.1.
+    """
+    pids, entered, wired = processes.Array("i", 2), processes.Barrier(2), processes.Barrier(2)
+
+    def ip(*commands):
+        subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+    def enter(me):
+        unshare(CLONE_NEWNET)
+        pids[me] = os.getpid()
+        ip("link set lo up", "link add docker0 type veth peer name unused")
+        ip("address add 172.17.0.1/16 dev docker0", "link set docker0 up")
+        entered.wait(PATIENCE)
+        if me == 0:
+            ip(*(f"link add {x} type veth peer name {x} netns {pids[1]}" for x in ("eth0", "ib0")))
+        wired.wait(PATIENCE)
+        for name, network in (("eth0", 9), ("ib0", 8)):
+            ip(f"address add 10.{network}.0.{me + 1}/24 dev {name}", f"link set {name} up")
+        wired.wait(PATIENCE)
+        socket.gethostname = lambda: "127.0.1.1"
+
+    return enter
+
+
+def listening_on():
+    sockets = psutil.Process().net_connections()
+    return {c.laddr.ip.removeprefix("::ffff:") for c in sockets if c.status == "LISTEN"}
+
+
+def test_the_address_of_each_host_with_a_file_store(tmp_path):
+    def rank(me):
+        enter(me)
+        stores = (dist.FileStore(str(tmp_path / str(n)), 2) for n in itertools.count())
+
+        def addresses(**variables):
+            with mock.patch.dict(os.environ, variables):
+                dist.init_process_group("ringmend", store=next(stores), rank=me, world_size=2)
+            assert count_ranks() == 2
+            result = listening_on()
+            dist.destroy_process_group()
+            return result
+
+        eth, ib = {f"10.9.0.{me + 1}"}, {f"10.8.0.{me + 1}"}
+        assert addresses() == eth
+        assert addresses(GLOO_SOCKET_IFNAME="ib0", NCCL_SOCKET_IFNAME="eth") == ib
+        assert addresses(NCCL_SOCKET_IFNAME="^docker,eth") == ib
+        assert addresses(GLOO_SOCKET_IFNAME="ib0", RINGMEND_LISTEN=f"10.9.0.{me + 1}:0") == eth
+        assert addresses(RINGMEND_LISTEN="0.0.0.0:0") <= {"0.0.0.0", "::"}
+        with pytest.raises(ValueError, match="rank 1: NCCL_SOCKET_IFNAME==ib matches no interface"):
+            addresses(NCCL_SOCKET_IFNAME="=ib" if me else "ib")
+        with pytest.raises(
+            ringmend.Error, match=r"rank 1 has only the loopback address.*/etc/hosts"
+        ):
+            addresses(GLOO_SOCKET_IFNAME="lo" if me else "eth0")
+
+        # Behind NAT, a rank announces an address that it cannot bind.
+        with (
+            mock.patch("ringmend.init", side_effect=InterruptedError) as init,
+            pytest.raises(InterruptedError),
+        ):
+            addresses(RINGMEND_LISTEN=f"10.7.0.{me + 1}:7400")
+        assert init.call_args.kwargs["peers"] == ("10.7.0.1:7400", "10.7.0.2:7400")
+        assert init.call_args.kwargs["listen"] == "0.0.0.0:7400"
+
+    def in_a_user_namespace(_):
+        user, group = os.getuid(), os.getgid()
+        unshare(CLONE_NEWUSER)
+        for name, text in (
+            ("setgroups", "deny"),
+            ("uid_map", f"0 {user} 1"),
+            ("gid_map", f"0 {group} 1"),
+        ):
+            Path("/proc/self", name).write_text(text)
+        run_processes(rank, [{}, {}])
+
+    enter = two_hosts()
+    run_processes(in_a_user_namespace, [{}], watchdog=False)
+
+
+def test_a_trainer_may_start_a_job_of_its_own(daemons, tmp_path):
+    """Each trainer's two children inherit its variables, and one of them has its rank too."""
+
+    def trainer(me):
+        def child(rank):
+            store = dist.FileStore(str(tmp_path / str(me)), 2)
+            dist.init_process_group("ringmend", store=store, rank=rank, world_size=2)
+            x = torch.tensor([me + 1])
+            dist.all_reduce(x)
+            dist.destroy_process_group()
+            return x.item()
+
+        sums = run_processes(child, [{}, {}])
+        dist.init_process_group("ringmend")
+        count = count_ranks()
+        dist.destroy_process_group()
+        return sums, count
+
+    with torch_environments(2) as shared, job_environments(2, daemons) as launched:
+        environments = [a | b for a, b in zip(shared, launched, strict=True)]
+        assert run_processes(trainer, environments, watchdog=False) == [([2, 2], 2), ([4, 4], 2)]
 
 
 def test_ddp_example():

@@ -1,5 +1,6 @@
 """DDP, FSDP2 and DeviceMesh: the same weights as over Gloo, overlap, and lost ranks."""
 
+import functools
 import time
 
 import numpy as np
@@ -208,6 +209,82 @@ def test_backward_raises_the_loss_of_a_rank(daemons, wrap):
         return caught.value.ranks
 
     assert run_torch(rank, daemons=daemons, killed=[1]) == [[1], None, [1]]
+
+
+def test_a_failed_bucket_reaches_callbacks_and_leaves_a_fused_optimizer_unrun():
+    forward_done = processes.Barrier(2)
+
+    def rank(me):
+        seen = []
+
+        def look(future):
+            try:
+                return future.value()
+            except ringmend.PeerLostError as error:
+                seen.append(error.ranks)
+                raise
+
+        def reduce(_state, bucket):
+            return default_hooks.allreduce_hook(None, bucket).then(look)
+
+        model = DistributedDataParallel(network())
+        model.register_comm_hook(None, reduce)
+        fused = DistributedDataParallel(network())
+        fused._register_fused_optim(torch.optim.SGD, 0.1)
+        losses = [each(torch.ones(1, 8)).sum() for each in (model, fused)]
+        forward_done.wait()
+        if me == 1:
+            die()
+        for loss in losses:
+            with pytest.raises(ringmend.PeerLostError, match="rank 1"):
+                loss.backward()
+        np.testing.assert_array_equal(weights_of(fused), weights_of(network()))
+        return seen
+
+    assert run_torch(rank, 2, killed=[1])[0] == [[1]]
+
+
+def backward_through_a_callback_that_waits():
+    def reduce_twice(_state, bucket):
+        def again(future):
+            return default_hooks._allreduce_fut(None, future.value()).wait()
+
+        return default_hooks.allreduce_hook(alone, bucket).then(again)
+
+    alone = dist.new_group([0], use_local_synchronization=True)
+    model = DistributedDataParallel(network(), process_group=alone)
+    model.register_comm_hook(None, reduce_twice)
+    loss = model(torch.ones(1, 8)).sum()
+    return lambda: (loss.backward(), model)  # DDP stops reducing once the model is freed.
+
+
+def pending_future():
+    return dist.all_reduce(torch.ones(1), async_op=True).get_future()
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda: pending_future().then(lambda _: 1).then(lambda _: 2).wait,
+        lambda: functools.partial(torch.futures.wait_all, [pending_future()]),
+        lambda: dist.barrier(async_op=True).get_future_result().wait,
+        backward_through_a_callback_that_waits,
+    ],
+    ids=["then", "wait_all", "result", "callback"],
+)
+def test_ctrl_c_ends_a_wait_for_a_future(prepare):
+    def rank(me):
+        if me == 0:
+            wait = prepare()
+            with pytest.raises(KeyboardInterrupt):
+                signal_soon()
+                wait()
+            dist.group.WORLD.abort()
+        else:
+            with pytest.raises(ringmend.PeerLostError, match="rank 0"):
+                dist.recv(torch.ones(1), 0)
+
+    run_torch(rank, 2)
 
 
 def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_peer():

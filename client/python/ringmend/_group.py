@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from ringmend import _core
 from ringmend._core import Outcome, Verb, Work
-from ringmend._errors import Error, TimeoutError
+from ringmend._errors import Error, MismatchError, TimeoutError
 from ringmend._state import State
 
 if TYPE_CHECKING:
@@ -250,7 +250,10 @@ class Group:
         is a barrier, and the result is their own state.
         """
         packed = State(state)
-        self._run(Verb.SYNC, None, packed.arrays, "sum", 0, 0, timeout, False)
+        try:
+            self._run(Verb.SYNC, None, packed.arrays, "sum", 0, 0, timeout, False)
+        except MismatchError as error:
+            raise packed.with_names(error) from None
         return packed.result()
 
     def subgroup(self, ranks: Iterable[int]) -> Group:
@@ -279,9 +282,13 @@ class Group:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # A rank that failed has not "finished", and its pending calls may never be matched.
         if self is self._root and _should_abort(error):
-            reason = f"it raised {type(error).__name__}: {error}".removesuffix(": ")[:200]
-            self._native.abort(reason.encode(errors="replace").decode())
+            self._leave(error)
         self.close()
+
+    def _leave(self, error: BaseException | None) -> None:
+        """Leaves the job at once. The other ranks' errors and logs quote `error`."""
+        reason = f"it raised {type(error).__name__}: {error}".removesuffix(": ")[:200]
+        self._native.abort(reason.encode(errors="replace").decode())
 
     def __repr__(self) -> str:
         return f"<ringmend.Group rank={self.rank} members={self.members}>"

@@ -8,15 +8,35 @@ from datetime import timedelta
 from ringmend import _core
 from ringmend._group import Group
 
+# With one of these, a launcher or the user has already said who is in the job.
+_JOB_VARIABLES = ("RINGMEND_WORKER", "RINGMEND_PEERS", "RINGMEND_CLUSTER")
+# Tells child processes, which inherit those variables, that this rank's place in the job is taken.
+_JOINED_VARIABLE = "_RINGMEND_JOINED"
+
+
+def inherited_job() -> str:
+    """Identifies the job that the environment describes. Empty if there is none."""
+    return next(filter(None, map(os.environ.get, _JOB_VARIABLES)), "")
+
+
+def has_joined_inherited_job() -> bool:
+    """Whether this process or an ancestor has joined that job."""
+    return os.environ.get(_JOINED_VARIABLE) == inherited_job()
+
 
 def init(**settings: object) -> Group:
     """Joins the job: through the daemon that RINGMEND_WORKER names, or else embedded.
 
     Each setting is a keyword, such as `rank=0, peers=["a:7400", "b:7400"], failure_timeout=5`.
     Durations are seconds. One that is left out, or None, comes from its RINGMEND_ variable or has
-    its default. Returns once every rank has joined.
+    its default. Passing other `peers` than the launcher's starts a separate job, with an embedded
+    worker. Returns once every rank has joined.
     """
-    return _joined(_core.init(_options(settings)))
+    options = _options(settings)
+    group = _joined(_core.init(options))
+    if inherited_job() and not options.keys() & {"peers", "cluster"}:
+        os.environ[_JOINED_VARIABLE] = inherited_job()
+    return group
 
 
 def connect(address: str, **settings: object) -> Group:

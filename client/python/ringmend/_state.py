@@ -2,6 +2,8 @@
 
 import numbers
 import operator
+import re
+import reprlib
 import struct
 import zlib
 from collections.abc import Mapping
@@ -10,18 +12,19 @@ from typing import Any
 from ringmend._errors import MismatchError
 
 _NAMES = struct.Struct("<I")
+_DIFFERENCE = re.compile(r"tensor (\d+) of the sync (is .*? on rank \d+)")
 _SCALAR_SIZE = 9  # The code of its struct format, and eight bytes.
 
 
 class State:
-    """`arrays` holds the caller's arrays sorted by name, then one array that packs all numbers."""
+    """`arrays` holds one array that packs all numbers, then the caller's arrays sorted by name."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
             raise TypeError("sync takes a dict from names to arrays and numbers")
         self._state = state
         self._scalars = []
-        self.arrays = []
+        self._array_names = []
         names = sorted(state)
         packed = [_NAMES.pack(zlib.crc32(repr(names).encode()))]
         for name in names:
@@ -30,13 +33,29 @@ class State:
                 self._scalars.append(name)
                 packed.append(_pack(name, value))
             elif hasattr(value, "__dlpack__") or isinstance(value, bytearray | memoryview):
-                self.arrays.append(value)
+                self._array_names.append(name)
             else:
                 kind = type(value).__name__
                 raise TypeError(f"sync: {name!r} must be an array or a number, not {kind}")
-        self._before = b"".join(packed)
+        # With a byte for each array, a state with other keys differs in its very first array.
+        self._before = b"".join(packed) + bytes(len(self._array_names))
         self._block = bytearray(self._before)
-        self.arrays.append(self._block)
+        self.arrays = [self._block, *(state[name] for name in self._array_names)]
+
+    def with_names(self, error: MismatchError) -> MismatchError:
+        """The worker knows a replacement's arrays only by position. This puts in the name."""
+        found = _DIFFERENCE.search(str(error))
+        if found is None:
+            return error
+        position = int(found[1])
+        if not 1 <= position <= len(self._array_names):
+            return self._other_names()
+        return MismatchError(f"sync: {self._array_names[position - 1]!r} {found[2]}")
+
+    def _other_names(self) -> MismatchError:
+        return MismatchError(
+            f"the job's state has other names than {reprlib.repr(sorted(self._state))}"
+        )
 
     def result(self) -> dict[str, Any]:
         """The state after the call: on a replacement, with the numbers that it received."""
@@ -44,7 +63,7 @@ class State:
         if self._block == self._before:
             return result
         if self._block[: _NAMES.size] != self._before[: _NAMES.size]:
-            raise MismatchError(f"the job's state has other names than {sorted(result)}")
+            raise self._other_names()
         for number, name in enumerate(self._scalars):
             result[name] = _unpack(self._block, _NAMES.size + number * _SCALAR_SIZE)
         return result

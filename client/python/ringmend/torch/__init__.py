@@ -7,6 +7,7 @@ torch.distributed.init_process_group("ringmend")
 import torch.distributed as dist
 
 from ringmend.torch._create import create_process_group as _create_process_group
+from ringmend.torch._future import wrap_collect_all as _wrap_collect_all
 from ringmend.torch._replica import Replica
 from ringmend.torch._survive import survive
 
@@ -21,3 +22,4 @@ def _register() -> None:
 
 
 _register()
+_wrap_collect_all()

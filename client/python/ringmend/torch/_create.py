@@ -1,51 +1,76 @@
 """Finds or starts the Ringmend group behind each process group that torch asks for."""
 
 import os
-from datetime import timedelta
+import sys
+import warnings
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 
 import ringmend
-from ringmend.torch._process_group import ProcessGroup
-from ringmend.torch._rendezvous import join_through_store
-
-# With one of these, a launcher or the user has already said who is in the job.
-_JOB_VARIABLES = ("RINGMEND_WORKER", "RINGMEND_PEERS", "RINGMEND_CLUSTER")
-
-_launched_job_used = False
+from ringmend._join import has_joined_inherited_job, inherited_job
+from ringmend.torch._mixed import MixedProcessGroup, create_other_backends
+from ringmend.torch._process_group import ProcessGroup, call_timeout
+from ringmend.torch._rendezvous import all_agree, innermost, join_through_store
 
 
 def create_process_group(options: Any, _backend_options: object) -> ProcessGroup:
+    # torch does not pass the backends of the other devices, so they are read from its caller.
+    config = sys._getframe(1).f_locals.get("backend_config")
+    backends: dict[str, str] = config.get_device_backend_map() if config else {}
+
     rank, size = options.group_rank, options.group_size
     ranks = list(options.global_ranks_in_group)  # Empty for the default group.
     world = dist.group.WORLD
+    seconds = options.timeout.total_seconds()
     if ranks and isinstance(world, ProcessGroup):
         group = world.group.subgroup(ranks)
+    elif not ranks and _is_inherited_job(options.store, rank, size, seconds):
+        group, ranks = _join_inherited_job(rank, size), list(range(size))
     else:
-        launched = None if ranks else _join_launched_job(rank, size)
-        seconds = options.timeout.total_seconds()
-        group = launched or join_through_store(options.store, rank, size, seconds)
-        ranks = list(range(size))
-    return ProcessGroup(group, ranks, options.store, _call_timeout(options.timeout))
+        group, ranks = join_through_store(options.store, rank, size, seconds), list(range(size))
+    result = ProcessGroup(group, ranks, options.store, call_timeout(options.timeout))
+
+    torchs_group = getattr(options, "process_group", None)  # Older versions have none.
+    if any(name != "ringmend" for name in backends.values()):
+        if torchs_group is None:
+            warnings.warn(
+                "with this version of torch, Ringmend serves every device of the group: use "
+                "new_group(backend=...) for another backend",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        else:
+            own = [torch.device(device) for device, name in backends.items() if name == "ringmend"]
+            result = MixedProcessGroup(result, create_other_backends(options, backends), own)
+    if torchs_group is not None:
+        result.bound_device_id = torchs_group.bound_device_id
+    return result
 
 
-def _join_launched_job(rank: int, size: int) -> ringmend.Group | None:
-    """Joins the job that the environment describes. Returns None after the first time."""
-    global _launched_job_used
-    if _launched_job_used or not any(os.environ.get(name) for name in _JOB_VARIABLES):
-        return None
+def _is_inherited_job(store: Store, rank: int, size: int, timeout: float) -> bool:
+    """Whether torch's default group is the job that the environment describes.
+
+    It is not if a trainer has started a job of its own, whose processes inherit its variables. One
+    of those may have the trainer's rank by chance, so all ranks of the group decide together.
+    """
+    if not inherited_job():
+        return False
+    if size > 1 and isinstance(innermost(store), HashStore):
+        return True  # That store cannot connect processes, so it is only a placeholder.
+    peers = os.environ.get("RINGMEND_PEERS", "").strip().rstrip(",")
+    job_size = peers.count(",") + 1 if peers else int(os.environ.get("ROLE_WORLD_SIZE") or size)
+    job_rank = int(os.environ.get("RINGMEND_RANK") or rank)
+    fits = (job_rank, job_size) == (rank, size) and not has_joined_inherited_job()
+    return all_agree(store, rank, size, fits, timeout)
+
+
+def _join_inherited_job(rank: int, size: int) -> ringmend.Group:
     group = ringmend.init(rank=rank)
-    _launched_job_used = True
     # Under on-failure=continue a job may have fewer members than it has ranks.
     if group.members[-1] >= size or (group.size < size and not group.continues):
         with group:
             raise ValueError(f"torch's world size is {size}, but the job has {group.size} ranks")
     return group
-
-
-def _call_timeout(timeout: timedelta) -> float | None:
-    """torch's timeout, unless that is only its default and the user has set Ringmend's."""
-    if timeout == dist.constants.default_pg_timeout and os.environ.get("RINGMEND_TIMEOUT"):
-        return None
-    return timeout.total_seconds()

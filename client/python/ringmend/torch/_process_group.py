@@ -4,6 +4,7 @@ It is written in Python because a C++ backend would be tied to one build of torc
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -12,27 +13,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
-from torch._C import _to_dlpack
+from torch.autograd import profiler
 
 import ringmend
 from ringmend._core import ANY_RANK, Verb
 from ringmend.torch._completer import Completer
 from ringmend.torch._cuda import Tensors, run_on_gpu
+from ringmend.torch._diagnostics import check_for_nan, profiled, warn_of_partial_sum
+from ringmend.torch._future import in_backward, untraced
 from ringmend.torch._sparse import all_reduce_sparse
-from ringmend.torch._work import Transfer, Work, in_backward, untraced
+from ringmend.torch._tensors import broadcast_from_any, export, movable, reduction
+from ringmend.torch._work import Transfer, Work
 
-_OPS = {
-    dist.ReduceOp.SUM: "sum",
-    dist.ReduceOp.AVG: "avg",
-    dist.ReduceOp.PRODUCT: "prod",
-    dist.ReduceOp.MIN: "min",
-    dist.ReduceOp.MAX: "max",
-    dist.ReduceOp.BAND: "band",
-    dist.ReduceOp.BOR: "bor",
-    dist.ReduceOp.BXOR: "bxor",
-    dist.ReduceOp.PREMUL_SUM: "premul_sum",
-}
-
+_TRANSFERS = (Verb.SEND, Verb.RECV)
+_REDUCING = (Verb.ALL_REDUCE, Verb.REDUCE, Verb.REDUCE_SCATTER)
 # What a blocking call returns. Its caller only ever waits for it.
 _DONE = Work()
 
@@ -63,48 +57,8 @@ def _takes(options_type: type[Any]) -> Callable[[Method], Method]:
     return decorate
 
 
-def _export(tensor: Tensor) -> object:
-    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()  # The result of a functional collective.
-    if tensor.is_neg() or tensor.is_conj():
-        return tensor  # The native module refuses it. A DLPack capsule would hide the flag.
-    # Several times faster than __dlpack__, which also refuses parameters.
-    return _to_dlpack(tensor)
-
-
-def _reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]:
-    """Ringmend's name for `opts.reduceOp`, and the inputs, scaled if that is PREMUL_SUM."""
-    op = opts.reduceOp
-    name = _OPS[op.op]
-    if name != "premul_sum":
-        return name, inputs
-    factor = op.__getstate__()[1]
-    return "sum", [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
-
-
-def broadcast_from_any(
-    group: ringmend.Group, tensors: Tensors, root: int = 0, timeout: float | None = None
-) -> None:
-    """Broadcasts from `root` or, once that is lost, from the lowest member."""
-    while True:  # Ends, because each retry has fewer members.
-        # A DLPack capsule can be used only once, and cannot name a CUDA stream.
-        exported = [x.detach() if x.is_cuda else _export(x) for x in tensors]
-        members = group.members
-        root = root if root in members else members[0]
-        try:
-            group._run(Verb.BROADCAST, None, exported, "sum", root, 0, timeout, False)
-            return
-        except ringmend.PeerLostError:
-            if root in group.members:
-                raise
-
-
-def _refuse_summed_gradients(op: str, tensors: Tensors) -> None:
-    if (
-        op == "sum"
-        and in_backward()
-        and any(x.is_floating_point() or x.is_complex() for x in tensors)
-    ):
+def _refuse_summed_gradients(tensors: Tensors) -> None:
+    if any(x.is_floating_point() or x.is_complex() for x in tensors):
         raise ringmend.Error(
             "under on-failure=continue, gradients that are summed and divided by the world size "
             "would be too small after a loss: call ringmend.torch.survive(ddp) on a "
@@ -112,12 +66,31 @@ def _refuse_summed_gradients(op: str, tensors: Tensors) -> None:
         )
 
 
+def call_timeout(timeout: timedelta) -> float | None:
+    """torch's timeout, unless that is only its default and the user has set Ringmend's."""
+    if timeout == dist.constants.default_pg_timeout and os.environ.get("RINGMEND_TIMEOUT"):
+        return None
+    return timeout.total_seconds()
+
+
+class _SplitSource(c10d.Backend):
+    """The backend of a group with a `device_id`, which new_group requires to be a c10d.Backend.
+
+    A Ringmend subgroup is made by its members alone, so the other ranks have nothing to do.
+    """
+
+    supports_splitting = True
+
+    def eager_connect_single_device(self, device: torch.device | None) -> None: ...
+    def perform_nocolor_split(self, device: torch.device) -> None: ...
+
+
 class ProcessGroup(dist.ProcessGroup):
     """`ranks` holds the Ringmend rank of each of torch's group ranks."""
 
     # torch reads these from the object that _get_backend returns, which is this one.
     supports_coalescing = False
-    supports_splitting = False
+    supports_splitting = True
 
     def __init__(
         self, group: ringmend.Group, ranks: list[int], store: c10d.Store, timeout: float | None
@@ -133,6 +106,9 @@ class ProcessGroup(dist.ProcessGroup):
         self._timeout = timeout
         self._completer = Completer()
         self._batch: list[Work] | None = None
+        self._sequence = 0  # Counts collectives.
+        self._checks_for_nan = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+        self._warned_of_partial_sum = False
         self._name = self._description = ""
 
     # Starting calls
@@ -151,40 +127,61 @@ class ProcessGroup(dist.ProcessGroup):
 
         `result` is what Work.result returns, where the caller's tensors differ from `out`.
         """
-        if self._continues and verb is Verb.ALL_REDUCE:
-            _refuse_summed_gradients(op, x)
+        is_sum = self._continues and op == "sum" and verb in _REDUCING
+        if is_sum and verb is Verb.ALL_REDUCE and in_backward():
+            _refuse_summed_gradients(x)
         self._completer.wait_for_callbacks()
         limit = opts.timeout.total_seconds()  # Negative unless it was set.
-        async_op = getattr(opts, "asyncOp", True)
-        call = self._start(
-            verb, out, x, op, root, 0, limit if limit > 0 else self._timeout, async_op
-        )
-        if not async_op:
-            return _DONE
-        return self._add_to_batch(Work([call], result or out or x, self._completer))
+        timeout = limit if limit > 0 else self._timeout
+        start = profiled(self._start) if profiler._is_profiler_enabled else self._start
+        work = start(verb, out, x, result, op, root, 0, timeout, getattr(opts, "asyncOp", True))
+        if is_sum and not in_backward():
+            self._warn_if_ranks_are_lost()
+            if work is not _DONE:
+                work.after_wait = self._warn_if_ranks_are_lost
+        return work
 
     def _transfer(self, verb: Verb, tensors: Tensors, peer: int, tag: int) -> Work:
-        call = self._start(verb, (), tensors, "sum", peer, tag, self._timeout, True)
-        return self._add_to_batch(Transfer(call, tensors, self._ranks))
+        start = profiled(self._start) if profiler._is_profiler_enabled else self._start
+        return start(verb, (), tensors, (), "sum", peer, tag, self._timeout, True)
 
-    def _start(self, verb: Verb, out: Tensors, x: Tensors, *options: Any) -> Any:
+    def _start(self, verb: Verb, out: Tensors, x: Tensors, result: Tensors, *options: Any) -> Work:
         """The native Group.run, on torch's tensors. `options` are its arguments after `x`."""
+        _op, peer, _tag, _timeout, async_op = options
+        result = result or out or x
+        if self._checks_for_nan:
+            check_for_nan(verb, x, is_root=peer == self.group.rank)
+        if verb not in _REDUCING:
+            out, x = movable(out), movable(x)
         if x[0].is_cuda if x else out and out[0].is_cuda:
-            return run_on_gpu(self._run, verb, out, x, *options)
-        outputs = [_export(tensor) for tensor in out] if out else None
-        inputs = _export(x[0]) if len(x) == 1 else [_export(tensor) for tensor in x]
-        return self._run(verb, outputs, inputs, *options)
-
-    def _add_to_batch(self, work: Work) -> Work:
+            call = run_on_gpu(self._run, verb, out, x, *options)
+        else:
+            outputs = [export(tensor) for tensor in out] if out else None
+            inputs = export(x[0]) if len(x) == 1 else [export(tensor) for tensor in x]
+            call = self._run(verb, outputs, inputs, *options)
+        if verb in _TRANSFERS:
+            work: Work = Transfer(call, result, self._ranks)
+        else:
+            self._sequence += 1
+            if not async_op:
+                return _DONE
+            work = Work([call], result, self._completer, self._sequence)
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def _warn_if_ranks_are_lost(self) -> None:
+        if not self._warned_of_partial_sum and self.group.size < len(self._ranks):
+            self._warned_of_partial_sum = True
+            warn_of_partial_sum(self.group.size, len(self._ranks))
 
     def _merge(self, works: Sequence[Work]) -> Work:
         calls = [call for work in works for call in work.calls]
         outputs = [tensor for work in works for tensor in work.outputs]
         ordered = not any(isinstance(work, Transfer) for work in works)
-        return Work(calls, outputs, self._completer if ordered else None)
+        merged = Work(calls, outputs, self._completer if ordered else None, self._sequence)
+        merged.after_wait = next((work.after_wait for work in works if work.after_wait), None)
+        return merged
 
     def _rank_of(self, group_rank: int) -> int:
         if not 0 <= group_rank < len(self._ranks):
@@ -216,7 +213,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_takes(c10d.AllreduceOptions)
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        op, tensors = _reduction(opts, tensors, in_place=True)
+        op, tensors = reduction(opts, tensors, in_place=True)
         if len(tensors) == 1 and tensors[0].is_sparse:
             if self._continues:
                 raise ValueError("on-failure=continue cannot reduce a sparse tensor")
@@ -226,7 +223,7 @@ class ProcessGroup(dist.ProcessGroup):
 
     @_takes(c10d.AllreduceCoalescedOptions)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
-        op, tensors = _reduction(opts, tensors, in_place=True)
+        op, tensors = reduction(opts, tensors, in_place=True)
         return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
 
     @_takes(c10d.BroadcastOptions)
@@ -239,7 +236,7 @@ class ProcessGroup(dist.ProcessGroup):
     @_takes(c10d.ReduceOptions)
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         root = self._rank_of(opts.rootRank)
-        op, tensors = _reduction(opts, tensors, in_place=root == self.group.rank)
+        op, tensors = reduction(opts, tensors, in_place=root == self.group.rank)
         return self._call(Verb.REDUCE, (), tensors, opts, op, root)
 
     @_takes(c10d.AllgatherOptions)
@@ -308,7 +305,7 @@ class ProcessGroup(dist.ProcessGroup):
                 "under on-failure=continue torch has no reduce_scatter: FSDP shards the model, so "
                 "a lost rank is lost state; use on-failure=abort, and restart from a checkpoint"
             )
-        op, parts = _reduction(opts, parts, in_place=False)
+        op, parts = reduction(opts, parts, in_place=False)
         return self._call(Verb.REDUCE_SCATTER, [output], parts, opts, op)
 
     @_takes(c10d.AllToAllOptions)
@@ -390,7 +387,36 @@ class ProcessGroup(dist.ProcessGroup):
         return [torch.device("cpu")] if self in dist.distributed_c10d._world.pg_map else []
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self
+        return self if self.bound_device_id is None else _SplitSource(self.rank(), self.size())
+
+    def get_backend(self, device: torch.device) -> Any:
+        return self._get_backend(device)
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """NCCL starts at the first call on a GPU tensor."""
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> Any:
+        """The group of the group ranks `ranks`, or None on a rank that is not among them."""
+        if self.rank() not in ranks:
+            return None
+        members = [self._rank_of(rank) for rank in ranks]
+        store = c10d.PrefixStore(f"{group_name}/", self._store)
+        seconds = self._timeout if timeout is None else call_timeout(timeout)
+        split = ProcessGroup(self.group.subgroup(members), members, store, seconds)
+        split._name = group_name or f"{self._name}:split:{list(ranks)}"
+        split._description = group_desc or f"{self._description}:split"
+        return split
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()

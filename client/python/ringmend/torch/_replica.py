@@ -1,23 +1,22 @@
 """A plain training loop that replacements can join."""
 
-import collections
-import copy
-import numbers
+import inspect
 import secrets
+import warnings
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ringmend
+from ringmend.torch import _tree
+from ringmend.torch._future import untraced
 from ringmend.torch._gradients import Averager
-from ringmend.torch._process_group import broadcast_from_any
+from ringmend.torch._tensors import broadcast_from_any
+from ringmend.torch._training_state import Stateful, TrainingState
 
-
-class _Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
+_NO_RANK = 2**31 - 1
 
 
 class Replica:
@@ -28,8 +27,8 @@ class Replica:
             ...  # Shard the batch by replica.group.index and replica.group.size.
 
     Each backward pass averages the gradients over the ranks that took part. A replacement also
-    receives the tensors and numbers in the `state_dict` of `others`, such as a scheduler. Without
-    `group`, it joins the job itself.
+    receives the `state_dict` of each of `others`, such as a scheduler or a second optimizer.
+    Without `group`, it joins the job itself.
     """
 
     __module__ = "ringmend.torch"
@@ -38,16 +37,22 @@ class Replica:
         self,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        *others: _Stateful,
+        *others: Stateful,
         group: ringmend.Group | None = None,
     ) -> None:
-        self._model = model
-        self._optimizer = optimizer
-        self._others = others
-        self._slots = _state_after_a_step(optimizer)
+        self._state = TrainingState(model, [optimizer, *others])
+        for each in self._state.optimizers:
+            closure = inspect.signature(type(each).step).parameters.get("closure")
+            if closure is not None and closure.default is closure.empty:
+                raise TypeError(
+                    f"{type(each).__name__} needs a closure, whose loss would differ between ranks"
+                )
+        # A state_dict that raises should do so now, and not when the first replacement arrives.
+        _tree.encode(self._state.capture())
         self.group = group or ringmend.init()
-        self._averager = Averager(self.group, [p for p in model.parameters() if p.requires_grad])
+        self._averager = Averager(self.group, lambda: self._state.parameters().values())
         self._begun = False
+        self._warned = False
 
     def steps(self, stop: int, start: int = 0) -> Iterator[int]:
         """Counts like `range(start, stop)`, and admits replacements before each step.
@@ -55,92 +60,70 @@ class Replica:
         A replacement begins at the step that the others have reached.
         """
         step = self._sync(start)
-        while step < stop:
-            yield step
-            self._averager.reset()
-            step = self._sync(step + 1)
+        with register_optimizer_step_pre_hook(self._before_optimizer_step):
+            while step < stop:
+                yield step
+                self._averager.end_step()
+                step = self._sync(step + 1)
+
+    @untraced
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """torch calls this for every optimizer in the process."""
+        # A wrapper, such as Lookahead, shares its groups with the optimizer inside it.
+        if not any(optimizer.param_groups is own.param_groups for own in self._state.optimizers):
+            ours = set(map(id, self._state.parameters().values()))
+            if not any(id(x) in ours for group in optimizer.param_groups for x in group["params"]):
+                return
+            if self.group.continues and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"this {type(optimizer).__name__} was not given to Replica, so a replacement "
+                    "would lack its state and drift apart: pass it among `others`, or use "
+                    "add_param_group on an optimizer that Replica has",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        self._averager.before_optimizer_step()
 
     def _sync(self, step: int) -> int:
-        model = [tensor.detach() for tensor in (*self._model.parameters(), *self._model.buffers())]
-        mark = secrets.randbits(63)  # sync overwrites it only on a replacement.
-        tree: dict[str, Any] = {
-            "progress": {"step": step, "begun": self._begun, "mark": mark},
-            "model": model,
-            "options": [_options_of(group) for group in self._optimizer.param_groups],
-            "others": [other.state_dict() for other in self._others],
-            **self._optimizer_state(),
-        }
-        synced = self.group.sync(dict(_leaves(tree)))
-        if synced["/progress/mark"] != mark:
-            tree = _with_leaves(tree, synced)
-            self._install(tree)
-        if not tree["progress"]["begun"]:
-            broadcast_from_any(self.group, model)
+        nonce = secrets.randbits(63)  # sync overwrites it only on a replacement.
+        synced = self.group.sync({"step": step, "begun": self._begun, "nonce": nonce})
+        if self.group.continues:
+            self._transfer_state(is_replacement=synced["nonce"] != nonce)
+        if not synced["begun"]:
+            broadcast_from_any(self.group, self._state.tensors())
+        if not self._begun:
+            self._averager.mark_identical()
         self._begun = True
-        return int(tree["progress"]["step"])
+        return int(synced["step"])
 
-    def _optimizer_state(self) -> dict[str, Any]:
-        """State that does not exist yet gets a placeholder, so that all ranks have one layout."""
-        values, made = [], []
-        for parameter, name, like in self._slots:
-            value = self._optimizer.state.get(parameter, {}).get(name)
-            made.append(value is not None)
-            if value is None:
-                value = torch.zeros_like(like, device="cpu") if isinstance(like, Tensor) else like
-            values.append(value)
-        return {"state": values, "made": torch.tensor(made, dtype=torch.bool)}
+    def _transfer_state(self, is_replacement: bool) -> None:
+        """Broadcasts the state of the lowest other member, if sync has admitted a replacement.
 
-    def _install(self, tree: dict[str, Any]) -> None:
-        self._optimizer.state.clear()
-        for slot, value, made in zip(self._slots, tree["state"], tree["made"], strict=True):
-            if made:
-                self._optimizer.state[slot[0]][slot[1]] = value
-        for group, options in zip(self._optimizer.param_groups, tree["options"], strict=True):
-            group.update(options)
-        for other, state in zip(self._others, tree["others"], strict=True):
-            other.load_state_dict(state)
-
-
-def _options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name != "params"}
-
-
-def _state_after_a_step(optimizer: torch.optim.Optimizer) -> list[tuple[Tensor, str, Any]]:
-    """Each entry of the optimizer's state, as one step of a throwaway copy makes them."""
-    trial = copy.copy(optimizer)
-    trial.state = collections.defaultdict(dict)
-    trial.param_groups = []
-    pairs: list[tuple[Tensor, Tensor]] = []
-    for group in optimizer.param_groups:
-        trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-        copies = [torch.zeros_like(parameter) for parameter in trained]
-        for clone in copies:
-            clone.grad = torch.zeros_like(clone)
-        trial.param_groups.append({**copy.deepcopy(_options_of(group)), "params": copies})
-        pairs += zip(trained, copies, strict=True)
-    trial.step()
-    return [
-        (parameter, name, value.to("meta") if isinstance(value, Tensor) else value)
-        for parameter, clone in pairs
-        for name, value in trial.state[clone].items()
-    ]
-
-
-def _leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in nested dicts, lists and tuples."""
-    if isinstance(node, Tensor | numbers.Real):
-        yield path, node
-    elif isinstance(node, dict | list | tuple):
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(child, f"{path}/{key}")
-
-
-def _with_leaves(node: Any, leaves: dict[str, Any], path: str = "") -> Any:
-    if isinstance(node, dict):
-        result = copy.copy(node)  # Of the same class: a scheduler may keep a Counter.
-        for key, child in node.items():
-            result[key] = _with_leaves(child, leaves, f"{path}/{key}")
-        return result
-    if isinstance(node, list | tuple):
-        return type(node)(_with_leaves(x, leaves, f"{path}/{i}") for i, x in enumerate(node))
-    return leaves.get(path, node)
+        sync itself cannot carry the state, since a replacement does not know its layout.
+        """
+        group = self.group
+        while True:  # Ends, because each retry has fewer members.
+            ranks = [_NO_RANK, group.rank] if is_replacement else [group.rank, _NO_RANK]
+            lowest = torch.tensor(ranks, device="cpu")
+            group.all_reduce(lowest, "min")
+            donor, replacement = lowest.tolist()
+            if replacement == _NO_RANK:
+                return
+            if donor == _NO_RANK:
+                raise ringmend.Error("every rank that had the training state has been lost")
+            if donor == group.rank:
+                _tree.send(group, _tree.encode(self._state.capture()))
+                return
+            try:
+                received = _tree.receive(group, donor, keep=is_replacement)
+                break
+            except ringmend.PeerLostError:
+                if donor in group.members:
+                    raise
+        if is_replacement:
+            try:
+                self._state.install(received)
+            except Exception as error:
+                group._leave(error)  # Or the others would wait for this rank's first step.
+                raise

@@ -1,29 +1,25 @@
-"""torch's Work and Future over Ringmend's calls."""
+"""torch's Work over Ringmend's calls."""
 
 import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import WorkResult
 
 import ringmend
 from ringmend.torch._completer import Completer
 from ringmend.torch._cuda import CudaCall
+from ringmend.torch._future import Call, Future, in_backward, untraced
 
 _SIGNAL_CHECK_SECONDS = 0.1
 
-Call = ringmend.Work | CudaCall
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def untraced(function: F) -> F:
-    """For a function that torch calls. Under torch.compile, Dynamo would trace it and fail."""
-    return cast(F, torch.compiler.disable(function))
+# In older versions, set_exception stores the exception as the value, and DDP crashes reading that.
+_FUTURES_HOLD_ERRORS = hasattr(torch._C.Future, "_set_exception")
 
 
 class Work(dist.Work):
@@ -34,12 +30,15 @@ class Work(dist.Work):
         calls: Sequence[Call] = (),
         outputs: Sequence[torch.Tensor] = (),
         completer: Completer | None = None,
+        sequence: int = 0,
     ) -> None:
         super().__init__()
         self.calls = calls
         self.outputs = outputs
+        self.after_wait: Callable[[], None] | None = None
         self._completer = completer
-        self._future: _Future | None = None
+        self._sequence = sequence
+        self._future: Future | None = None
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -47,6 +46,8 @@ class Work(dist.Work):
             self._wait_within(timeout.total_seconds())
         for call in self.calls:
             call.wait()
+        if self.after_wait is not None:
+            self.after_wait()
         return True
 
     def _wait_within(self, seconds: float) -> None:
@@ -68,30 +69,37 @@ class Work(dist.Work):
     def result(self) -> list[torch.Tensor]:
         return list(self.outputs)
 
+    def _get_sequence_number(self) -> int:
+        return self._sequence
+
     @untraced
-    def get_future(self) -> "_Future":
+    def get_future(self) -> Future:
         if self._future is None:
-            self._future = _Future(self.calls, self._completer)
-            self._complete_later(self._future)
+            future = self._future = Future(self.calls, self._completer)
+            outputs = self.result()
+            if self.calls and in_backward():
+                _raise_from_backward(self.calls, self._completer)
+            self.when_done(
+                lambda error: future.set_exception(error) if error else future.set_result(outputs)
+            )
         return self._future
 
-    def _complete_later(self, future: "_Future") -> None:
-        calls, outputs = self.calls, self.result()
-        raised_by_backward = bool(calls) and in_backward()
-        if raised_by_backward:
-            _raise_from_backward(calls)
+    @untraced
+    def get_future_result(self) -> Future:
+        """A future of the number of a WorkResult. It never holds an exception."""
+        future = Future(self.calls, self._completer)
+        self.when_done(lambda error: future.set_result(_result_of(error).value))
+        return future
 
+    def when_done(self, callback: Callable[[Exception | None], object]) -> None:
+        """Has `callback` run with the first error, or None, once all calls are done."""
+        calls = self.calls
         streams = [call.stream for call in calls if isinstance(call, CudaCall)]
 
         def complete() -> None:
             # Completing a future makes the current stream wait, so that must not be the main one.
             with torch.cuda.stream(streams[-1]) if streams else contextlib.nullcontext():
-                error = _error_of(calls)
-                # DDP reads an exception in a future as if it were tensors, and crashes.
-                if error is None or raised_by_backward:
-                    future.set_result(outputs)
-                else:
-                    future.set_exception(error)
+                callback(_error_of(calls))
 
         if self._completer is not None:
             self._completer.submit(complete)
@@ -116,40 +124,10 @@ class Transfer(Work):
     _source_rank = source_rank
 
 
-class _Future(torch.futures.Future[Any]):
-    def __init__(self, calls: Sequence[Call], completer: Completer | None) -> None:
-        super().__init__(devices=devices_of(calls))
-        self._calls = calls
-        self._completer = completer
-
-    @untraced
-    def then(self, callback: Callable[[Any], T]) -> torch.futures.Future[T]:
-        self._expect_callback()
-        return super().then(callback)
-
-    @untraced
-    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        self._expect_callback()
-        super().add_done_callback(callback)
-
-    def _expect_callback(self) -> None:
-        if self._completer is not None and in_backward():
-            self._completer.block_later_calls()
-
-    @untraced
-    def wait(self) -> Any:
-        for call in self._calls:  # Unlike torch's wait, this one notices Ctrl-C.
-            call.wait()
-        return super().wait()
-
-
-def devices_of(calls: Sequence[Call]) -> list[Any]:
-    """A future that is given these devices makes the streams of its users wait for it."""
-    return list({call.device for call in calls if isinstance(call, CudaCall)})
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def _result_of(error: Exception | None) -> WorkResult:
+    if error is None:
+        return WorkResult.SUCCESS
+    return WorkResult.TIMEOUT if isinstance(error, ringmend.TimeoutError) else WorkResult.COMM_ERROR
 
 
 def _error_of(calls: Sequence[Call]) -> Exception | None:
@@ -164,12 +142,12 @@ def _error_of(calls: Sequence[Call]) -> Exception | None:
     return first
 
 
-def _raise_from_backward(calls: Sequence[Call]) -> None:
+def _raise_from_backward(calls: Sequence[Call], completer: Completer | None) -> None:
     """Makes the running backward pass wait for `calls` at its end, and raise their error.
 
-    DDP queues its own final callback with the engine after the last bucket has started. Our wait is
-    queued before it, so Ctrl-C can still end the wait. The error is raised by a second callback,
-    after DDP's, so that DDP is left ready for another iteration.
+    DDP queues its own final callback with the engine after the last bucket has started, and waits
+    there in C++. Our wait is queued before it, so Ctrl-C can still end the wait. The error is
+    raised by a second callback, after DDP's, so that DDP is ready for another iteration.
     """
     engine: Any = torch.autograd.Variable._execution_engine
 
@@ -178,12 +156,16 @@ def _raise_from_backward(calls: Sequence[Call]) -> None:
         try:
             for call in calls:
                 call.wait()
-        except BaseException as caught:
+        except ringmend.Error as caught:
+            if not _FUTURES_HOLD_ERRORS:
+                raise
             error = caught
 
             def fail() -> None:
                 raise error
 
             engine.queue_callback(fail)
+        if completer is not None:
+            completer.wait_for_callbacks()  # They may be waiting for further collectives.
 
     engine.queue_callback(wait)

@@ -1,0 +1,180 @@
+"""What a replacement receives, and how it brings its own model and optimizers to that state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+import ringmend
+from ringmend.torch._tree import Encoded, layout_of
+
+# A parameter that is in no module is named by its position in an optimizer. One that was in a
+# module earlier, as the weight of a replaced layer was, has a second prefix before that name.
+_POSITIONAL = "optimizer "
+_FORMER = "former parameter in "
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
+
+
+class TrainingState:
+    """`parts` are the optimizers, schedulers and other objects that belong to `model`."""
+
+    def __init__(self, model: nn.Module, parts: Sequence[Stateful]) -> None:
+        self._model = model
+        self.optimizers: list[Any] = [part for part in parts if hasattr(part, "param_groups")]
+        self._others = [part for part in parts if not hasattr(part, "param_groups")]
+        self._parameters: dict[str, Tensor] = {}
+        # Tells a layout that the job has changed from one that a replacement has got wrong.
+        self._initial_layouts = _layouts({**self.parameters(), **self._buffers()})
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Those of the model and of every optimizer, by names that all ranks agree on."""
+        named: dict[str, Tensor] = dict(self._model.named_parameters())
+        seen = set(map(id, named.values()))
+        outside = {
+            id(parameter): (f"{_POSITIONAL}{o}, group {g}, position {i}", parameter)
+            for o, optimizer in enumerate(self.optimizers)
+            for g, group in enumerate(optimizer.param_groups)
+            for i, parameter in enumerate(group["params"])
+            if id(parameter) not in seen
+        }
+        if outside:
+            in_others = _names_by_id(self._parameters_of_others())
+            before = _names_by_id(self._parameters)
+            for key, (position, parameter) in outside.items():
+                prefix = "" if before.get(key, position).startswith(_POSITIONAL) else _FORMER
+                named[in_others.get(key, prefix + position)] = parameter
+        self._parameters = {name: x for name, x in named.items() if not is_lazy(x)}
+        return self._parameters
+
+    def _parameters_of_others(self) -> dict[str, Tensor]:
+        return {
+            name: parameter
+            for i, other in enumerate(self._others)
+            if isinstance(other, nn.Module)
+            for name, parameter in other.named_parameters(f"others[{i}]")
+        }
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self._model.named_buffers() if not is_lazy(x)}
+
+    def _classes(self) -> dict[str, str]:
+        return {name: type(module).__name__ for name, module in self._model.named_modules()}
+
+    def tensors(self) -> list[Tensor]:
+        return [x.detach() for x in (*self.parameters().values(), *self._buffers().values())]
+
+    def capture(self) -> dict[str, Any]:
+        parameters = self.parameters()
+        names = _names_by_id(parameters)
+        return {
+            "classes": self._classes(),
+            "training": [module.training for module in self._model.modules()],
+            "initial_layouts": self._initial_layouts,
+            "parameters": parameters,
+            "buffers": self._buffers(),
+            "requires_grad": [parameter.requires_grad for parameter in parameters.values()],
+            # They outlive a step under gradient accumulation, or zero_grad(set_to_none=False).
+            "gradients": [parameter.grad for parameter in parameters.values()],
+            "groups": [
+                [[names.get(id(x)) for x in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.optimizers
+            ],
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "others": [other.state_dict() for other in self._others],
+        }
+
+    def install(self, received: Encoded) -> None:
+        """Takes on the state that another rank has captured."""
+        state = received.decode(self.capture())
+        for part in ("optimizers", "others"):
+            own = len(self.optimizers if part == "optimizers" else self._others)
+            _check_equal(f"the number of {part}", own, len(state[part]))
+        # These come first, so that one of them can rebuild a model that has grown.
+        for other, other_state in zip(self._others, state["others"], strict=True):
+            other.load_state_dict(other_state)
+        classes = self._classes()
+        for name in {**state["classes"], **classes}:
+            _check_equal(f"module {name!r}", classes.get(name), state["classes"].get(name))
+        for module, training in zip(self._model.modules(), state["training"], strict=True):
+            module.training = training
+
+        self._initial_layouts = state["initial_layouts"]
+        own_tensors = {**self._parameters_of_others(), **self.parameters(), **self._buffers()}
+        for name, value in state["buffers"].items():
+            self._install_tensor(name, own_tensors.get(name), value, is_buffer=True)
+        parameters = self._parameters = {
+            name: self._install_tensor(name, own_tensors.get(name), value, is_buffer=False)
+            for name, value in state["parameters"].items()
+        }
+        rows = zip(parameters.values(), state["requires_grad"], state["gradients"], strict=True)
+        for parameter, requires_grad, gradient in rows:
+            parameter.requires_grad_(requires_grad).grad = gradient
+        for optimizer, groups, optimizer_state in zip(
+            self.optimizers, state["groups"], state["optimizers"], strict=True
+        ):
+            grouped = [[parameters[name] for name in group] for group in groups]
+            _install_optimizer(optimizer, grouped, optimizer_state)
+
+        # Buckets are made in this order, so it must be the job's too.
+        for own_name, name in zip([*self.parameters(), None], [*parameters, None], strict=False):
+            _check_equal("the next parameter", own_name, name)
+
+    def _install_tensor(
+        self, name: str, own: Tensor | None, value: Tensor, is_buffer: bool
+    ) -> Tensor:
+        """Returns this rank's tensor of that name, which is made or resized if need be."""
+        if name.startswith(_FORMER):
+            return nn.Parameter(value, requires_grad=False)
+        layout = None if own is None else layout_of(own)
+        if layout != self._initial_layouts.get(name):
+            _check_equal(repr(name), layout, layout_of(value))
+        if own is not None:
+            if own is not value:
+                own.data = value.detach()
+            return own
+        if name.startswith((_POSITIONAL, "others[")):  # There is no module to put it in.
+            _check_equal(repr(name), None, layout_of(value))
+        path, _, attribute = name.rpartition(".")
+        owner = self._model.get_submodule(path)
+        if is_buffer:
+            owner.register_buffer(attribute, value)
+            return value
+        parameter = nn.Parameter(value, requires_grad=False)
+        if isinstance(owner, nn.ParameterList):
+            owner.append(parameter)
+        elif isinstance(owner, nn.ParameterDict):
+            owner[attribute] = parameter
+        else:
+            setattr(owner, attribute, parameter)
+        return parameter
+
+
+def _install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[str, Any]) -> None:
+    optimizer.param_groups[:] = [{"params": parameters} for parameters in groups]
+    optimizer.load_state_dict(state)
+    # load_state_dict converts state to the type of its parameter, which may round it.
+    parameters = [parameter for group in groups for parameter in group]
+    for key, values in state.get("state", {}).items():
+        if isinstance(key, int):
+            optimizer.state[parameters[key]] = values
+
+
+def _check_equal(subject: str, own: object, theirs: object) -> None:
+    if own != theirs:
+        own, theirs = ("absent" if value is None else value for value in (own, theirs))
+        raise ringmend.MismatchError(
+            f"{subject} is {own} on this replacement, but {theirs} in the job"
+        )
+
+
+def _layouts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: layout_of(tensor) for name, tensor in tensors.items()}
+
+
+def _names_by_id(tensors: Mapping[str, Tensor]) -> dict[int, str]:
+    return {id(tensor): name for name, tensor in tensors.items()}

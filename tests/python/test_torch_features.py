@@ -1,0 +1,144 @@
+"""What torch's own backends offer beside collectives, and backends side by side."""
+
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from jobs import die, run_processes
+from torch._C._distributed_c10d import WorkResult
+from torch_jobs import run_torch, torch_environments
+
+import ringmend
+
+
+def count_ranks(group=None):
+    x = torch.ones(1)
+    dist.all_reduce(x, group=group)
+    return x.item()
+
+
+def test_nan_check_refuses_only_what_a_rank_would_send(monkeypatch):
+    def rank(me):
+        with pytest.raises(RuntimeError, match="NaN found in the input of all_reduce"):
+            dist.all_reduce(torch.tensor([torch.nan]))
+        x = torch.tensor([torch.nan if me else 1.0])
+        dist.broadcast(x, 0)
+        dist.all_gather([torch.tensor([torch.nan]) for _ in range(2)], x)
+        dist.recv(x.fill_(torch.nan), 0) if me else dist.send(x, 1)
+        return x.item()
+
+    monkeypatch.setenv("TORCH_DIST_NAN_CHECK", "1")
+    assert run_torch(rank, 2) == [1, 1]
+
+
+def test_device_id_is_bound_to_the_group_and_its_subgroups():
+    def rank(me):
+        device = torch.device("cpu:0")
+        dist.init_process_group("ringmend", device_id=device)
+        assert dist.group.WORLD.bound_device_id == device
+        for group in (dist.new_group([1]), dist.split_group(split_ranks=[[1]])):
+            if me == 1:
+                assert (group.bound_device_id, count_ranks(group)) == (device, 1)
+        dist.barrier()
+        dist.destroy_process_group()
+
+    with torch_environments(2) as environments:
+        run_processes(rank, environments)
+
+
+def test_split_group():
+    def rank(me):
+        half = dist.split_group(split_ranks=[[2, 0], [1]], group_desc="half")
+        ranks = [torch.zeros(1) for _ in range(half.size())]
+        dist.all_gather(ranks, torch.tensor([float(me)]), half)
+        first = dist.split_group(half, [[0]])
+        alone = first != dist.GroupMember.NON_GROUP_MEMBER and count_ranks(first)
+        return [x.item() for x in ranks], half.group_desc, alone
+
+    assert run_torch(rank) == [([2, 0], "half", False), ([1], "half", 1), ([2, 0], "half", 1)]
+
+
+def test_sequence_numbers_and_future_results():
+    def rank(me):
+        short = dist.new_group(timeout=timedelta(milliseconds=100))
+        count_ranks()
+        work = dist.barrier(async_op=True)
+        assert WorkResult(work.get_future_result().wait()) == WorkResult.SUCCESS
+        assert work._get_sequence_number() == dist.group.WORLD._get_sequence_number_for_group() == 2
+        if me == 0:
+            late = dist.barrier(short, async_op=True).get_future_result()
+            assert WorkResult(late.wait()) == WorkResult.TIMEOUT
+        dist.barrier()
+        if me == 1:
+            dist.recv(torch.ones(1), 0)
+            die()
+        dist.isend(torch.ones(1), 1)
+        return WorkResult(dist.barrier(async_op=True).get_future_result().wait()).name
+
+    assert run_torch(rank, 2, killed=[1])[0] == "COMM_ERROR"
+
+
+def test_float8_moves_but_is_not_reduced():
+    def rank(me):
+        def own():
+            return torch.tensor([[me, 0.5], [2, 4]]).to(torch.float8_e4m3fn).T
+
+        x, parts = own(), [own(), own()]
+        dist.broadcast(x, 1)
+        assert x[0, 0].item() == 1
+        work = dist.all_gather(parts, own(), async_op=True)
+        assert [part[0, 0].item() for part in work.get_future().wait()] == [0, 1]
+        dist.recv(x, 0) if me else dist.send(own(), 1)
+        with pytest.raises(TypeError, match="unsupported type"):
+            dist.all_reduce(own())
+        return x.float().tolist()
+
+    assert run_torch(rank, 2)[1] == [[0, 2], [0.5, 4]]
+
+
+def test_the_profiler_has_an_event_for_each_call():
+    def rank(me):
+        with torch.autograd.profiler.profile() as profile:
+            x = torch.ones(1)
+            dist.all_reduce(x)
+            dist.broadcast(x, 0, async_op=True).get_future().wait()
+            dist.recv(x, 0) if me else dist.send(x, 1)
+        return [event.name for event in profile.function_events if "ringmend" in event.name]
+
+    assert run_torch(rank, 2)[1] == ["ringmend:all_reduce", "ringmend:broadcast", "ringmend:recv"]
+
+
+@pytest.mark.parametrize("backend", ["cpu:gloo,cuda:ringmend", "cuda:ringmend,cpu:gloo"])
+def test_async_save_runs_on_gloo_while_ringmend_trains(backend, tmp_path):
+    def rank(me):
+        world, state = dist.group.WORLD, {"w": torch.arange(3.0)}
+        assert isinstance(world._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
+        saving = dcp.async_save(state, checkpoint_id=tmp_path)
+        saved = threading.Event()
+        saving.add_done_callback(lambda _: saved.set())
+        # Without a GPU, this is the way to the group that would get the CUDA tensors.
+        done = torch.tensor([False])
+        while not done:
+            world.group.all_reduce(done.fill_(saved.is_set()), "min")
+        saving.result()
+        assert world._get_sequence_number_for_group() == 0
+        dcp.load(state := {"w": torch.zeros(3)}, checkpoint_id=tmp_path)
+        dist.monitored_barrier()
+        return state["w"].tolist(), count_ranks(dist.new_group([0, 1]))
+
+    assert run_torch(rank, 2, backend=backend) == [([0, 1, 2], 2)] * 2
+
+
+def test_ringmend_may_serve_the_cpu_beside_another_backend():
+    def rank(me):
+        world = dist.group.WORLD
+        assert isinstance(world._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)
+        assert count_ranks() == 2
+        assert count_ranks(dist.split_group(split_ranks=[[0], [1]])) == 1
+        with pytest.raises(ringmend.MismatchError):
+            dist.all_reduce(torch.ones(1 + me))
+
+    run_torch(rank, 2, backend="cpu:ringmend,cuda:gloo")
