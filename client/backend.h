@@ -29,10 +29,13 @@ class Backend {
 
   // See Worker::BeginClose. It may be repeated as calls end.
   virtual void BeginClose(const std::vector<PendingTransfer>& pending) = 0;
-  // Only Abort may be called afterwards. No call may be pending, and the subgroups must be closed
-  // before the world group.
+  // Only the aborts may be called afterwards. No call may be pending, and the subgroups must be
+  // closed before the world group.
   virtual void Close() = 0;
+  // Takes this rank out of the job.
   virtual void Abort(const std::string& reason) = 0;
+  // Fails the calls of this subgroup alone, on all its members.
+  virtual void AbortSubgroup() = 0;
 
  private:
   const int rank_;

@@ -123,4 +123,8 @@ void Group::Impl::Abort(const std::string& reason) {
   if (fork_guard_.in_same_process()) backend_->Abort(reason);
 }
 
+void Group::Impl::AbortSubgroup() {
+  if (fork_guard_.in_same_process()) backend_->AbortSubgroup();
+}
+
 }  // namespace ringmend

@@ -48,6 +48,7 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   absl::StatusOr<Group> Subgroup(std::vector<int> ranks);
   void Close();
   void Abort(const std::string& reason);
+  void AbortSubgroup();
 
  private:
   absl::Status Check(Call& call) const;

@@ -177,6 +177,15 @@ void Worker::Close(GroupId group) {
   if (subgroup) subgroup->Close();
 }
 
+void Worker::AbortSubgroup(GroupId group) {
+  const std::shared_ptr<ProcessGroup> subgroup = group == kWorld ? nullptr : Find(group);
+  if (!subgroup || subgroup->waiter().aborted()) return;
+  subgroup->Abort(absl::CancelledError("this rank has aborted the group"));
+  const std::string text = absl::StrCat("rank ", settings_.rank, " has aborted the group");
+  control_->prober().AnnounceFailure(group,
+                                     Blaming(absl::UnavailableError(text), {settings_.rank}));
+}
+
 void Worker::Abort(const std::string& reason) {
   {
     const MutexLock lock(mutex_);

@@ -47,6 +47,9 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   // Tells the other members that this rank will begin no more calls in the group, has no collective
   // pending, and waits only for `pending`. Their calls that cannot be matched then fail.
   void BeginClose(GroupId group, std::vector<PendingTransfer> pending);
+  // Ends one subgroup for all its members. Its calls fail here with CANCELLED, and on the others
+  // with UNAVAILABLE.
+  void AbortSubgroup(GroupId group);
   // Takes this rank out of the job at once. Joining and all calls fail with CANCELLED.
   void Abort(const std::string& reason);
   // Abort, when the trainer has not asked for it. Its daemon then reports ABORTED to the trainer.

@@ -55,7 +55,14 @@ class DaemonBackend final : public Backend {
 
   void Abort(const std::string& reason) override { connection_->Abort(reason); }
 
+  void AbortSubgroup() override {
+    v1::local::Request request;
+    request.set_abort_subgroup(group_);
+    Notify(request);
+  }
+
  private:
+  // For a request that is moot once the daemon is lost.
   void Notify(const v1::local::Request& request) {
     connection_->WithSession([&](Session& session) { return session.RoundTrip(request); })
         .IgnoreError();

@@ -57,6 +57,11 @@ class EmbeddedBackend final : public Backend {
     if (owner_->worker) owner_->worker->Abort(reason);
   }
 
+  void AbortSubgroup() override {
+    const std::lock_guard lock(owner_->mutex);
+    if (owner_->worker) owner_->worker->AbortSubgroup(id_);
+  }
+
  private:
   const std::shared_ptr<WorkerOwner> owner_;
   const GroupId id_;

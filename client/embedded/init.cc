@@ -1,6 +1,7 @@
 // Init and Connect, which choose a backend.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <string>
@@ -11,7 +12,9 @@
 #include "client/daemon/daemon_backend.h"
 #include "client/embedded/embedded.h"
 #include "client/group_impl.h"
+#include "client/init_with_ranks.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/job_event.h"
 #include "ringmend/ringmend.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/settings.h"
@@ -55,20 +58,30 @@ bool IsSeparateJob(const Options& options) {
 // Leaves out the inherited settings that hold only for the launcher's job: its size and its ports.
 absl::StatusOr<Settings> ResolveForSeparateJob(Options options) {
   options.emplace("min-workers", "1");
-  absl::StatusOr<Settings> settings = ResolveSettings(options);
-  if (!settings.ok()) return settings;
-  if (!options.contains("listen")) settings->listen = settings->peers[settings->rank];
-  if (!options.contains("metrics")) settings->metrics.clear();
+  RINGMEND_ASSIGN(Settings settings, ResolveSettings(options));
+  if (!options.contains("listen")) settings.listen = settings.peers[settings.rank];
+  if (!options.contains("metrics")) settings.metrics.clear();
   return settings;
+}
+
+void Renumber(Settings& settings, const std::vector<int>& ranks) {
+  const auto is_valid = [](int rank) { return rank >= 0 && std::cmp_less(rank, kMaxPeers); };
+  if (ranks.size() != settings.peers.size() || !std::ranges::all_of(ranks, is_valid)) return;
+  std::vector<std::string> peers(std::ranges::max(ranks) + 1);
+  for (size_t i = 0; i < ranks.size(); ++i) peers[ranks[i]] = settings.peers[i];
+  settings.peers = std::move(peers);
+  settings.rank = ranks[settings.rank];
 }
 
 }  // namespace
 
 absl::StatusOr<Group> Init(const Options& options) {
-  const bool separate = IsSeparateJob(options);
   const std::string daemon = Variable("RINGMEND_WORKER");
-  if (!daemon.empty() && !separate) return Connect(daemon, options);
+  if (!daemon.empty() && !IsSeparateJob(options)) return Connect(daemon, options);
+  return InitWithRanks(options, {});
+}
 
+absl::StatusOr<Group> InitWithRanks(const Options& options, const std::vector<int>& ranks) {
   // gRPC keeps its threads after its last use, and hangs in a forked child, which lacks them.
   static std::atomic<pid_t> grpc_process = 0;
   if (grpc_process != 0 && grpc_process != getpid()) {
@@ -76,10 +89,17 @@ absl::StatusOr<Group> Init(const Options& options) {
         "a forked child cannot start a worker once its parent has run one, even after closing it; "
         "fork before the first init, or start the child with exec, as Python's \"spawn\" does");
   }
+  // The launcher would take a separate job's losses for those of its own job.
+  static std::atomic<bool> runs_launchers_worker = false;
+  const bool separate = IsSeparateJob(options);
+  if (!separate) runs_launchers_worker = true;
+  EnableJobEvents(runs_launchers_worker);
+
   absl::StatusOr<Settings> settings =
       separate ? ResolveForSeparateJob(options) : ResolveSettings(options);
   if (!absl::IsInvalidArgument(settings.status())) grpc_process = getpid();
   if (!settings.ok()) return settings.status();
+  Renumber(*settings, ranks);
   return Group::Impl::CreateWorld(StartEmbedded(*std::move(settings)));
 }
 

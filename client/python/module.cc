@@ -9,6 +9,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/group_impl.h"
+#include "client/init_with_ranks.h"
 #include "client/python/arrays.h"
 #include "client/python/blocking.h"
 #include "client/python/calls.h"
@@ -83,10 +85,15 @@ void BindGroup(nb::module_& module) {
            })
       .def("empty", &Empty)
       .def("close", &Close)
-      .def("abort", &Abort);
+      .def("abort", &Abort)
+      .def("abort_subgroup",
+           [](Group& group) { Blocking([&] { Group::Impl::Of(group).AbortSubgroup(); }); });
 
   module.def("init",
              [](const Options& options) { return BlockingValue([&] { return Init(options); }); });
+  module.def("init_with_ranks", [](const Options& options, const std::vector<int>& ranks) {
+    return BlockingValue([&] { return InitWithRanks(options, ranks); });
+  });
   module.def("connect", [](std::string_view address, const Options& options) {
     return BlockingValue([&] { return Connect(address, options); });
   });

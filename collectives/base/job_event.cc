@@ -1,5 +1,6 @@
 #include "collectives/base/job_event.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 
@@ -14,10 +15,16 @@ namespace ringmend {
 constexpr size_t kHeaderWords = 4;
 constexpr size_t kMaxTextBytes = 2000;
 
+namespace {
+std::atomic<bool> enabled = true;
+}  // namespace
+
+void EnableJobEvents(bool enable) { enabled = enable; }
+
 // Each event has a connection of its own, so a worker holds nothing that a fork could inherit.
 void SendJobEvent(const JobEvent& event) {
   const char* name = std::getenv(kLauncherVariable);
-  if (name == nullptr) return;
+  if (name == nullptr || !enabled) return;
   absl::StatusOr<Fd> connection = ConnectUnix(name);
   if (!connection.ok()) return;
   std::vector<int64_t> words = {static_cast<int64_t>(event.kind), static_cast<int64_t>(event.epoch),

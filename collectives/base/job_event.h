@@ -38,6 +38,8 @@ struct JobEvent {
 
 // Does nothing without a launcher, and never blocks.
 void SendJobEvent(const JobEvent& event);
+// Turns SendJobEvent on or off for the whole process. It is on at first.
+void EnableJobEvents(bool enable);
 // Sends the events that describe the failure of a call or of joining: kBlamed, kLate or kMismatch.
 void SendBlame(const absl::Status& cause);
 

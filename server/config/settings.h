@@ -32,7 +32,7 @@ std::string DescribeConflict(const JobId& theirs, const JobId& ours);
 
 struct Settings {
   int rank = -1;
-  std::vector<std::string> peers;  // HOST:PORT by rank.
+  std::vector<std::string> peers;  // HOST:PORT by rank. InitWithRanks leaves empty gaps.
   std::vector<std::string> tasks;  // Each rank's TF_CONFIG task name, if there are any.
   std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
   std::string advertise;           // HOST or HOST:PORT, or empty.

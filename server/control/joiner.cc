@@ -69,6 +69,7 @@ absl::Status CheckReachable(const Settings& settings) {
 Joiner::Joiner(const Settings& settings, const PeerInfo& own, PeerDirectory& directory)
     : settings_(settings),
       shared_(SharedSettings(settings)),
+      job_size_(settings.peers.size() - std::ranges::count(settings.peers, "")),
       own_(Pack(own.identity())),
       started_(Uptime()),
       directory_(directory),
@@ -79,8 +80,8 @@ Joiner::Joiner(const Settings& settings, const PeerInfo& own, PeerDirectory& dir
   packed.set_started_unix_nanos(absl::GetCurrentTimeNanos());
   log_.Append(std::move(packed), own.identity());
   directory_.Update(own);
-  const auto everyone = [](size_t /*position*/) { return true; };
-  for (const size_t rank : NeighboursOf(settings.rank, settings.peers.size(), everyone)) {
+  const auto exists = [&](size_t rank) { return !settings.peers[rank].empty(); };
+  for (const size_t rank : NeighboursOf(settings.rank, settings.peers.size(), exists)) {
     neighbours_[static_cast<int>(rank)];
   }
   if (checking_own_address_) neighbours_[settings.rank];
@@ -170,7 +171,7 @@ void Joiner::AddNeighbours(absl::Duration now) {
   const size_t wanted = neighbours_.size() + kRanksTriedAtOnce;
   for (int rank = 0; std::cmp_less(rank, settings_.peers.size()) && neighbours_.size() < wanted;
        ++rank) {
-    if (rank != settings_.rank) neighbours_[rank];
+    if (rank != settings_.rank && !settings_.peers[rank].empty()) neighbours_[rank];
   }
 }
 
@@ -406,7 +407,7 @@ void Joiner::Fail(absl::Status cause, bool tell_peers) {
 std::vector<int> Joiner::Absent() const {
   std::vector<int> absent;
   for (int rank = 0; std::cmp_less(rank, settings_.peers.size()); ++rank) {
-    if (!latest_.contains(rank)) absent.push_back(rank);
+    if (!latest_.contains(rank) && !settings_.peers[rank].empty()) absent.push_back(rank);
   }
   return absent;
 }

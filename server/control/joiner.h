@@ -76,7 +76,7 @@ class Joiner {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Fail(absl::Status cause, bool tell_peers) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Complete() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return found_running_ || latest_.size() == settings_.peers.size();
+    return found_running_ || latest_.size() == job_size_;
   }
   bool OnFailureIsContinue() const { return settings_.on_failure == OnFailure::kContinue; }
   std::vector<int> Absent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -85,6 +85,7 @@ class Joiner {
 
   const Settings& settings_;
   const SettingTexts shared_;
+  const size_t job_size_;
   const v1::WorkerId own_;
   const absl::Duration started_;
 

@@ -146,6 +146,8 @@ PeerHealth Prober::Health() {
       entry.state = neighbour.suspected ? State::kSilent : State::kOk;
     }
   });
+  std::erase_if(health.ranks,
+                [&](const auto& entry) { return settings_.peers[entry.rank].empty(); });
   return health;
 }
 

@@ -94,6 +94,9 @@ class Session final : public Pager {
         worker_.Close(GroupId{request.close()});
         if (GroupId{request.close()} == Worker::kWorld) gpu_imports_.Release();
         return SendDone(messages_, waiter_, Outcome());
+      case local::Request::kAbortSubgroup:
+        worker_.AbortSubgroup(GroupId{request.abort_subgroup()});
+        return SendDone(messages_, waiter_, Outcome());
       default:
         return Malformed("a session does not take it");
     }

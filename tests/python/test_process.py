@@ -153,6 +153,29 @@ def test_peers_that_a_program_passes_win_over_the_launchers(daemons):
     assert run_ranks(rank, 2, daemons) == [([0], [0, 1])] * 2
 
 
+def test_a_loss_in_a_trainers_own_job_is_not_reported_to_the_launcher():
+    with free_port() as first, free_port() as second:
+        result = run_script(
+            f"""
+            import os, ringmend
+            peers = ["127.0.0.1:{first}", "127.0.0.1:{second}"]
+            if os.environ["RANK"] == "0":
+                if os.fork() == 0:
+                    ringmend.init(rank=1, peers=peers).barrier()
+                    os._exit(0)
+                with ringmend.init(rank=0, peers=peers) as own:
+                    while own.size == 2:
+                        own.barrier()
+            with ringmend.init() as group:
+                print(group.barrier())
+            raise SystemExit(3 * group.rank)
+            """,
+            "--on-failure=continue",
+        )
+    assert result.stdout.count("Outcome(members=[0, 1])") == 2
+    assert result.returncode == 3  # A rank that the launcher takes for lost would not count.
+
+
 @pytest.mark.parametrize(
     ("ending", "seen"),
     [("pass", "rank 1 has finished"), ("raise KeyError('epoch')", "KeyError: 'epoch'")],

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from jobs import die, run_processes
+from jobs import PATIENCE, die, processes, run_processes
 from torch._C._distributed_c10d import WorkResult
 from torch_jobs import run_torch, torch_environments
 
@@ -142,3 +142,45 @@ def test_ringmend_may_serve_the_cpu_beside_another_backend():
             dist.all_reduce(torch.ones(1 + me))
 
     run_torch(rank, 2, backend="cpu:ringmend,cuda:gloo")
+
+
+def test_aborting_a_subgroup_ends_only_that_group(daemons):
+    def rank(me):
+        pair = dist.new_group([0, 1])
+        if me < 2:
+            assert count_ranks(pair) == 2
+        if me == 0:
+            pending = dist.irecv(torch.ones(1), 1, pair)
+            dist.distributed_c10d._abort_process_group(pair)
+            with pytest.raises(ringmend.Error, match="this rank has aborted the group"):
+                pending.wait()
+        elif me == 1:
+            with pytest.raises(ringmend.PeerLostError, match="rank 0 has aborted") as caught:
+                count_ranks(pair)
+            assert caught.value.ranks == [0]
+        return count_ranks()
+
+    assert run_torch(rank, daemons=daemons) == [3, 3, 3]
+
+
+def test_a_group_inside_a_gloo_job_names_the_global_ranks(capfd):
+    broadcast_done = processes.Event()
+
+    def rank(me):
+        pair = dist.new_group([3, 2], backend="ringmend", sort_ranks=False)
+        dist.barrier()
+        if me < 2:
+            return None
+        x = torch.tensor([me])
+        dist.broadcast(x, 3, pair)
+        assert x.item() == 3
+        if me == 3:
+            assert broadcast_done.wait(PATIENCE)
+            die()
+        broadcast_done.set()
+        with pytest.raises(ringmend.PeerLostError, match="lost rank 3") as caught:
+            count_ranks(pair)
+        return caught.value.ranks
+
+    assert run_torch(rank, 4, backend="gloo", killed=[3])[2] == [3]
+    assert "ringmend[2]: lost rank 3" in capfd.readouterr().err

@@ -22,6 +22,7 @@ from jobs import PATIENCE, ROOT, job_environments, processes, run_command, run_p
 from torch_jobs import run_torch, torch_environments
 
 import ringmend
+from ringmend.torch import _rendezvous
 from ringmend.torch._rendezvous import Exchange
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
@@ -213,7 +214,7 @@ def test_the_address_of_each_host_with_a_file_store(tmp_path):
 
         # Behind NAT, a rank announces an address that it cannot bind.
         with (
-            mock.patch("ringmend.init", side_effect=InterruptedError) as init,
+            mock.patch.object(_rendezvous, "init_with_ranks", side_effect=InterruptedError) as init,
             pytest.raises(InterruptedError),
         ):
             addresses(RINGMEND_LISTEN=f"10.7.0.{me + 1}:7400")

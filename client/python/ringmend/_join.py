@@ -39,6 +39,11 @@ def init(**settings: object) -> Group:
     return group
 
 
+def init_with_ranks(ranks: list[int], **settings: object) -> Group:
+    """Like an embedded `init`, but the worker at `peers[i]` gets the rank `ranks[i]`."""
+    return _joined(_core.init_with_ranks(_options(settings), ranks))
+
+
 def connect(address: str, **settings: object) -> Group:
     """Joins through the daemon at `address`, which is "unix:PATH" or "unix:@NAME".
 

@@ -30,7 +30,10 @@ def create_process_group(options: Any, _backend_options: object) -> ProcessGroup
     elif not ranks and _is_inherited_job(options.store, rank, size, seconds):
         group, ranks = _join_inherited_job(rank, size), list(range(size))
     else:
-        group, ranks = join_through_store(options.store, rank, size, seconds), list(range(size))
+        ranks = ranks or list(range(size))
+        group = join_through_store(options.store, rank, ranks, seconds)
+        if max(ranks) not in group.members:  # The global ranks were too large to be used.
+            ranks = list(range(size))
     result = ProcessGroup(group, ranks, options.store, call_timeout(options.timeout))
 
     torchs_group = getattr(options, "process_group", None)  # Older versions have none.

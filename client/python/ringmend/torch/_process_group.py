@@ -426,5 +426,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._completer.stop()
 
     def abort(self) -> None:
-        self.group._native.abort("its process group was aborted")
+        if self.group is self.group._root:
+            self.group._native.abort("its process group was aborted")
+        else:
+            self.group._native.abort_subgroup()
         self.shutdown()

@@ -7,13 +7,13 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import ringmend
-from ringmend._join import inherited_job
+from ringmend._join import inherited_job, init_with_ranks
 from ringmend.torch._interfaces import (
     address_towards,
     chosen_addresses,
@@ -29,8 +29,9 @@ _CREDENTIAL_VARIABLES = (
 )
 
 
-def join_through_store(store: Store, rank: int, size: int, timeout: float) -> ringmend.Group:
-    exchange = Exchange(store, rank, size, timeout)
+def join_through_store(store: Store, rank: int, ranks: list[int], timeout: float) -> ringmend.Group:
+    """`rank` is a position in `ranks`, which has the number by which the user knows each rank."""
+    exchange = Exchange(store, rank, len(ranks), timeout, ranks)
     host, bound_host, wanted_port = _choose_address(exchange, store)
     with _reserved(bound_host, wanted_port) as port:
         listen = _host_port(bound_host, port)
@@ -38,10 +39,8 @@ def join_through_store(store: Store, rank: int, size: int, timeout: float) -> ri
         entries = exchange.all_gather("peers", (_host_port(host, port), token))
         peers, tokens = zip(*entries, strict=True)
         has_credentials = any(os.environ.get(name) for name in _CREDENTIAL_VARIABLES)
-        with _without_a_daemon_started_by_hand():
-            return ringmend.init(
-                rank=rank, peers=peers, listen=listen, token=None if has_credentials else tokens[0]
-            )
+        token = None if has_credentials else tokens[0]
+        return init_with_ranks(ranks, rank=rank, peers=peers, listen=listen, token=token)
 
 
 def all_agree(store: Store, rank: int, size: int, answer: bool, timeout: float) -> bool:
@@ -85,7 +84,7 @@ def _choose_address(exchange: "Exchange", store: Store) -> tuple[str, str, int]:
     except ValueError as error:
         own["error"] = str(error)
     ranks = exchange.all_gather("hosts", own)
-    for rank, entry in enumerate(ranks):
+    for rank, entry in zip(exchange.global_ranks, ranks, strict=True):
         if "error" in entry:
             raise ValueError(f"rank {rank}: {entry['error']}")
 
@@ -98,7 +97,8 @@ def _choose_address(exchange: "Exchange", store: Store) -> tuple[str, str, int]:
         routes = (address_towards(target) for target in targets if not is_loopback(target))
         host = next((address for address in routes if not is_loopback(address)), host)
     if remote:
-        for rank, address in enumerate(exchange.all_gather("routes", host)):
+        hosts = exchange.all_gather("routes", host)
+        for rank, address in zip(exchange.global_ranks, hosts, strict=True):
             if is_loopback(address):
                 raise ringmend.Error(
                     f"rank {rank} has only the loopback address {address}, which ranks on other "
@@ -118,7 +118,10 @@ class Exchange:
     their own random nonce.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(
+        self, store: Store, rank: int, size: int, timeout: float, global_ranks: Sequence[int] = ()
+    ) -> None:
+        self.global_ranks = global_ranks or range(size)  # For errors.
         self._store = store
         self._rank = rank
         self._size = size
@@ -161,7 +164,7 @@ class Exchange:
         if round_name is not None and self._read(f"{round_name}/all") is None:
             keys = {rank: f"{round_name}/{rank}" for rank in range(self._size)}
             absent = [rank for rank, key in keys.items() if not self._store.check([key])] or [0]
-        return _absent(absent, self._timeout)
+        return _absent([self.global_ranks[rank] for rank in absent], self._timeout)
 
 
 def _attempts(timeout: float) -> Iterator[None]:
@@ -239,14 +242,3 @@ def _reserved(host: str, port: int) -> Iterator[int]:
         except OSError as error:
             raise ringmend.Error(f"cannot listen on {host}, port {port}: {error}") from None
         yield holder.getsockname()[1]
-
-
-@contextlib.contextmanager
-def _without_a_daemon_started_by_hand() -> Iterator[None]:
-    """`init` ignores a launcher's daemon when it is given `peers`, but not one that has no rank."""
-    daemon = None if os.environ.get("RINGMEND_RANK") else os.environ.pop("RINGMEND_WORKER", None)
-    try:
-        yield
-    finally:
-        if daemon is not None:
-            os.environ["RINGMEND_WORKER"] = daemon
