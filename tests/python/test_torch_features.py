@@ -101,14 +101,17 @@ def test_float8_moves_but_is_not_reduced():
 
 def test_the_profiler_has_an_event_for_each_call():
     def rank(me):
-        with torch.autograd.profiler.profile() as profile:
+        with torch.autograd.profiler.profile(record_shapes=True) as profile:
             x = torch.ones(1)
             dist.all_reduce(x)
             dist.broadcast(x, 0, async_op=True).get_future().wait()
             dist.recv(x, 0) if me else dist.send(x, 1)
-        return [event.name for event in profile.function_events if "ringmend" in event.name]
+        events = [event for event in profile.function_events if "ringmend" in event.name]
+        assert events[0].input_shapes == [[1]]
+        return [event.name for event in events]
 
-    assert run_torch(rank, 2)[1] == ["ringmend:all_reduce", "ringmend:broadcast", "ringmend:recv"]
+    expected = [f"ringmend:{name}" for name in ("all_reduce", "broadcast", "recv", "wait")]
+    assert run_torch(rank, 2)[1] == expected
 
 
 @pytest.mark.parametrize("backend", ["cpu:gloo,cuda:ringmend", "cuda:ringmend,cpu:gloo"])

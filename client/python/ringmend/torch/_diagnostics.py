@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.autograd.profiler import record_function
+from torch._C._profiler import _RecordFunctionFast
 
 from ringmend._core import Verb
 from ringmend.torch._cuda import Tensors
@@ -13,16 +12,15 @@ from ringmend.torch._work import Work
 
 
 def profiled(start: Callable[..., Work]) -> Callable[..., Work]:
-    """Wraps ProcessGroup._start in an event such as "ringmend:send", which ends with the call."""
+    """Wraps ProcessGroup._start in an event such as "ringmend:all_reduce".
 
-    def start_in_event(verb: Verb, *args: Any) -> Work:
-        with record_function(f"ringmend:{verb.name.lower()}") as event:
-            work = start(verb, *args)
-            if work.calls:
-                done: torch.futures.Future[None] = torch.futures.Future()
-                event._call_end_callbacks_on_future(done)
-                work.when_done(lambda _error: done.set_result(None))
-            return work
+    For an asynchronous call it covers only the start. Ending it from another thread could crash the
+    profiler, which may have stopped by then.
+    """
+
+    def start_in_event(verb: Verb, out: Tensors, x: Tensors, *args: Any) -> Work:
+        with _RecordFunctionFast(f"ringmend:{verb.name.lower()}", list(x)):
+            return start(verb, out, x, *args)
 
     return start_in_event
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import WorkResult
+from torch.autograd import profiler
 
 import ringmend
 from ringmend.torch._completer import Completer
@@ -42,6 +43,12 @@ class Work(dist.Work):
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self.calls and profiler._is_profiler_enabled:
+            with profiler.record_function("ringmend:wait"):
+                return self._wait(timeout)
+        return self._wait(timeout) if self.calls else True
+
+    def _wait(self, timeout: timedelta | None) -> bool:
         if timeout:  # torch passes zero for no limit.
             self._wait_within(timeout.total_seconds())
         for call in self.calls:
@@ -79,7 +86,7 @@ class Work(dist.Work):
             outputs = self.result()
             if self.calls and in_backward():
                 _raise_from_backward(self.calls, self._completer)
-            self.when_done(
+            self._when_done(
                 lambda error: future.set_exception(error) if error else future.set_result(outputs)
             )
         return self._future
@@ -88,10 +95,10 @@ class Work(dist.Work):
     def get_future_result(self) -> Future:
         """A future of the number of a WorkResult. It never holds an exception."""
         future = Future(self.calls, self._completer)
-        self.when_done(lambda error: future.set_result(_result_of(error).value))
+        self._when_done(lambda error: future.set_result(_result_of(error).value))
         return future
 
-    def when_done(self, callback: Callable[[Exception | None], object]) -> None:
+    def _when_done(self, callback: Callable[[Exception | None], object]) -> None:
         """Has `callback` run with the first error, or None, once all calls are done."""
         calls = self.calls
         streams = [call.stream for call in calls if isinstance(call, CudaCall)]
