@@ -16,6 +16,7 @@ enum class Epoch : uint64_t {};
 enum class Sequence : uint64_t {};
 // The same on all members of a group. The whole job is zero.
 enum class GroupId : uint64_t {};
+inline constexpr GroupId kWorldGroup{};
 
 // One process that has held a rank. A replacement has the same rank and a new incarnation.
 struct Identity {

@@ -16,7 +16,7 @@ Step Commit::Next() {
     outcomes_.pop_front();
     return outcome;
   }
-  if (stopped_ || prepared_) return {};
+  if (stopped_ || prepared_ || interrupted()) return {};
   return {Step::Kind::kRun, ringmend::Next(settled_), view_};
 }
 
@@ -40,11 +40,18 @@ void Commit::SettledElsewhere(Sequence call) {
   if (call > settled_) AllPrepared(view_->epoch);
 }
 
-Report Commit::Stop() {
+void Commit::Interrupt(CallReport problem) {
+  if (interrupted()) return;
+  problem_ = std::move(problem);
+  problem_.interrupted = true;
+}
+
+CallReport Commit::Stop() {
   stopped_ = true;
-  return {.settled = settled_,
-          .prepared = prepared_ ? ringmend::Next(settled_) : settled_,
-          .learners = learners_.value_or(std::vector<Member>())};
+  CallReport report = problem_;
+  report.settled = settled_;
+  report.prepared = prepared_ ? ringmend::Next(settled_) : settled_;
+  return report;
 }
 
 void Commit::Install(ViewPtr next) {
@@ -56,6 +63,7 @@ void Commit::Install(ViewPtr next) {
   if (!next->failure.ok()) Settle(Step::Kind::kFail, next);
   view_ = std::move(next);
   prepared_ = stopped_ = false;
+  problem_ = {};
   learners_.reset();
 }
 

@@ -1,4 +1,4 @@
-// What a member that asked to leave does before it exits.
+// What a member that voted on its own removal owes to those who stay.
 #pragma once
 
 #include <set>

@@ -20,6 +20,8 @@ void Learner::Ready() {
 }
 
 void Learner::Receive(const MembershipMessage& message) {
+  // Another learner may still take a suspended worker for a member.
+  if (std::holds_alternative<MembershipMessage::JoinRequest>(message.body)) return;
   const auto* decided = std::get_if<MembershipMessage::Decided>(&message.body);
   if (decided == nullptr) {
     SendJoinRequest(message.from);  // It treats this worker as a member, so it has a newer view.
@@ -75,29 +77,6 @@ std::optional<std::string> Learner::ReasonToGiveUp() const {
 void Learner::SendJoinRequest(const Member& member) {
   if (!member.Is(outbox_.self()))
     outbox_.Send(member, view_->epoch, MembershipMessage::JoinRequest{ready_});
-}
-
-void WaitingLearners::Add(const Member& learner) {
-  Entry& entry = entries_.try_emplace(learner.rank, Entry{learner}).first->second;
-  if (entry.learner.Is(learner)) entry.silent = 0;
-}
-
-void WaitingLearners::Remove(const Member& learner) {
-  auto entry = entries_.find(learner.rank);
-  if (entry != entries_.end() && entry->second.learner.Is(learner)) entries_.erase(entry);
-}
-
-void WaitingLearners::Tick() {
-  for (auto& [rank, entry] : entries_) ++entry.silent;
-  std::erase_if(entries_, [&](const auto& entry) { return entry.second.silent > timeout_ticks_; });
-}
-
-std::vector<Member> WaitingLearners::For(const View& view) const {
-  std::vector<Member> learners;
-  for (const auto& [rank, entry] : entries_) {
-    if (view.Find(rank) == nullptr) learners.push_back(entry.learner);
-  }
-  return learners;
 }
 
 }  // namespace ringmend

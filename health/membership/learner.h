@@ -1,10 +1,8 @@
-// How a replacement gets into a running job.
+// How a replacement, a newcomer or a suspended worker gets into a running job.
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "health/membership/view.h"
 
@@ -46,29 +44,6 @@ class Learner {
   int unanswered_ = 0;
   int rank_taken_ = 0;  // Ticks for which its rank has belonged to another worker.
   size_t turn_ = 0;
-};
-
-// The learners that have recently asked a member for the state.
-class WaitingLearners {
- public:
-  explicit WaitingLearners(int timeout_ticks) : timeout_ticks_(timeout_ticks) {}
-
-  // Of two that claim one rank, the first keeps it.
-  void Add(const Member& learner);
-  void Remove(const Member& learner);
-  void Tick();
-
-  // Those whose rank is free in `view`.
-  std::vector<Member> For(const View& view) const;
-
- private:
-  struct Entry {
-    Member learner;
-    int silent = 0;
-  };
-
-  const int timeout_ticks_;
-  std::map<Rank, Entry> entries_;
 };
 
 }  // namespace ringmend

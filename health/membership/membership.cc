@@ -1,15 +1,15 @@
 #include "health/membership/membership.h"
 
 #include "absl/strings/str_cat.h"
-#include "collectives/base/errors.h"
 
 namespace ringmend {
 
-Membership::Membership(Member self, ViewPtr view, int timeout_ticks)
+Membership::Membership(Member self, ViewPtr view, int timeout_ticks, std::function<bool(GroupId)> is_closed)
     : timeout_ticks_(timeout_ticks),
       outbox_(std::move(self)),
       view_(std::move(view)),
       commit_(view_),
+      subgroups_(outbox_.self().rank, std::move(is_closed)),
       waiting_(timeout_ticks) {
   if (!view_->Has(outbox_.self())) learner_.emplace(view_, timeout_ticks_, outbox_);
 }
@@ -53,6 +53,13 @@ void Membership::Leave(const LeaveRequest& request) {
   Advance();
 }
 
+void Membership::Evict(const Loss& eviction) {
+  if (!IsMember() || view_->Find(eviction.rank) == nullptr) return;
+  evictions_.push_back(eviction);
+  BeginViewChange().report().evicted = evictions_;
+  Advance();
+}
+
 void Membership::AskForNewerView() {
   const std::vector<Member>& members = view_->members;
   if (!ActiveEpoch() || members.size() == 1) return;
@@ -61,38 +68,47 @@ void Membership::AskForNewerView() {
                MembershipMessage::JoinRequest{});
 }
 
-Step Membership::Next() {
-  if (learner_ && !out_) {
-    learner_->Ready();
-    return {};
-  }
-  Step step = learner_ ? Step{} : commit_.Next();
+void Membership::OpenSubgroup(GroupId group, std::vector<Rank> ranks, Epoch joined_by) {
+  // A subgroup that is missing from this worker's report must not run before the decision.
+  if (IsMember()) subgroups_.Open(group, std::move(ranks), joined_by, view_change_ ? nullptr : view_.get());
+}
+
+Commit* Membership::CommitOf(GroupId group) {
+  if (learner_) return nullptr;
+  return group == kWorldGroup ? &commit_ : subgroups_.Find(group);
+}
+
+Step Membership::Next(GroupId group) {
+  Commit* commit = CommitOf(group);
+  Step step = commit != nullptr ? commit->Next() : Step{};
+  if (commit == nullptr && !subgroups_.Has(group)) step.kind = Step::Kind::kNotMember;
   const bool ends = step.kind == Step::Kind::kCommit || step.kind == Step::Kind::kFail;
   return out_ && !ends ? Step{Step::Kind::kLeftJob} : step;
 }
 
-bool Membership::MarkPrepared(Epoch epoch, std::optional<std::vector<Member>> learners) {
-  return IsMember() && commit_.MarkPrepared(epoch, std::move(learners));
+bool Membership::MarkPrepared(GroupId group, Epoch epoch, std::optional<std::vector<Member>> learners) {
+  Commit* commit = CommitOf(group);
+  return !out_ && commit != nullptr && commit->MarkPrepared(epoch, std::move(learners));
 }
 
-void Membership::AllPrepared(Epoch epoch) {
-  if (IsMember() && !commit_.AllPrepared(epoch)) Interrupt(epoch, std::nullopt);
+void Membership::AllPrepared(GroupId group, Epoch epoch) {
+  Commit* commit = CommitOf(group);
+  if (!out_ && commit != nullptr && !commit->AllPrepared(epoch)) Interrupt(group, epoch, {});
 }
 
-void Membership::Interrupt(Epoch epoch, std::optional<Rank> peer) {
-  // Links of an epoch that is over are expected to fail, which says nothing about the peer.
-  if (ActiveEpoch() != epoch) return;
-  Report& report = BeginViewChange().report();
-  if (peer) report.unreachable.push_back(*peer);
+void Membership::Interrupt(GroupId group, Epoch epoch, CallReport problem) {
+  // Links of an epoch that is over are expected to fail, which says nothing about the peer. And
+  // the call will run again, and meet the same failure if it is still there.
+  if (!MayRun(group, epoch)) return;
+  CommitOf(group)->Interrupt(std::move(problem));
+  BeginViewChange();
   Advance();
 }
 
-void Membership::Fail(Epoch epoch, absl::Status failure, bool evicts_late) {
-  // Otherwise the call will run again, and meet the same failure if it is still there.
-  if (ActiveEpoch() != epoch) return;
-  BeginViewChange().report().evicts_late = evicts_late && !LostRanks(failure).empty();
-  BeginViewChange().report().failure = std::move(failure);
-  Advance();
+bool Membership::MayRun(GroupId group, Epoch epoch) {
+  if (group == kWorldGroup) return ActiveEpoch() == epoch;
+  const Commit* commit = CommitOf(group);
+  return !out_ && commit != nullptr && commit->view().epoch == epoch && !commit->interrupted();
 }
 
 std::vector<Member> Membership::LearnersToServe() const {
@@ -106,8 +122,9 @@ std::optional<Epoch> Membership::ActiveEpoch() const {
 }
 
 ViewChange& Membership::BeginViewChange() {
-  if (!view_change_) view_change_.emplace(view_, commit_.Stop(), timeout_ticks_, outbox_);
-  return *view_change_;
+  if (view_change_) return *view_change_;
+  Report report{.calls = commit_.Stop(), .learners = commit_.learners(), .subgroups = subgroups_.Stop(), .leaving = leaving_, .evicted = evictions_};
+  return view_change_.emplace(view_, std::move(report), timeout_ticks_, outbox_);
 }
 
 void Membership::Dispatch(const MembershipMessage& message) {
@@ -121,7 +138,7 @@ void Membership::Dispatch(const MembershipMessage& message) {
     if (!out_ && decided->view->epoch > view_->epoch) Learn(decided->view);
   } else if (const auto* request = std::get_if<MembershipMessage::JoinRequest>(&message.body)) {
     if (out_ && !graceful_leave_) return;
-    if (request->ready && !view_->Has(message.from)) waiting_.Add(message.from);
+    if (!view_->Has(message.from)) waiting_.Add(message.from, request->ready);
     outbox_.Send(message.from, view_->epoch, MembershipMessage::Decided{view_});
   } else if (message.epoch < view_->epoch) {
     // A member that is behind repeats its report until it has the decision, so other messages need
@@ -146,7 +163,7 @@ void Membership::ReceiveInEpoch(const MembershipMessage& message) {
     return;
   }
   if (const auto* report = std::get_if<Report>(&message.body)) {
-    commit_.SettledElsewhere(report->settled);
+    commit_.SettledElsewhere(report->calls.settled);
   }
   BeginViewChange().Receive(message);
 }
@@ -161,10 +178,11 @@ void Membership::Advance() {
     }
     view_ = learner_->view();
     learner_.reset();
+    graceful_leave_.reset();
     commit_ = Commit::Admitted(view_);
     decisions_.push_back(view_);
   }
-  while (!out_) {
+  while (IsMember()) {
     auto early = std::ranges::find_if(
         early_, [&](const auto& entry) { return entry.second.epoch <= view_->epoch; });
     if (view_change_ && view_change_->decision()) {
@@ -188,22 +206,30 @@ void Membership::Learn(const ViewPtr& next) {
   view_change_.reset();
   view_ = next;
   decisions_.push_back(next);
-  if (!follows || !next->Has(self())) {
-    Depart(next);
-    return;
-  }
+  if (!follows || !next->Has(self())) return Depart(next);
+  for (const Member& member : next->members) waiting_.Remove(member);
   commit_.Install(next);
-  if (leaving_) BeginViewChange().report().leaving = leaving_;
+  subgroups_.Install(*next);
+  std::erase_if(evictions_, [&](const Loss& eviction) { return next->Find(eviction.rank) == nullptr; });
+  // What came too late for this decision needs another.
+  if (leaving_ || !evictions_.empty() || subgroups_.AnyInterrupted()) BeginViewChange();
+}
+
+// Its calls have no outcome, since the state that it receives will replace their results.
+void Membership::Suspend() {
+  subgroups_.Clear();
+  evictions_.clear();
+  learner_.emplace(view_, timeout_ticks_, outbox_);
 }
 
 void Membership::Depart(const ViewPtr& next) {
-  auto own = std::ranges::find_if(
-      next->departures, [&](const Departure& departure) { return departure.member.Is(self()); });
-  if (own == next->departures.end()) {
+  const Departure* own = next->DepartureOf(self());
+  if (own == nullptr) {
     out_ = OwnReasonOr("it was voted out");
   } else if (own->orderly()) {
-    out_ = own->reason;
     graceful_leave_.emplace(next, timeout_ticks_, outbox_);
+    if (own->exit == Exit::kSuspended && !leaving_) return Suspend();
+    out_ = OwnReasonOr(own->reason);
   } else {
     out_ = absl::StrCat("it was voted out: ", own->reason);
   }

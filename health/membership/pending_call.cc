@@ -32,34 +32,38 @@ std::optional<Action> PendingCall::ContinueAttempt(Membership& membership,
   } else if (last_ == Action::kSaveInput) {
     saved_ = true;
   } else if (last_ == Action::kVote) {
-    membership.AllPrepared(*open_);
+    membership.AllPrepared(info_.group, *open_);
   } else if (exchanged || last_ == Action::kReconcile) {
-    if (membership.MarkPrepared(*open_, std::move(learners_))) return Action::kVote;
+    has_result_ = true;
+    if (membership.MarkPrepared(info_.group, *open_, learners_)) return Action::kVote;
   }
   return std::nullopt;
 }
 
 void PendingCall::ReportFailure(Membership& membership, const absl::Status& failure) {
   if (const std::optional<int> peer = PeerOfLinkFailure(failure)) {
-    membership.Interrupt(*open_, Rank{*peer});
+    membership.Interrupt(info_.group, *open_, {.unreachable = {Rank{*peer}}});
   } else if (absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure)) {
-    membership.Fail(*open_, failure, info_.evicts_late && absl::IsDeadlineExceeded(failure));
+    const bool evicts = info_.evicts_late && absl::IsDeadlineExceeded(failure) && !LostRanks(failure).empty();
+    membership.Interrupt(info_.group, *open_, {.failure = failure, .evicts_late = evicts});
   } else if (!absl::IsAborted(failure)) {  // ABORTED only means that the epoch is over.
     Abandon(failure);
   }
 }
 
 Action PendingCall::FollowStep(Membership& membership) {
-  if (step_.kind == Step::Kind::kWait || step_.kind == Step::Kind::kRun) step_ = membership.Next();
+  if (step_.kind == Step::Kind::kWait || step_.kind == Step::Kind::kRun) step_ = membership.Next(info_.group);
   switch (step_.kind) {
     case Step::Kind::kWait:
       return Action::kWait;
     case Step::Kind::kRun:
-      return StartAttempt();
+      return StartAttempt(membership);
     case Step::Kind::kCommit:
       return Action::kCommit;
     case Step::Kind::kFail:
       return RollBack().value_or(Action::kFail);
+    case Step::Kind::kNotMember:
+      return AsNonMember(membership);
     case Step::Kind::kLeftJob:
       break;
   }
@@ -67,13 +71,23 @@ Action PendingCall::FollowStep(Membership& membership) {
   return std::exchange(left_, true) ? RollBack().value_or(Action::kLeftJob) : Action::kLeave;
 }
 
-Action PendingCall::StartAttempt() {
+Action PendingCall::AsNonMember(Membership& membership) {
+  if (const std::optional<Action> action = RollBack()) return *action;
+  if (!info_.admits) return Action::kSuspended;
+  step_.kind = Step::Kind::kWait;
+  if (Learner* learner = membership.learner()) learner->Ready();
+  return Action::kAwaitState;
+}
+
+Action PendingCall::StartAttempt(Membership& membership) {
   const View& view = *step_.view;
   if (open_ != view.epoch) {
     if (const std::optional<Action> action = RollBack()) return *action;
     open_ = view.epoch;
     return Action::kOpenLinks;
   }
+  // The vote had to wait for a decision, which has left this subgroup alone.
+  if (has_result_) return membership.MarkPrepared(info_.group, *open_, learners_) ? Action::kVote : Action::kWait;
   learners_.reset();
   missing_.reset();
   if (CanRunAmong(view)) {
@@ -90,6 +104,7 @@ Action PendingCall::StartAttempt() {
 // The next action of a roll-back, or nothing once it is done. The links close before the input is
 // restored, or a peer that reads this rank's memory in place could take restored bytes for results.
 std::optional<Action> PendingCall::RollBack() {
+  has_result_ = false;
   if (std::exchange(open_, std::nullopt)) return Action::kCloseLinks;
   if (std::exchange(saved_, false)) return Action::kRestoreInput;
   return std::nullopt;

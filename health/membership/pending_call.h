@@ -14,9 +14,11 @@ namespace ringmend {
 
 // What the protocol needs to know about a call.
 struct CallInfo {
+  GroupId group = kWorldGroup;
+  bool admits = false;  // It is a sync of the job's group, in which a learner waits to be admitted.
   std::optional<int> root;  // It cannot run without this member.
-  bool needs_issued_members =
-      false;                    // It has a part for each of `issued`, and runs among no others.
+  // It has a part for each of `issued`, and runs among no others.
+  bool needs_issued_members = false;
   std::span<const int> issued;  // The members, ascending, as its caller knew them.
   bool overwrites_input = false;
   int32_t digest = 0;        // A hash of those arguments that do not depend on the members.
@@ -29,6 +31,7 @@ class PendingCall {
  public:
   enum class Action : uint8_t {
     kWait,           // Sleep until the membership may have changed.
+    kAwaitState,     // The same on a learner, which receives the donor's state meanwhile.
     kOpenLinks,      // Make communicators for step().view.
     kSaveInput,      // Copy what the call overwrites to the undo log.
     kExchange,       // Run the call over the open links.
@@ -39,9 +42,10 @@ class PendingCall {
     kCloseLinks,     // Revoke all memory that peers may read in place, and close the links.
     kRestoreInput,   // Copy the undo log back.
     kLeave,          // Take this rank out of the job, because of error() or an eviction.
-    // The last three end the call.
+    // The last four end the call.
     kCommit,   // It stands, among step().view. If missing() is set, it ran empty.
     kFail,     // It fails on all members with step().view->failure.
+    kSuspended,  // It fails here, because this rank has been suspended.
     kLeftJob,  // This rank is out of the job, and does not know the outcome.
   };
 
@@ -73,7 +77,8 @@ class PendingCall {
   std::optional<Action> ContinueAttempt(Membership& membership, const absl::Status& result);
   void ReportFailure(Membership& membership, const absl::Status& failure);
   Action FollowStep(Membership& membership);
-  Action StartAttempt();
+  Action AsNonMember(Membership& membership);
+  Action StartAttempt(Membership& membership);
   std::optional<Action> RollBack();
   bool CanRunAmong(const View& view) const;
 
@@ -82,6 +87,7 @@ class PendingCall {
   Action last_ = Action::kWait;
   Step step_;
   bool saved_ = false;  // The undo log holds the input, and the tensors may differ from it.
+  bool has_result_ = false;  // From an exchange over the open links.
   bool left_ = false;
   bool restore_failed_ = false;
   std::optional<std::vector<int>> missing_;

@@ -26,8 +26,13 @@ struct Member {
   }
 };
 
-// How a worker stops being a member. With the last two, it asked to leave.
-enum class Exit : uint8_t { kLost, kAborted, kFinished };
+// How a worker stops being a member. With all but the first, it voted on its own removal.
+enum class Exit : uint8_t {
+  kLost,
+  kAborted,
+  kFinished,
+  kSuspended,  // Its failure domain lost another rank. It becomes a learner.
+};
 
 struct LeaveRequest {
   Exit exit = Exit::kFinished;
@@ -42,7 +47,16 @@ struct Departure {
   bool orderly() const { return exit != Exit::kLost; }
 };
 
-// The members of an epoch, and the decision that ended the epoch before.
+// The part of a decision that restarts one subgroup. Subgroups without one keep their links.
+struct SubgroupChange {
+  GroupId id{};
+  std::vector<Rank> members;  // Ascending.
+  Sequence cut{};
+  absl::Status failure;
+};
+
+// The members of an epoch, and the decision that ended the epoch before. A subgroup has views of
+// its own, whose `epoch` is that of the decision that last restarted it, or zero.
 struct View {
   Epoch epoch{};
   std::vector<Member> members;  // In rank order. There may be none.
@@ -52,6 +66,8 @@ struct View {
   std::vector<Departure> departures;
   // Pairs of members, lower rank first, that could not reach each other in the epoch before.
   std::vector<std::pair<Rank, Rank>> unreachable_pairs;
+  std::vector<SubgroupChange> subgroups;
+  int domain_size = 1;  // How many consecutive ranks fail together. It never changes.
 
   const Member* Find(Rank rank) const {
     auto found = std::ranges::lower_bound(members, rank, {}, &Member::rank);
@@ -60,6 +76,12 @@ struct View {
   bool Has(const Member& member) const {
     return Find(member.rank) != nullptr && Find(member.rank)->Is(member);
   }
+  const Departure* DepartureOf(const Member& member) const {
+    const auto found = std::ranges::find_if(
+        departures, [&](const Departure& departure) { return departure.member.Is(member); });
+    return found != departures.end() ? &*found : nullptr;
+  }
+  int DomainOf(Rank rank) const { return ToInt(rank) / domain_size; }
   // The longest-standing member, whose state learners receive. There must be a member.
   const Member& Donor() const { return *std::ranges::min_element(members, {}, &Member::since); }
   bool AdmitsAnyone() const { return std::ranges::count(members, epoch, &Member::since) > 0; }
@@ -81,18 +103,34 @@ struct Loss {
   std::string reason;
 };
 
-// How far a member got in an epoch. It sends this once it has stopped running calls there.
-struct Report {
+// How far a member got with the calls of one group.
+struct CallReport {
   Sequence settled{};        // Its last call with a known outcome.
   Sequence prepared{};       // That, or the next one.
-  absl::Status failure;      // A timeout or mismatch in the call after `settled`.
+  bool interrupted = false;  // The call after `settled` cannot go on over the present links.
+  absl::Status failure;      // A timeout or mismatch in that call.
   bool evicts_late = false;  // That timeout evicts the ranks that it names, and fails no call.
-  // If call `prepared` is a sync: the learners that have received all of this member's state.
+  std::vector<Rank> unreachable;  // Peers whose link failed.
+  std::vector<Rank> closed;       // Members that closed the subgroup without making that call.
+};
+
+struct SubgroupReport {
+  GroupId id{};
+  std::vector<Rank> members;
+  CallReport calls;
+};
+
+// A member sends this once it has stopped voting for calls in an epoch.
+struct Report {
+  CallReport calls;  // Of the job's group.
+  // If the call that it is prepared for is a sync: the learners that have received all of this
+  // member's state.
   std::vector<Member> learners;
+  std::vector<SubgroupReport> subgroups;
 
   std::optional<LeaveRequest> leaving;  // Why it wants to be left out.
   std::vector<Loss> lost;               // Its failure detector's verdicts.
-  std::vector<Rank> unreachable;        // Peers whose link failed.
+  std::vector<Loss> evicted;            // Members that its program wants out, even if they report.
 };
 
 // A Paxos ballot. Within a round the lower rank wins. Round 0 is "none".

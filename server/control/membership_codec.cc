@@ -18,6 +18,15 @@ void Put(const Member& member, Proto::Member& out) {
   out.set_info(member.info);
 }
 
+void Put(const std::vector<Rank>& ranks, google::protobuf::RepeatedField<int32_t>& out) {
+  for (const Rank rank : ranks) out.Add(ToInt(rank));
+}
+
+void Put(const Loss& loss, Proto::Report::Loss& out) {
+  out.set_rank(ToInt(loss.rank));
+  out.set_reason(loss.reason);
+}
+
 void Put(const View& view, Proto::View& out) {
   out.set_epoch(Number(view.epoch));
   for (const Member& member : view.members) Put(member, *out.add_members());
@@ -34,24 +43,41 @@ void Put(const View& view, Proto::View& out) {
     pair.set_low(ToInt(low));
     pair.set_high(ToInt(high));
   }
+  for (const SubgroupChange& change : view.subgroups) {
+    Proto::View::Subgroup& packed = *out.add_subgroups();
+    packed.set_id(Number(change.id));
+    Put(change.members, *packed.mutable_members());
+    packed.set_cut(Number(change.cut));
+    if (!change.failure.ok()) *packed.mutable_failure() = Pack(change.failure);
+  }
+  out.set_domain_size(view.domain_size);
+}
+
+void Put(const CallReport& calls, Proto::CallReport& out) {
+  out.set_settled(Number(calls.settled));
+  out.set_prepared(Number(calls.prepared));
+  out.set_interrupted(calls.interrupted);
+  if (!calls.failure.ok()) *out.mutable_failure() = Pack(calls.failure);
+  out.set_evicts_late(calls.evicts_late);
+  Put(calls.unreachable, *out.mutable_unreachable());
+  Put(calls.closed, *out.mutable_closed());
 }
 
 void Put(const Report& report, Proto::Report& out) {
-  out.set_settled(Number(report.settled));
-  out.set_prepared(Number(report.prepared));
-  out.set_evicts_late(report.evicts_late);
-  if (!report.failure.ok()) *out.mutable_failure() = Pack(report.failure);
+  Put(report.calls, *out.mutable_calls());
   for (const Member& learner : report.learners) Put(learner, *out.add_learners());
+  for (const SubgroupReport& subgroup : report.subgroups) {
+    Proto::Report::Subgroup& packed = *out.add_subgroups();
+    packed.set_id(Number(subgroup.id));
+    Put(subgroup.members, *packed.mutable_members());
+    Put(subgroup.calls, *packed.mutable_calls());
+  }
   if (report.leaving) {
     out.set_leaving(report.leaving->reason);
     out.set_finished(report.leaving->exit == Exit::kFinished);
   }
-  for (const Loss& loss : report.lost) {
-    Proto::Report::Loss& packed = *out.add_lost();
-    packed.set_rank(ToInt(loss.rank));
-    packed.set_reason(loss.reason);
-  }
-  for (const Rank rank : report.unreachable) out.add_unreachable(ToInt(rank));
+  for (const Loss& loss : report.lost) Put(loss, *out.add_lost());
+  for (const Loss& loss : report.evicted) Put(loss, *out.add_evicted());
 }
 
 void Put(const Ballot& ballot, Proto::Ballot& out) {
@@ -61,7 +87,7 @@ void Put(const Ballot& ballot, Proto::Ballot& out) {
 
 void Put(const Proposal& proposal, Proto::Proposal& out) {
   Put(proposal.ballot, *out.mutable_ballot());
-  if (proposal.view) Put(*proposal.view, *out.mutable_view());
+  if (proposal.view) out.set_view(*EncodeView(proposal.view));
 }
 
 struct Writer {
@@ -87,7 +113,7 @@ struct Writer {
     Put(body.accepted, *out.mutable_promise()->mutable_accepted());
   }
   void operator()(const MembershipMessage::Decided& body) const {
-    Put(*body.view, *out.mutable_decided()->mutable_view());
+    out.mutable_decided()->set_view(*EncodeView(body.view));
     out.mutable_decided()->set_confirm(body.confirm);
   }
   void operator()(const MembershipMessage::Goodbye& body) const {
@@ -123,43 +149,61 @@ class Reader {
             in.info()};
   }
 
-  ViewPtr Get(const Proto::View& in) {
-    View view{.epoch = Epoch{in.epoch()}, .cut = Sequence{in.cut()}};
+  std::vector<Rank> RanksOf(const google::protobuf::RepeatedField<int32_t>& in) {
+    std::vector<Rank> ranks;
+    for (const int rank : in) ranks.push_back(RankOf(rank));
+    return ranks;
+  }
+
+  ViewPtr ViewOf(const std::string& bytes) {
+    const auto in = Parse<Proto::View>(bytes);
+    View view{.epoch = Epoch{in.epoch()}, .cut = Sequence{in.cut()}, .domain_size = in.domain_size()};
+    valid_ &= view.domain_size > 0;
     for (const Proto::Member& member : in.members()) {
       valid_ &= view.members.empty() || ToInt(view.members.back().rank) < member.id().rank();
       view.members.push_back(Get(member));
     }
     if (in.has_failure()) view.failure = Unpack(in.failure());
     for (const Proto::View::Departure& departure : in.departures()) {
-      valid_ &= departure.exit() <= Number(Exit::kFinished);
+      valid_ &= departure.exit() <= Number(Exit::kSuspended);
       view.departures.push_back(
           {Get(departure.member()), departure.reason(), static_cast<Exit>(departure.exit())});
     }
     for (const Proto::View::Pair& pair : in.unreachable_pairs()) {
       view.unreachable_pairs.emplace_back(RankOf(pair.low()), RankOf(pair.high()));
     }
+    for (const Proto::View::Subgroup& change : in.subgroups()) {
+      view.subgroups.push_back({GroupId{change.id()}, RanksOf(change.members()), Sequence{change.cut()}, change.has_failure() ? Unpack(change.failure()) : absl::OkStatus()});
+      valid_ &= std::ranges::all_of(view.subgroups.back().members, [&](Rank rank) { return view.Find(rank) != nullptr; });
+    }
     return std::make_shared<const View>(std::move(view));
   }
 
+  CallReport Get(const Proto::CallReport& in) {
+    return {.settled = Sequence{in.settled()}, .prepared = Sequence{in.prepared()}, .interrupted = in.interrupted(),
+            .failure = in.has_failure() ? Unpack(in.failure()) : absl::OkStatus(), .evicts_late = in.evicts_late(),
+            .unreachable = RanksOf(in.unreachable()), .closed = RanksOf(in.closed())};
+  }
+
+  Loss Get(const Proto::Report::Loss& in) { return {RankOf(in.rank()), in.reason()}; }
+
   Report Get(const Proto::Report& in) {
-    Report report{Sequence{in.settled()}, Sequence{in.prepared()}};
-    report.evicts_late = in.evicts_late();
-    if (in.has_failure()) report.failure = Unpack(in.failure());
+    Report report{Get(in.calls())};
     for (const Proto::Member& learner : in.learners()) report.learners.push_back(Get(learner));
+    for (const Proto::Report::Subgroup& subgroup : in.subgroups()) {
+      report.subgroups.push_back({GroupId{subgroup.id()}, RanksOf(subgroup.members()), Get(subgroup.calls())});
+    }
     if (in.has_leaving())
       report.leaving = {in.finished() ? Exit::kFinished : Exit::kAborted, in.leaving()};
-    for (const Proto::Report::Loss& loss : in.lost()) {
-      report.lost.push_back({RankOf(loss.rank()), loss.reason()});
-    }
-    for (const int rank : in.unreachable()) report.unreachable.push_back(RankOf(rank));
+    for (const Proto::Report::Loss& loss : in.lost()) report.lost.push_back(Get(loss));
+    for (const Proto::Report::Loss& loss : in.evicted()) report.evicted.push_back(Get(loss));
     return report;
   }
 
   Ballot Get(const Proto::Ballot& in) { return {in.round(), RankOf(in.owner())}; }
 
   Proposal Get(const Proto::Proposal& in) {
-    valid_ &= in.has_view() == (in.ballot().round() > 0);
-    return {Get(in.ballot()), in.has_view() ? Get(in.view()) : nullptr};
+    return {Get(in.ballot()), in.ballot().round() > 0 ? ViewOf(in.view()) : nullptr};
   }
 
   MembershipMessage::Body BodyOf(const Proto& in) {
@@ -178,7 +222,7 @@ class Reader {
       case Proto::kNack:
         return MembershipMessage::Nack{Get(in.nack())};
       case Proto::kDecided:
-        return MembershipMessage::Decided{Get(in.decided().view()), in.decided().confirm()};
+        return MembershipMessage::Decided{ViewOf(in.decided().view()), in.decided().confirm()};
       case Proto::kConfirmed:
         return MembershipMessage::Confirmed{};
       case Proto::kReleased:
@@ -199,6 +243,18 @@ class Reader {
 };
 
 }  // namespace
+
+std::shared_ptr<const std::string> EncodeView(const ViewPtr& view) {
+  thread_local ViewPtr last;
+  thread_local std::shared_ptr<const std::string> bytes;
+  if (view != last) {
+    Proto::View packed;
+    Put(*view, packed);
+    bytes = std::make_shared<const std::string>(packed.SerializeAsString());
+    last = view;
+  }
+  return bytes;
+}
 
 v1::MembershipMessage Pack(const MembershipMessage& message) {
   Proto packed;

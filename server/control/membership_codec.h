@@ -9,6 +9,9 @@
 
 namespace ringmend {
 
+// A coordinator sends one view to every member, so the last one that a thread encoded is kept.
+std::shared_ptr<const std::string> EncodeView(const ViewPtr& view);
+
 v1::MembershipMessage Pack(const MembershipMessage& message);
 
 // Nothing if the message is malformed. In the result, every member has a rank below `ranks` and a

@@ -19,41 +19,62 @@ bool SameMembers(const View& a, const View& b) {
 
 }  // namespace
 
-uint64_t InputOf(const Member& member, Sequence call) {
-  return Mix(Number(member.incarnation) << 32 | Number(call));
+uint64_t InputOf(const Member& member, GroupId group, Sequence call) {
+  return Mix(Number(member.incarnation) << 48 | Number(group) << 32 | Number(call));
 }
 
-bool IsSync(Sequence call) { return Number(call) % 4 == 0; }
+bool IsSync(GroupId group, Sequence call) { return group == kWorldGroup && Number(call) % 4 == 0; }
 bool NeedsIssuedMembers(Sequence call) { return Number(call) % 4 == 2; }
 
-void Checker::Learned(const Member& member, const ViewPtr& view, Sequence held) {
+void Checker::Learned(const Member& member, const ViewPtr& view) {
+  const auto [known, added] = history_.try_emplace(view->epoch, view);
   // Proposals are adopted unchanged, so one decision is one object.
-  if (history_.try_emplace(view->epoch, view).first->second != view) {
+  if (known->second != view) {
     ReportViolation(member, absl::StrCat("learnt of a second epoch ", Number(view->epoch)));
   }
-  if (view->Has(member) && view->cut > held) {
-    ReportViolation(member,
-                    absl::StrCat("lacks the result of call ", Number(view->cut), ", which stands"));
+  if (added) CheckDecision(member, *std::prev(known)->second, *view);
+}
+
+void Checker::CheckDecision(const Member& witness, const View& before, const View& view) {
+  const auto domain_of = [this](Rank rank) { return ToInt(rank) / domain_size_; };
+  std::map<int, int> present;
+  size_t admitted = 0;
+  for (const Member& member : view.members) ++present[domain_of(member.rank)];
+  for (const Member& member : view.members) {
+    if (member.since != view.epoch) continue;
+    ++admitted;
+    if (present[domain_of(member.rank)] < domain_size_) ReportViolation(witness, "saw a part of a domain admitted");
+  }
+  if (admitted >= before.members.size() && std::cmp_greater(admitted, domain_size_))
+    ReportViolation(witness, "saw newcomers outnumber the members");
+  for (const Departure& departure : view.departures) {
+    if (departure.exit != Exit::kFinished && present.contains(domain_of(departure.member.rank)))
+      ReportViolation(witness, "saw a domain go on without one of its ranks");
+  }
+  for (const SubgroupChange& change : view.subgroups) {
+    const Epoch last = std::exchange(restarted_[change.id], view.epoch);
+    if (view.departures.empty() && !disturbed_.contains({change.id, last}))
+      ReportViolation(witness, "saw a subgroup restarted for no reason");
   }
 }
 
-void Checker::Returned(const Member& member, const Step& step, bool ran_empty, uint64_t tensor,
-                       uint64_t state) {
+void Checker::Returned(const Member& member, GroupId group, const Step& step, bool ran_empty, uint64_t tensor, uint64_t state) {
+  if (group == kWorldGroup) last_call_ = std::max(last_call_, step.call);
   auto report = [&](const char* what) {
     ReportViolation(member, absl::StrCat("returned ", what, " from call ", Number(step.call)));
   };
-  if (step.kind == Step::Kind::kCommit && !IsSync(step.call) && !ran_empty) {
+  if (step.kind == Step::Kind::kCommit && !IsSync(group, step.call) && !ran_empty) {
     uint64_t sum = 0;
-    for (const Member& other : step.view->members) sum += InputOf(other, step.call);
+    for (const Member& other : step.view->members) sum += InputOf(other, group, step.call);
     if (tensor != sum) report("a wrong sum");
-  } else if (!IsSync(step.call) && tensor != InputOf(member, step.call)) {
+  } else if (!IsSync(group, step.call) && tensor != InputOf(member, group, step.call)) {
     report("a changed input");
   }
   // All simulated callers make the same calls.
   if (step.kind == Step::Kind::kFail && absl::IsFailedPrecondition(step.view->failure))
     report("a mismatch");
   const Outcome& first =
-      outcomes_.try_emplace(step.call, Outcome{step, ran_empty, state}).first->second;
+      outcomes_.try_emplace({group, step.call}, Outcome{step, ran_empty, state}).first->second;
   if (first.step.kind != step.kind || first.ran_empty != ran_empty ||
       !SameMembers(*first.step.view, *step.view)) {
     report("an outcome of its own");

@@ -12,9 +12,9 @@ namespace {
 constexpr int kTimeoutSteps = kTimeoutTicks * kStepsPerTick;
 constexpr int kLongestRecovery = 20 * kTimeoutTicks;
 
-ViewPtr FirstView(int ranks) {
-  View view{.epoch = Epoch{1}};
-  for (int rank = 0; rank < ranks; ++rank) {
+ViewPtr FirstView(JobShape shape, Mutation mutation) {
+  View view{.epoch = Epoch{1}, .domain_size = mutation == Mutation::kIgnoreDomains ? 1 : shape.domain_size};
+  for (int rank = 0; rank < shape.founders; ++rank) {
     view.members.push_back({Rank{rank}, Incarnation{static_cast<uint64_t>(rank)}, view.epoch});
   }
   return std::make_shared<const View>(std::move(view));
@@ -22,8 +22,8 @@ ViewPtr FirstView(int ranks) {
 
 }  // namespace
 
-Job::Job(uint64_t seed, int ranks, Mutation mutation)
-    : world_(seed, ranks, mutation), first_view_(FirstView(ranks)), checker_(first_view_) {
+Job::Job(uint64_t seed, JobShape shape, Mutation mutation)
+    : world_(seed, shape, mutation), first_view_(FirstView(shape, mutation)), checker_(first_view_, shape.domain_size) {
   for (const Member& member : first_view_->members) Start(member.rank, first_view_);
 }
 
@@ -45,6 +45,7 @@ void Job::Run() {
                              "saw no recovery once the faults had stopped");
   }
   if (fair_) CheckEvictions();
+  CheckSubgroupsProgress();
   Finish();
 }
 
@@ -58,7 +59,9 @@ bool Job::RunUntil(int ticks, const std::function<bool()>& done) {
 
 void Job::Advance() {
   world_.Advance();
-  for (int rank = 0; rank < world_.ranks(); ++rank) world_.At(Rank{rank})->Act();
+  for (int rank = 0; rank < world_.ranks(); ++rank) {
+    if (Node* node = world_.At(Rank{rank})) node->Act();
+  }
 }
 
 void Job::InjectFaults() {
@@ -76,22 +79,23 @@ void Job::InjectFaults() {
     const int pause = random.Below(random.OneIn(2) ? kStepsPerTick : 2 * kTimeoutSteps);
     for (int step = 0; step < pause; ++step) Advance();
     for (int rank = 0; rank < world_.ranks(); ++rank) {
-      if (!world_.At(Rank{rank})->alive() && random.OneIn(2)) Restart(Rank{rank});
+      const Node* node = world_.At(Rank{rank});
+      if ((node == nullptr || !node->alive()) && random.OneIn(2)) Restart(Rank{rank});
     }
     // The lowest rank coordinates and breaks ties, so it gets more than its share.
-    Node& victim = *world_.At(Rank{random.OneIn(4) ? 0 : random.Below(world_.ranks())});
-    if (!victim.awake()) continue;
+    Node* victim = world_.At(Rank{random.OneIn(4) ? 0 : random.Below(world_.ranks())});
+    if (victim == nullptr || !victim->awake()) continue;
     if (!fair_ && random.OneIn(2)) {
-      InjectNetworkFault(victim);
+      InjectNetworkFault(*victim);
     } else {
-      InjectProcessFault(victim);
+      InjectProcessFault(*victim);
     }
   }
 }
 
 void Job::InjectProcessFault(Node& node) {
   Random& random = world_.random();
-  switch (random.Below(7)) {
+  switch (random.Below(world_.shape().subgroups ? 8 : 7)) {
     case 0:
     case 1:
       return node.Crash();
@@ -104,8 +108,10 @@ void Job::InjectProcessFault(Node& node) {
       return node.Leave();
     case 5:
       return node.Idle(random.Below(2 * kTimeoutSteps));
-    default:
+    case 6:
       return node.TimeOut();
+    default:
+      return node.CloseASubgroup();
   }
 }
 
@@ -130,8 +136,8 @@ void Job::InjectNetworkFault(Node& node) {
 
 // A replacement starts from the view of any peer that answers.
 void Job::Restart(Rank rank) {
-  const Node& peer = *world_.At(Rank{world_.random().Below(world_.ranks())});
-  if (peer.awake() && !peer.machine().out()) Start(rank, peer.machine().view());
+  const Node* peer = world_.At(Rank{world_.random().Below(world_.ranks())});
+  if (peer != nullptr && peer->awake() && !peer->machine().out()) Start(rank, peer->machine().view());
 }
 
 bool Job::AllLiving(const std::function<bool(const Node&)>& holds) {
@@ -139,10 +145,14 @@ bool Job::AllLiving(const std::function<bool(const Node&)>& holds) {
                              [&](const auto& node) { return !node->alive() || holds(*node); });
 }
 
-// Either all have stopped, or all who live, replacements included, work in one epoch.
+// Either all have stopped, or all who live, replacements included, work in one epoch. The rest of
+// a domain that still lacks a rank keeps waiting.
 bool Job::Recovered() {
   const View& view = *checker_.latest();
+  std::map<int, int> living;
+  for (const auto& node : nodes_) living[view.DomainOf(node->self().rank)] += node->alive() ? 1 : 0;
   return AllLiving([&](const Node& node) {
+    if (!view.Has(node.self()) && !node.machine().out() && living[view.DomainOf(node.self().rank)] < view.domain_size) return true;
     return node.machine().ActiveEpoch() == view.epoch &&
            std::ranges::all_of(view.members,
                                [&](const Member& member) { return world_.Find(member); });
@@ -160,6 +170,8 @@ void Job::CheckEvictions() {
     if (!node->machine().out() || !sound(node->self()) || node->returned() == Sequence{}) continue;
     const bool quorum = view.IsQuorum([&](Rank rank) { return sound(*view.Find(rank)); });
     if (view.Has(node->self()) && !quorum) continue;
+    // A suspended worker depends on the others, and must not miss the decision that suspends it.
+    if (world_.shape().domain_size > 1 && !view.Has(node->self())) continue;
     // A frozen rank that reports in two epochs all the same makes a failing pair with its accuser.
     if (absl::StrContains(*node->machine().out(), "twice running") && froze_) continue;
     checker_.ReportViolation(node->self(),
@@ -167,11 +179,28 @@ void Job::CheckEvictions() {
   }
 }
 
+void Job::CheckSubgroupsProgress() {
+  std::map<std::pair<const Node*, GroupId>, Sequence> before;
+  for (const auto& node : nodes_) {
+    for (const auto& [group, caller] : node->callers()) {
+      if (group != kWorldGroup && !caller.ended()) before[{node.get(), group}] = caller.returned();
+    }
+  }
+  const auto progressed = [&](const Node& node) {
+    return std::ranges::all_of(node.callers(), [&](const auto& entry) {
+      const auto found = before.find({&node, entry.first});
+      return found == before.end() || entry.second.ended() || entry.second.returned() > found->second;
+    });
+  };
+  if (!RunUntil(kLongestRecovery, [&] { return AllLiving(progressed); }))
+    checker_.ReportViolation(first_view_->members[0], "saw a subgroup stall once the faults had stopped");
+}
+
 void Job::Finish() {
   const Sequence last{static_cast<uint64_t>(checker_.last_call()) + 3};
   std::vector<Node*> members;
   for (const auto& node : nodes_) {
-    if (node->alive()) members.push_back(node.get());
+    if (node->alive() && checker_.latest()->Has(node->self())) members.push_back(node.get());
     node->FinishAfter(last);
   }
   RunUntil(kLongestRecovery, [&] { return AllLiving([](const Node&) { return false; }); });

@@ -15,7 +15,7 @@ namespace ringmend::simulation {
 
 class Job {
  public:
-  Job(uint64_t seed, int ranks, Mutation mutation);
+  Job(uint64_t seed, JobShape shape, Mutation mutation);
 
   // A time of faults, then recovery, more calls, and an orderly end. It stops at the first broken
   // promise.
@@ -34,6 +34,7 @@ class Job {
   void InjectNetworkFault(Node& node);
   void Restart(Rank rank);
   bool Recovered();
+  void CheckSubgroupsProgress();
   void Finish();
   void CheckEvictions();
   bool AllLiving(const std::function<bool(const Node&)>& holds);

@@ -1,20 +1,16 @@
-// One simulated worker: the production Membership and PendingCall, with a model of all that
-// surrounds it.
+// One simulated worker: the production Membership, its failure detector, and a Caller for each group.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <vector>
 
-#include "health/membership/pending_call.h"
-#include "tests/simulation/checker.h"
-#include "tests/simulation/world.h"
+#include "tests/simulation/caller.h"
 
 namespace ringmend::simulation {
 
-// Its caller makes one call after another. In each attempt it offers its input, adds up every
-// member's in place, says that it is prepared, and waits until all have said so. It gets a random
-// distance at each step, so any event can come between two of these.
 class Node {
  public:
   // With `lends`, peers read this worker's memory in place, and otherwise a copy.
@@ -25,43 +21,40 @@ class Node {
 
   void Crash() { crashed_ = faulty_ = true; }
   void Freeze(int steps);
-  void Thaw() { frozen_until_ = idle_until_ = 0; }
-  // Its caller does something else for a while.
-  void Idle(int steps) { idle_until_ = world_.now() + steps; }
-  void Leave();
+  void Thaw();
+  // One of its callers does something else for a while, times out, or closes its subgroup.
+  void Idle(int steps) { AnyCaller().Idle(steps); }
   void TimeOut();
+  void CloseASubgroup();
+  void Leave();
   void Accuse(Rank rank);
-  // Its caller leaves once `call` has returned.
+  // It leaves once `call` has returned in the job's group.
   void FinishAfter(Sequence call) { last_call_ = call; }
 
   const Member& self() const { return machine_.self(); }
+  Membership& machine() { return machine_; }
   const Membership& machine() const { return machine_; }
+  bool lends() const { return lends_; }
   bool alive() const { return !crashed_ && !machine_.MayExit(); }
   bool awake() const { return alive() && world_.now() >= frozen_until_; }
-  // Whether it was killed, or frozen for long enough to be lost.
+  // Whether it was killed, or frozen or late for long enough to be lost.
   bool faulty() const { return faulty_; }
+  void MarkFaulty() { faulty_ = true; }
   bool leaving() const { return leaving_; }
-  Sequence returned() const { return returned_; }
+  Sequence returned() const { return callers_.at(kWorldGroup).returned(); }
+
+  // Null if it has not made the group, or has closed it.
+  Caller* CallerOf(GroupId group);
+  bool HasClosed(GroupId group) const { return closed_.contains(group); }
+  const std::map<GroupId, Caller>& callers() const { return callers_; }
 
  private:
-  enum class Phase : uint8_t { kIdle, kReading, kDonating, kReconciling, kVoting };
-
   void Flush();
+  void Tamper(Report& report, Node& coordinator);
   void Probe();
-  void Call();
-  void Issue();
-  void Advance(absl::Status result);
-  bool Perform(PendingCall::Action action);
-  void BeginExchange(bool empty);
-  void BeginVote();
-  void End();
-  void Work();
-  bool Read(const Member& member);
-  bool AllRanAlike() const;
-  void Donate();
-  void EndExchange(const absl::Status& result);
-  bool Hear(const Member& member, bool said);
-  bool Revoked(Epoch epoch) const { return epoch < open_from_; }
+  void RemakeSubgroups();
+  void Close(GroupId group);
+  Caller& AnyCaller();
 
   World& world_;
   Checker& checker_;
@@ -73,29 +66,12 @@ class Node {
   bool faulty_ = false;
   bool leaving_ = false;
   int frozen_until_ = 0;
-  int idle_until_ = 0;
   std::vector<MembershipMessage> backlog_;  // What came while it was frozen.
   std::vector<int> silence_;                // By incarnation: probes missed in a row.
-
-  std::optional<PendingCall> pending_;
-  std::vector<int> known_;      // The members as its caller knows them, which may be out of date.
-  Phase phase_ = Phase::kIdle;  // Of the action that is under way.
-  absl::Status broken_;         // The link failure that ends that action.
-  std::optional<Epoch> open_;
-  Step attempt_;
-  int begun_at_ = 0;
-  Round* round_ = nullptr;
-  size_t cursor_ = 0;  // The next member to read or hear from.
-  std::vector<Member> learners_;
-  std::vector<Member> served_;
-  Epoch open_from_{};    // The links of earlier epochs are revoked.
-  uint64_t memory_ = 0;  // What its peers see if they read in place.
-  uint64_t tensor_ = 0;  // Its caller's input, and then the result.
-  uint64_t undo_log_ = 0;
-  uint64_t state_ = 0;
-  Sequence held_{};  // The last call whose whole result, or failure, it has had.
-  Sequence returned_{};
   std::optional<Sequence> last_call_;
+
+  std::map<GroupId, Caller> callers_;
+  std::set<GroupId> closed_;
 };
 
 }  // namespace ringmend::simulation

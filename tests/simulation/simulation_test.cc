@@ -17,12 +17,20 @@ namespace {
 
 constexpr uint64_t kSeeds = 2000;
 
-int RanksFor(uint64_t seed) { return 2 + static_cast<int>(seed % 6); }
+// Each run of 48 seeds has every size, with and without subgroups, growth and domains.
+JobShape ShapeFor(uint64_t seed) {
+  JobShape shape{.ranks = 2 + static_cast<int>(seed % 6), .subgroups = seed / 6 % 2 == 1};
+  if (seed / 12 % 2 == 1 && shape.ranks >= 4) shape.domain_size = shape.ranks == 7 ? 3 : 2;
+  // Odd sizes evict late ranks, and have room for a rank whose domain can never be whole.
+  shape.founders = shape.ranks / shape.domain_size * shape.domain_size;
+  if (seed / 24 % 2 == 1) shape.founders = std::max(2, shape.domain_size);
+  return shape;
+}
 
 // Whether some seed makes the checker report the mutation in these words.
 bool Shows(Mutation mutation, const std::string& words) {
   for (uint64_t seed = 1; seed <= 25 * kSeeds; ++seed) {
-    Job job(seed, RanksFor(seed), mutation);
+    Job job(seed, ShapeFor(seed), mutation);
     job.Run();
     if (!absl::StrContains(job.checker().violation(), words)) continue;
     std::cout << "seed " << seed << ": " << job.checker().violation() << '\n';
@@ -43,10 +51,10 @@ TEST(Simulation, KeepsThePromises) {
   uint64_t view_changes = 0;
   uint64_t finished = 0;
   for (uint64_t seed = first; seed <= last; ++seed) {
-    Job job(seed, RanksFor(seed), Mutation::kNone);
+    Job job(seed, ShapeFor(seed), Mutation::kNone);
     job.Run();
     ASSERT_EQ(job.checker().violation(), "") << "seed " << seed << ", step " << job.world().now();
-    calls += static_cast<uint64_t>(job.checker().last_call());
+    calls += job.checker().calls();
     view_changes += static_cast<uint64_t>(job.checker().latest()->epoch) - 1;
     finished += job.checker().latest()->members.empty() ? 1 : 0;
   }
@@ -77,8 +85,30 @@ TEST(Simulation, NeedsRestoringTheInput) {
 
 TEST(Simulation, NeedsReconciling) { EXPECT_TRUE(Shows(Mutation::kSkipReconcile, "a mismatch")); }
 
+TEST(Simulation, NeedsTheSameRulesInSubgroups) {
+  EXPECT_TRUE(Shows(Mutation::kSubgroupCutAtMaximum, "lacks the result"));
+  EXPECT_TRUE(Shows(Mutation::kSubgroupVoteAfterReporting, "an outcome of its own"));
+}
+
+TEST(Simulation, NeedsSubgroupsInReports) {
+  EXPECT_TRUE(Shows(Mutation::kSubgroupNotReported, "a subgroup stall"));
+}
+
+TEST(Simulation, NeedsLeavingOtherSubgroupsAlone) {
+  EXPECT_TRUE(Shows(Mutation::kRestartEverySubgroup, "restarted for no reason"));
+}
+
+TEST(Simulation, NeedsDomainsToLeaveAndJoinWhole) {
+  EXPECT_TRUE(Shows(Mutation::kIgnoreDomains, "a domain go on without"));
+  EXPECT_TRUE(Shows(Mutation::kIgnoreDomains, "a part of a domain admitted"));
+}
+
+TEST(Simulation, NeedsTheLimitOnAdmissions) {
+  EXPECT_TRUE(Shows(Mutation::kAdmitAllAtOnce, "newcomers outnumber"));
+}
+
 TEST(Simulation, AWrongVerdictDoesNotCostAPairItsHigherRank) {
-  Job job(1, 2, Mutation::kNone);
+  Job job(1, {2}, Mutation::kNone);
   job.world().At(Rank{1})->Accuse(Rank{0});
   ASSERT_TRUE(job.RunUntil(40, [&] { return job.checker().last_call() >= Sequence{3}; }));
   EXPECT_EQ(job.checker().latest()->members.size(), 2);
@@ -86,7 +116,7 @@ TEST(Simulation, AWrongVerdictDoesNotCostAPairItsHigherRank) {
 
 TEST(Simulation, ChangesTheViewOfAThousandWorkersWithAFewMessagesEach) {
   constexpr int kRanks = 1024;
-  Job job(1, kRanks, Mutation::kNone);
+  Job job(1, {kRanks}, Mutation::kNone);
   ASSERT_TRUE(job.RunUntil(20, [&] { return job.checker().last_call() == Sequence{1}; }));
   job.world().At(Rank{0})->Crash();
   ASSERT_TRUE(job.RunUntil(40, [&] { return job.checker().last_call() >= Sequence{3}; }))

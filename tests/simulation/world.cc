@@ -11,17 +11,17 @@ constexpr int kWheelSize = 2 * kTimeoutTicks * kStepsPerTick;
 
 }  // namespace
 
-World::World(uint64_t seed, int ranks, Mutation mutation)
+World::World(uint64_t seed, JobShape shape, Mutation mutation)
     : random_(seed),
-      ranks_(ranks),
+      shape_(shape),
       mutation_(mutation),
-      nodes_(ranks),
-      blocked_until_(static_cast<size_t>(ranks) * ranks),
+      nodes_(shape.ranks),
+      blocked_until_(static_cast<size_t>(shape.ranks) * shape.ranks),
       wheel_(kWheelSize) {}
 
 Node* World::Find(const Member& member) {
   Node* node = At(member.rank);
-  return node->alive() && node->self().Is(member) ? node : nullptr;
+  return node != nullptr && node->alive() && node->self().Is(member) ? node : nullptr;
 }
 
 void World::HealNetwork() {
@@ -48,12 +48,12 @@ void World::Advance() {
   due.clear();
 }
 
-Round& World::RoundOf(Epoch epoch, Sequence call) {
-  Round& round = rounds_[{epoch, call}];
-  round.inputs.resize(ranks_);
-  round.prepared.resize(ranks_);
-  round.ran_empty.resize(ranks_);
-  round.notes.resize(ranks_);
+Round& World::RoundOf(GroupId group, Epoch epoch, Sequence call) {
+  Round& round = rounds_[{group, epoch, call}];
+  round.inputs.resize(ranks());
+  round.prepared.resize(ranks());
+  round.ran_empty.resize(ranks());
+  round.notes.resize(ranks());
   return round;
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -45,6 +46,19 @@ enum class Mutation : uint8_t {
   kSkipRevocationCheck,
   kSkipRestore,
   kSkipReconcile,
+  kSubgroupCutAtMaximum,
+  kSubgroupVoteAfterReporting,
+  kSubgroupNotReported,
+  kRestartEverySubgroup,
+  kIgnoreDomains,
+  kAdmitAllAtOnce,
+};
+
+struct JobShape {
+  int ranks = 0;           // The most that it can have.
+  int founders = ranks;    // The others join later.
+  int domain_size = 1;
+  bool subgroups = false;  // Callers also make calls in two subgroups that overlap.
 };
 
 class Node;
@@ -69,14 +83,15 @@ struct NetworkFaults {
 
 class World {
  public:
-  World(uint64_t seed, int ranks, Mutation mutation);
+  World(uint64_t seed, JobShape shape, Mutation mutation);
 
   Random& random() { return random_; }
-  int ranks() const { return ranks_; }
+  const JobShape& shape() const { return shape_; }
+  int ranks() const { return shape_.ranks; }
   int now() const { return now_; }
   bool Breaks(Mutation rule) const { return mutation_ == rule; }
 
-  // The process that is now at a rank's address, which may be dead.
+  // The process that is now at a rank's address, which may be dead. Null before the first.
   Node*& At(Rank rank) { return nodes_[ToInt(rank)]; }
   // Null if that incarnation has exited.
   Node* Find(const Member& member);
@@ -93,16 +108,16 @@ class World {
   void Advance();
   int64_t sent() const { return sent_; }
 
-  Round& RoundOf(Epoch epoch, Sequence call);
+  Round& RoundOf(GroupId group, Epoch epoch, Sequence call);
 
  private:
   size_t Path(Rank from, Rank to) const {
-    return static_cast<size_t>(ToInt(from)) * ranks_ + ToInt(to);
+    return static_cast<size_t>(ToInt(from)) * ranks() + ToInt(to);
   }
   void Schedule(MembershipMessage message);
 
   Random random_;
-  const int ranks_;
+  const JobShape shape_;
   const Mutation mutation_;
   int now_ = 0;
   std::vector<Node*> nodes_;
@@ -110,7 +125,7 @@ class World {
   NetworkFaults network_;
   std::vector<std::vector<MembershipMessage>> wheel_;  // By step of arrival, modulo its size.
   int64_t sent_ = 0;
-  std::map<std::pair<Epoch, Sequence>, Round> rounds_;
+  std::map<std::tuple<GroupId, Epoch, Sequence>, Round> rounds_;
 };
 
 }  // namespace ringmend::simulation
