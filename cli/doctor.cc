@@ -184,7 +184,7 @@ void VisitPeers(const Settings& settings, Report& report) {
                          absl::StrCat("it is ", endpoint, ", and so is rank ", owner->second),
                          "give each rank of a host its own port"};
     }
-    ranks[visited.finding].push_back(rank);
+    if (!settings.peers[rank].empty()) ranks[visited.finding].push_back(rank);
   };
   for (size_t first = 0; first < settings.peers.size(); first += kPeersAtOnce) {
     std::vector<std::future<Visited>> visits;

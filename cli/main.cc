@@ -129,6 +129,9 @@ void AddRecoveryOptions(CLI::App& command, LaunchOptions& options) {
                   "Start all ranks again if the job fails, K times at most")
       ->type_name("K")
       ->check(count);
+  command.add_option("--join", options.join, "Add these ranks to the running job of this worker")
+      ->type_name("HOST:PORT")
+      ->excludes("--nnodes", "--node-rank", "--rendezvous", "--max-restarts");
   const auto set_grace_period = [&options](const std::string& text) {
     absl::Duration& period = options.grace_period;
     if (!absl::ParseDuration(text, &period) || period < absl::ZeroDuration()) {

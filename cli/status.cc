@@ -40,10 +40,12 @@ std::vector<int> Ranks(const google::protobuf::RepeatedField<int32_t>& field) {
 
 std::string AsJson(const v1::StatusResponse& status) {
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
-  Json json = {{"rank", status.rank()},   {"release", status.release()},
-               {"state", status.state()}, {"failure", or_null(status.failure())},
-               {"epoch", status.epoch()}, {"members", Json::array()},
-               {"groups", Json::array()}, {"late", Json::array()}};
+  Json json = {{"rank", status.rank()},      {"release", status.release()},
+               {"state", status.state()},    {"failure", or_null(status.failure())},
+               {"epoch", status.epoch()},    {"members", Json::array()},
+               {"groups", Json::array()},    {"late", Json::array()},
+               {"recoveries", Json::array()}};
+  for (const std::string& recovery : status.recoveries()) json["recoveries"].push_back(recovery);
   for (const Member& member : status.members()) {
     json["members"].push_back(
         {{"rank", member.rank()},
@@ -69,7 +71,8 @@ std::string AsJson(const v1::StatusResponse& status) {
                             {"rank", late.rank()},
                             {"waited_seconds", late.waited_seconds()},
                             {"host", late.host()},
-                            {"pid", late.pid() != 0 ? Json(late.pid()) : Json()}});
+                            {"pid", late.pid() != 0 ? Json(late.pid()) : Json()},
+                            {"stack", or_null(late.stack())}});
   }
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
@@ -91,6 +94,9 @@ class StatusFormatter {
     absl::StrAppendFormat(&text, "\nRANK  %-*s  HEALTH    ROUND TRIP  LINK\n", width, "ADDRESS");
     for (const Member& member : status.members()) text += FormatMember(member, width);
     for (const Group& group : status.groups()) text += FormatGroup(group, status);
+    if (!status.recoveries().empty()) text += "\nrecoveries:\n";
+    for (const std::string& recovery : status.recoveries())
+      text += "  " + Printable(recovery) + "\n";
     return text;
   }
 
@@ -143,6 +149,7 @@ class StatusFormatter {
                             late.waited_seconds(),
                             late.pid() != 0 ? absl::StrCat("process ", late.pid()) : "a process",
                             Printable(late.host()));
+      if (!late.stack().empty()) text += "      at " + Printable(late.stack()) + "\n";
     }
     if (!group.unanswered().empty()) {
       text += Colourize(kYellow, "  no answer: " + NameRanks(Ranks(group.unanswered()))) + "\n";
@@ -152,14 +159,6 @@ class StatusFormatter {
 
   const bool colour_;
 };
-
-// Adds the credentials of a job that this user launched on this host, unless `texts` have their
-// own.
-void AddCredentials(const JobContact& job, SettingTexts& texts) {
-  for (const auto& [name, value] : job.credentials) {
-    if (name != "token" || !texts.contains("token-file")) texts.emplace(name, value);
-  }
-}
 
 // The workers of the one job that this user has launched on this host.
 absl::StatusOr<std::vector<std::string>> LocalJobAddresses(SettingTexts& texts) {
@@ -186,20 +185,14 @@ absl::StatusOr<std::vector<std::string>> AddressesToTry(const std::string& addre
                                                         SettingTexts& texts) {
   if (!address.empty()) {
     RINGMEND_ASSIGN(const Address parsed, ParseAddress(address));
-    // A token that a launcher drew is known only to it, and such a job is always on loopback.
-    if (IsLoopback(parsed.host) && !texts.contains("token") && !texts.contains("token-file")) {
-      for (const JobContact& job : FindLocalJobs()) {
-        if (job.token_is_drawn && std::ranges::count(job.addresses, parsed.ToString()) > 0) {
-          AddCredentials(job, texts);
-        }
-      }
-    }
+    AddDrawnToken(parsed, texts);
     return std::vector{parsed.ToString()};
   }
   RINGMEND_ASSIGN(LaunchInfo place, FindLaunchInfo(texts));
   if (place.peers.empty()) {
     RINGMEND_ASSIGN(place.peers, LocalJobAddresses(texts));
   }
+  std::erase(place.peers, kVacant);
   place.peers.resize(std::min(place.peers.size(), kMaxPeersTried));
   return place.peers;
 }

@@ -8,24 +8,39 @@
 
 #include "absl/status/statusor.h"
 #include "collectives/pending_transfer.h"
+#include "collectives/trainer_message.h"
 #include "ringmend/outcome.h"
 
 namespace ringmend {
 
+// What is the same for all groups of one worker.
+struct WorkerFacts {
+  int rank = 0;
+  int max_workers = 0;
+  int domain_size = 1;
+};
+
 // Thread-safe.
 class Backend {
  public:
-  Backend(int rank, Members members, bool continues)
-      : rank_(rank), members_(std::move(members)), continues_(continues) {}
+  Backend(WorkerFacts worker, Members members, bool continues)
+      : worker_(worker), members_(std::move(members)), continues_(continues) {}
   virtual ~Backend() = default;
 
-  int rank() const { return rank_; }
+  const WorkerFacts& worker() const { return worker_; }
+  int rank() const { return worker_.rank; }
   const Members& members() const { return members_; }  // When the group was created.
-  bool continues() const { return continues_; }        // Whether on-failure is `continue`.
+  bool continues() const { return continues_; }        // Whether its on-failure is `continue`.
 
   // Runs a call that CheckCall and CheckMemory accept, and returns when it is over.
   virtual absl::StatusOr<Outcome> Run(const Call& call) = 0;
-  virtual absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) = 0;
+  // See PointToPoint::Post and AwaitPosted.
+  virtual absl::Status PostTransfer(const Call& call) = 0;
+  virtual absl::StatusOr<std::vector<PendingTransfer>> AwaitPostedTransfers() = 0;
+  virtual absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks,
+                                                            bool continues) = 0;
+  // It does not block, and may be called at any time.
+  virtual void Tell(const TrainerMessage& message) = 0;
 
   // See Worker::BeginClose. It may be repeated as calls end.
   virtual void BeginClose(const std::vector<PendingTransfer>& pending) = 0;
@@ -38,7 +53,7 @@ class Backend {
   virtual void AbortSubgroup() = 0;
 
  private:
-  const int rank_;
+  const WorkerFacts worker_;
   const Members members_;
   const bool continues_;
 };

@@ -136,7 +136,10 @@ Work Group::RecvAsync(TensorList tensors, int from, int tag, CallOptions options
 }
 
 absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks) {
-  return impl_->Subgroup(std::move(ranks));
+  return Subgroup(std::move(ranks), {});
+}
+absl::StatusOr<Group> Group::Subgroup(std::vector<int> ranks, SubgroupOptions options) {
+  return impl_->Subgroup(std::move(ranks), options.continues.value_or(continues()));
 }
 
 absl::StatusOr<Buffer> Group::Empty(Shape shape, DType dtype) {

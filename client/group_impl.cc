@@ -1,5 +1,9 @@
 #include "client/group_impl.h"
 
+#include <numeric>
+
+#include "client/closing_threads.h"
+#include "client/gpu_pager.h"
 #include "client/work_state.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
@@ -8,15 +12,22 @@
 
 namespace ringmend {
 
-Group::Impl::Impl(std::unique_ptr<Backend> backend, std::shared_ptr<JobState> job)
+Group::Impl::Impl(std::unique_ptr<Backend> backend, std::shared_ptr<KnownMembers> known_members,
+                  std::shared_ptr<JobState> job)
     : backend_(std::move(backend)),
-      known_members_(continues() ? std::make_shared<KnownMembers>(backend_->members()) : nullptr),
+      known_members_(std::move(known_members)),
       is_world_(job == nullptr),
       job_(is_world_ ? std::make_shared<JobState>() : std::move(job)) {}
 
 absl::StatusOr<Group> Group::Impl::CreateWorld(absl::StatusOr<std::unique_ptr<Backend>> backend) {
   if (!backend.ok()) return backend.status();
-  return Group(std::make_shared<Impl>(*std::move(backend)));
+  std::shared_ptr<KnownMembers> known;
+  if ((*backend)->continues()) {
+    std::vector<int> all((*backend)->worker().max_workers);
+    std::iota(all.begin(), all.end(), 0);
+    known = std::make_shared<KnownMembers>((*backend)->members(), Members(std::move(all)));
+  }
+  return Group(std::make_shared<Impl>(*std::move(backend), std::move(known)));
 }
 
 absl::Status Group::Impl::Check(Call& call) const {
@@ -27,11 +38,13 @@ absl::Status Group::Impl::Check(Call& call) const {
   const std::optional<Members> known =
       known_members_ ? std::optional(known_members_->members()) : std::nullopt;
   const Members& members = known ? *known : backend_->members();
-  // Without `issued`, CheckCall refuses a root that is not a member.
-  if (known_members_ && (!HasRoot(call.verb) || call.root <= known_members_->highest_rank()))
+  // Without `issued`, CheckCall refuses a root or peer that is not a member.
+  const bool names_rank = HasRoot(call.verb) || (IsTransfer(call.verb) && call.root != kAnySource);
+  if (known_members_ && (!names_rank || known_members_->IsPossible(call.root)))
     call.issued = members;
   RINGMEND_TRY(CheckCall(call, rank(), members));
   RINGMEND_TRY(CheckMemory(call, rank(), members));
+  if (IsSyncOnGpu(call)) return CheckGpuTensorsOfSync(call);
   return OnGpu(call) ? CheckGpuCall(call) : absl::OkStatus();
 }
 
@@ -43,9 +56,10 @@ absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   const bool acquired =
       launch_order != nullptr ? launch_order->TryAcquire(scheduler_) : scheduler_.TryAcquire(key);
   if (!acquired) return Queue(std::move(call), absl::OkStatus()).Wait();
-  const uint64_t sequence = known_members_ ? known_members_->NextSequence() : 0;
+  const bool changes_members = known_members_ && !IsTransfer(call.verb);
+  const uint64_t sequence = changes_members ? known_members_->NextSequence() : 0;
   absl::StatusOr<Outcome> outcome = backend_->Run(call);
-  if (known_members_) known_members_->Update(sequence, outcome);
+  if (changes_members) known_members_->Update(sequence, outcome);
   if (launch_order != nullptr) launch_order->FinishLaunch();
   scheduler_.Release(key);
   return outcome;
@@ -59,16 +73,28 @@ Work Group::Impl::Start(Call&& call) {
 Work Group::Impl::Queue(Call&& call, absl::Status status) {
   auto state = std::make_shared<Work::State>();
   state->backend = backend_;
-  state->known_members = known_members_;
-  if (known_members_) state->sequence = known_members_->NextSequence();
+  if (known_members_ && !IsTransfer(call.verb)) {
+    state->known_members = known_members_;
+    state->sequence = known_members_->NextSequence();
+  }
   if (status.ok() && GpuLaunchOrder::AppliesTo(call)) {
     status = job_->gpu_launch_order.Submit(
         scheduler_, [this, call = std::move(call)] { return backend_->Run(call); },
         [state](const absl::StatusOr<Outcome>& outcome) { state->Complete(outcome); });
   } else if (status.ok()) {
     const Scheduler::QueueKey key = Scheduler::KeyOf(call);
+    std::function<void()> post;
+    // A worker can still refuse a GPU call, which it must do before the call is matched.
+    if (IsTransfer(call.verb) && !OnGpu(call)) {
+      post = [this, header = Call{.verb = call.verb,
+                                  .root = call.root,
+                                  .tag = call.tag,
+                                  .timeout = call.timeout,
+                                  .issued = call.issued}] { transfers_.Post(header); };
+    }
     status = scheduler_.Submit(
-        key, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); });
+        key, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); },
+        std::move(post));
   }
   // The other members will wait for this call, so the rank cannot stay without making it.
   if (absl::IsResourceExhausted(status)) Abort(std::string(status.message()));
@@ -76,12 +102,20 @@ Work Group::Impl::Queue(Call&& call, absl::Status status) {
   return Work(std::move(state));
 }
 
-absl::StatusOr<Group> Group::Impl::Subgroup(std::vector<int> ranks) {
+absl::StatusOr<Group> Group::Impl::Subgroup(std::vector<int> ranks, bool continues) {
   if (!fork_guard_.in_same_process()) return ForkGuard::ForkedChildError();
   const std::lock_guard lock(job_->mutex);
   if (job_->closed) return absl::CancelledError("the group is closed");
-  RINGMEND_ASSIGN(std::unique_ptr<Backend> backend, backend_->Subgroup(std::move(ranks)));
-  auto impl = std::make_shared<Impl>(std::move(backend), job_);
+  RINGMEND_ASSIGN(std::unique_ptr<Backend> backend, backend_->Subgroup(ranks, continues));
+  std::shared_ptr<KnownMembers> known;
+  if (continues) {
+    // The worker may know of more losses than the program does, and of others on each rank.
+    std::ranges::sort(ranks);
+    std::vector<int> present;
+    std::ranges::set_intersection(ranks, members(), std::back_inserter(present));
+    known = std::make_shared<KnownMembers>(Members(std::move(present)), Members(std::move(ranks)));
+  }
+  auto impl = std::make_shared<Impl>(std::move(backend), std::move(known), job_);
   std::erase_if(job_->subgroups, [](const auto& subgroup) { return subgroup.expired(); });
   job_->subgroups.push_back(impl);
   return Group(std::move(impl));
@@ -92,8 +126,8 @@ void Group::Impl::Close() {
   if (Scheduler::OnSchedulerThread()) {
     // A Work::OnDone callback is closing the group. Closing waits for callbacks, so another thread
     // must do it.
-    std::thread([self = shared_from_this()] { self->Close(); }).detach();
-    return;
+    return ClosingThreads::Start(
+        [self = shared_from_this()]() mutable { std::exchange(self, nullptr)->Close(); });
   }
   std::call_once(closed_, [this] {
     // Peers may be closing too, each waiting for a call that the other will never make.
@@ -103,6 +137,7 @@ void Group::Impl::Close() {
       const auto pending = scheduler_.OnlyPendingTransfers();
       if (pending && std::exchange(announced, pending) != pending) backend_->BeginClose(*pending);
     }
+    transfers_.Join();
     scheduler_.Join();
     std::vector<std::weak_ptr<Impl>> subgroups;
     if (is_world_) {
@@ -117,6 +152,11 @@ void Group::Impl::Close() {
     }
     backend_->Close();
   });
+}
+
+void Group::Impl::Tell(TrainerMessage message) {
+  message.text.resize(std::min(message.text.size(), TrainerMessage::kMaxTextBytes));
+  if (fork_guard_.in_same_process()) backend_->Tell(message);
 }
 
 void Group::Impl::Abort(const std::string& reason) {

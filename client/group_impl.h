@@ -11,6 +11,7 @@
 #include "client/gpu_launch_order.h"
 #include "client/known_members.h"
 #include "client/scheduler.h"
+#include "client/transfer_poller.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend {
@@ -31,13 +32,15 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   static Impl& Of(Group& group) { return *group.impl_; }
 
   // Without `job`, this is the world group of a new job.
-  explicit Impl(std::unique_ptr<Backend> backend, std::shared_ptr<JobState> job = nullptr);
+  Impl(std::unique_ptr<Backend> backend, std::shared_ptr<KnownMembers> known_members,
+       std::shared_ptr<JobState> job = nullptr);
 
   int rank() const { return backend_->rank(); }
   Members members() const {
     return known_members_ ? known_members_->members() : backend_->members();
   }
   bool continues() const { return backend_->continues(); }
+  int domain_size() const { return backend_->worker().domain_size; }
   const ForkGuard& fork_guard() const { return fork_guard_; }
 
   // Blocks. The call runs on the calling thread, unless earlier calls are pending.
@@ -45,7 +48,8 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   // Queues the call for a scheduler thread.
   Work Start(Call&& call);
 
-  absl::StatusOr<Group> Subgroup(std::vector<int> ranks);
+  absl::StatusOr<Group> Subgroup(std::vector<int> ranks, bool continues);
+  void Tell(TrainerMessage message);
   void Close();
   void Abort(const std::string& reason);
   void AbortSubgroup();
@@ -61,6 +65,7 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   const bool is_world_;
   const std::shared_ptr<JobState> job_;
   Scheduler scheduler_;
+  TransferPoller transfers_{*backend_, scheduler_};
   std::once_flag closed_;
 };
 

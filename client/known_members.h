@@ -17,20 +17,18 @@ namespace ringmend {
 // see the same members at the same line. Thread-safe.
 class KnownMembers {
  public:
-  explicit KnownMembers(Members members) : members_(std::move(members)) {}
+  // `possible` are the ranks that the group has had or could have.
+  KnownMembers(Members members, Members possible)
+      : possible_(std::move(possible)), members_(std::move(members)) {}
 
-  // Of all that have been members.
-  int highest_rank() const {
-    const std::lock_guard lock(mutex_);
-    return highest_rank_;
-  }
+  bool IsPossible(int rank) const { return std::ranges::binary_search(possible_, rank); }
 
   Members members() const {
     const std::lock_guard lock(mutex_);
     return members_;
   }
 
-  // Numbers the calls in the order they are issued.
+  // Numbers the collectives in the order they are issued.
   uint64_t NextSequence() { return ++last_issued_; }
 
   // Applies the outcome of a call, unless that of a later call has already been applied.
@@ -41,7 +39,6 @@ class KnownMembers {
     latest_sequence_ = sequence;
     if (outcome.ok()) {
       members_ = outcome->members;
-      highest_rank_ = std::max(highest_rank_, members_[members_.size() - 1]);
       return;
     }
     std::vector<int> survivors(members_.begin(), members_.end());
@@ -50,11 +47,11 @@ class KnownMembers {
   }
 
  private:
+  const Members possible_;
   std::atomic<uint64_t> last_issued_ = 0;
   mutable std::mutex mutex_;
   uint64_t latest_sequence_ = 0;
   Members members_;
-  int highest_rank_ = members_[members_.size() - 1];
 };
 
 }  // namespace ringmend

@@ -14,6 +14,8 @@ thread_local bool on_scheduler_thread = false;
 
 bool Scheduler::OnSchedulerThread() { return on_scheduler_thread; }
 
+void Scheduler::MarkSchedulerThread() { on_scheduler_thread = true; }
+
 bool Scheduler::TryAcquire(const QueueKey& key) {
   const std::lock_guard lock(mutex_);
   if (closed_ || IsFull(key)) return false;
@@ -29,8 +31,9 @@ void Scheduler::Release(const QueueKey& key) {
   if (entry->second.tasks.empty() || !Dispatch(entry).ok()) RunTasks(entry, lock);
 }
 
-absl::Status Scheduler::Submit(const QueueKey& key, std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+absl::Status Scheduler::Submit(const QueueKey& key, std::function<void()> task,
+                               std::function<void()> prepare) {
+  std::unique_lock lock(mutex_);
   if (closed_) return absl::CancelledError("the group is closed");
   if (IsFull(key)) {
     return absl::InvalidArgumentError(
@@ -42,9 +45,13 @@ absl::Status Scheduler::Submit(const QueueKey& key, std::function<void()> task) 
     return absl::InvalidArgumentError(
         absl::StrCat("the limit of ", kMaxQueuedCalls, " pending calls is reached; wait for some"));
   }
-  entry->second.tasks.push_back(std::move(task));
+  entry->second.tasks.push_back({std::move(task), std::move(prepare)});
   if (std::exchange(entry->second.busy, true)) return absl::OkStatus();
   ++busy_queues_;
+  if (entry->second.tasks.front().prepare) {
+    RunTasks(entry, lock);
+    return absl::OkStatus();
+  }
   const absl::Status dispatched = Dispatch(entry);
   if (!dispatched.ok()) {
     entry->second.tasks.clear();
@@ -67,7 +74,12 @@ absl::Status Scheduler::Dispatch(Entry entry) {
 
 void Scheduler::RunTasks(Entry entry, std::unique_lock<std::mutex>& lock) {
   for (auto& tasks = entry->second.tasks; !tasks.empty();) {
-    std::function<void()> task = std::move(tasks.front());
+    if (const std::function<void()> prepare = std::exchange(tasks.front().prepare, nullptr)) {
+      lock.unlock();
+      prepare();  // Release may come before this returns, and erase the entry.
+      return lock.lock();
+    }
+    std::function<void()> task = std::move(tasks.front().run);
     tasks.pop_front();
     lock.unlock();
     std::exchange(task, nullptr)();
@@ -83,7 +95,7 @@ void Scheduler::MarkIdle(Entry entry) {
 }
 
 void Scheduler::RunThread() {
-  on_scheduler_thread = true;
+  MarkSchedulerThread();
   std::unique_lock lock(mutex_);
   for (;;) {
     queue_ready_.wait(lock, [this] { return stopping_ || !ready_.empty(); });

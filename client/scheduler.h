@@ -42,7 +42,11 @@ class Scheduler {
   void Release(const QueueKey& key);
 
   // Fails if the scheduler is closed, a limit is reached, or no thread can be started.
-  absl::Status Submit(const QueueKey& key, std::function<void()> task);
+  //
+  // If there is a `prepare`, it runs when the task's turn comes, perhaps on the calling thread. The
+  // task then waits, without a thread, until Release is called for `key`.
+  absl::Status Submit(const QueueKey& key, std::function<void()> task,
+                      std::function<void()> prepare = nullptr);
 
   // Refuses further calls, and says whether all queues became idle within `timeout`.
   bool Close(absl::Duration timeout);
@@ -53,11 +57,16 @@ class Scheduler {
 
   // Whether the calling thread belongs to any Scheduler.
   static bool OnSchedulerThread();
+  static void MarkSchedulerThread();
 
  private:
+  struct Task {
+    std::function<void()> run;
+    std::function<void()> prepare;
+  };
   struct Queue {
     bool busy = false;
-    std::deque<std::function<void()>> tasks;
+    std::deque<Task> tasks;
   };
   using Entry = std::map<QueueKey, Queue>::iterator;
 

@@ -29,7 +29,8 @@ absl::Status CheckTensor(const Call& call, size_t number) {
                   tensor.shape.size(), " dimensions");
   }
   const Tensor& first = call.tensor(0);
-  if (tensor.device.type != first.device.type || tensor.device.index != first.device.index) {
+  if (call.verb != Verb::kSync &&
+      (tensor.device.type != first.device.type || tensor.device.index != first.device.index)) {
     return Refuse(call, Argument(call, number), " is not on the device of ", Argument(call, 0));
   }
   if (!IsInPlace(call.verb) && tensor.dtype != first.dtype) {
@@ -150,15 +151,15 @@ absl::Status CheckCall(const Call& call, int rank, const Members& members) {
     return Refuse(call, "the timeout must be positive, not ", absl::FormatDuration(*call.timeout));
   }
   const bool anyone = call.verb == Verb::kRecv && call.root == kAnySource;
-  // Under on-failure=continue, a call whose root has been lost fails on all members alike, although
-  // only some of them may know of the loss.
-  const bool may_be_lost = HasRoot(call.verb) && call.issued && call.root >= 0;
+  // Under on-failure=continue, a call whose root or peer has been lost fails on all members alike,
+  // although only some of them may know of the loss.
+  const bool may_be_lost = call.issued && call.root >= 0;
   if ((HasRoot(call.verb) || IsTransfer(call.verb)) && !anyone && !may_be_lost &&
       IndexOf(members, call.root) < 0) {
     return Refuse(call, HasRoot(call.verb) ? "the root" : "the peer", ", rank ", call.root,
                   ", is not in this group of ", NameRanks({members.begin(), members.end()}));
   }
-  if (IsTransfer(call.verb) && (call.root == rank || members.size() == 1)) {
+  if (IsTransfer(call.verb) && (call.root == rank || (members.size() == 1 && !call.issued))) {
     return Refuse(call, "the peer is this rank itself");
   }
   for (size_t number = 0; number < call.tensor_count(); ++number) {

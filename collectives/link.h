@@ -104,9 +104,10 @@ using Secret = std::array<uint8_t, 32>;
 
 // The first bytes on a new link, from the worker that dialled.
 struct LinkHello {
-  uint64_t channel = 0;  // Which group and epoch the link is for.
+  uint64_t channel = 0;  // Which of the links of `group` this is.
   int64_t from = 0;      // The dialler's rank.
   Secret secret{};       // The secret of the worker that was dialled.
+  uint64_t group = 0;
 };
 
 // Receives each incoming link whose hello had the right secret.

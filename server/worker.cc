@@ -2,6 +2,7 @@
 
 #include <array>
 #include <climits>
+#include <numeric>
 
 #include "absl/strings/str_join.h"
 #include "collectives/base/job_event.h"
@@ -37,6 +38,8 @@ absl::Status CheckSubset(const std::vector<int>& ranks, const Members& parent, i
 
 Worker::Worker(Settings settings)
     : settings_(std::move(settings)),
+      sigterm_(settings_.on_sigterm == OnSigterm::kLeave ? std::make_unique<SigtermHandler>()
+                                                         : nullptr),
       inspector_(Inspector::Create(settings_, *control_, connections_, recorder_,
                                    [this] { return Snapshot(); })) {
   connections_.SetControlPlane(*control_);
@@ -73,7 +76,6 @@ Worker::~Worker() {
 absl::Status Worker::Join() {
   RINGMEND_ASSIGN(const PeerTable peers, control_->Join(joining_));
   RINGMEND_TRY(connections_.CheckTransport(*peers));
-  point_to_point_.SetPeers(peers);
 
   const PeerInfo& own = connections_.own();
   std::set<int> ranks = {settings_.rank};
@@ -85,13 +87,13 @@ absl::Status Worker::Join() {
   std::shared_ptr<ProcessGroup> world;
   {
     const MutexLock lock(mutex_);
-    peers_ = peers;
     if (settings_.on_failure == OnFailure::kContinue) {
-      membership_ =
-          std::make_unique<MembershipDriver>(settings_, control_->prober(), control_->messenger(),
-                                             own, peers, [this] { WakeGroups(); });
+      membership_ = std::make_unique<MembershipDriver>(
+          settings_, control_->prober(), control_->messenger(), own, peers,
+          [this](GroupId id) { return subgroup_ids_.IsClosed(id); },
+          [this] { OnMembershipEvent(); });
     }
-    world = AddGroup(kWorld, Members({ranks.begin(), ranks.end()}));
+    world = AddGroup(kWorld, Members({ranks.begin(), ranks.end()}), peers, membership_ != nullptr);
   }
   // Makes the prober repeat the verdicts that it reached before there was a driver to take them.
   if (membership() != nullptr) control_->prober().SetMembers(peers);
@@ -101,54 +103,91 @@ absl::Status Worker::Join() {
   return absl::OkStatus();
 }
 
-std::shared_ptr<ProcessGroup> Worker::AddGroup(GroupId id, Members members) {
-  const auto make_policy = [this, peers = peers_, driver = membership_.get()](
+std::shared_ptr<ProcessGroup> Worker::AddGroup(GroupId id, Members members, PeerTable peers,
+                                               bool continues) {
+  const auto make_policy = [this, driver = continues ? membership_.get() : nullptr](
                                ProcessGroup& group) -> std::unique_ptr<FailurePolicy> {
     JobControl& job = *this;
     if (driver != nullptr) {
       return std::make_unique<ContinuePolicy>(group, settings_, *driver, control_->prober(),
-                                              connections_, job);
+                                              connections_, closed_groups_, job);
     }
-    return std::make_unique<AbortPolicy>(group, settings_, peers, control_->prober(),
-                                         closed_groups_, job);
+    return std::make_unique<AbortPolicy>(group, settings_, control_->prober(), closed_groups_, job);
   };
-  const auto group =
-      std::make_shared<ProcessGroup>(id, std::move(members), settings_, control_->messenger(),
-                                     connections_, nccl_, point_to_point_, recorder_, make_policy);
+  const auto group = std::make_shared<ProcessGroup>(id, std::move(members), std::move(peers),
+                                                    settings_, control_->messenger(), connections_,
+                                                    nccl_, point_to_point_, recorder_, make_policy);
   if (const auto node = group_failures_.extract(id)) group->Abort(node.mapped());
   if (!failure_.ok()) group->Abort(failure_);
+  if (membership_ && !continues) AbortIfMemberIsAbsent(*group);
   return groups_[id] = group;
 }
 
 std::shared_ptr<ProcessGroup> Worker::Find(GroupId group) {
   const MutexLock lock(mutex_);
   const auto found = groups_.find(group);
-  return found == groups_.end() || completed_.contains(group) ? nullptr : found->second;
+  return found == groups_.end() || closed_ ? nullptr : found->second;
 }
 
 absl::StatusOr<std::shared_ptr<ProcessGroup>> Worker::Subgroup(GroupId parent,
-                                                               std::vector<int> ranks) {
+                                                               std::vector<int> ranks,
+                                                               OnFailure on_failure) {
   const std::shared_ptr<ProcessGroup> parent_group = Find(parent);
   if (!parent_group) return Closed();
-  if (membership() != nullptr) {
-    return absl::InvalidArgumentError("subgroup: on-failure=continue has no subgroups");
+  const bool parent_continues = parent_group->policy().continues();
+  const bool continues = on_failure == OnFailure::kContinue;
+  if (continues && !parent_continues) {
+    return absl::InvalidArgumentError(
+        "subgroup: on-failure cannot be continue, since that of its parent is abort");
+  }
+  if (!parent_group->policy().CheckSupported({}).ok()) {
+    return absl::InvalidArgumentError(
+        "subgroup: this rank has not been admitted yet, so its first call must be sync");
   }
   std::ranges::sort(ranks);
-  RINGMEND_TRY(CheckSubset(ranks, parent_group->members(), settings_.rank));
-  auto hash = static_cast<uint64_t>(parent);
-  for (const int rank : ranks) hash = Mix(hash, rank);
+  const PeerTable peers = parent_group->peers();
+  const Members present = parent_group->members();
 
   const MutexLock lock(mutex_);
+  // Under on-failure=continue, ranks learn of a loss at different times, so a lost one may be
+  // named.
+  std::vector<int> all(settings_.peers.size());
+  std::iota(all.begin(), all.end(), 0);
+  const auto listed = subgroup_ranks_.find(parent);
+  RINGMEND_TRY(CheckSubset(ranks,
+                           listed != subgroup_ranks_.end() ? listed->second
+                           : parent_continues              ? Members(all)
+                                                           : present,
+                           settings_.rank));
   RINGMEND_TRY(failure_);
   if (left_) return Closed();
-  return AddGroup(GroupId{Mix(hash, subgroups_[hash]++)}, Members(std::move(ranks)));
+
+  // A replacement has made none of the earlier subgroups, so an admission starts a new series.
+  Epoch joined_by{};
+  uint64_t series = Mix(static_cast<uint64_t>(parent), continues ? 1 : 0);
+  std::vector<Rank> typed;
+  for (const int rank : ranks) {
+    series = Mix(series, rank);
+    typed.push_back(Rank{rank});
+    if (const PeerInfo* peer = FindPeer(peers, rank)) joined_by = std::max(joined_by, peer->since);
+  }
+  const GroupId id = subgroup_ids_.Open(Mix(series, static_cast<uint64_t>(joined_by)));
+  subgroup_ranks_[id] = Members(ranks);
+  if (continues) {
+    membership_->Use(
+        [&](Membership& machine) { machine.OpenSubgroup(id, std::move(typed), joined_by); });
+    std::erase_if(ranks, [&](int rank) { return IndexOf(present, rank) < 0; });
+  }
+  return AddGroup(id, Members(std::move(ranks)), peers, continues);
 }
 
 void Worker::BeginClose(GroupId group, std::vector<PendingTransfer> pending) {
   const std::shared_ptr<ProcessGroup> open = Find(group);
-  if (!open || open->waiter().aborted() || membership() != nullptr) return;
-  control_->prober().AnnounceClose(
-      {.completed = {{group, open->completed()}}, .pending = std::move(pending)});
+  if (!open || open->waiter().aborted()) return;
+  const Members members = group == kWorld ? Members() : open->members();
+  control_->prober().AnnounceClose({.completed = {{group, open->completed()}},
+                                    .pending = std::move(pending),
+                                    .members = {members.begin(), members.end()}});
 }
 
 void Worker::Close(GroupId group) {
@@ -158,21 +197,25 @@ void Worker::Close(GroupId group) {
   bool announce = false;
   {
     const MutexLock lock(mutex_);
+    // The world's links stay open until the worker stops.
+    if (!notice.all && groups_.contains(group)) {
+      subgroup = groups_[group];
+      const Members ranks = subgroup_ranks_.extract(group).mapped();
+      notice.members.assign(ranks.begin(), ranks.end());
+      subgroup_ids_.Close(group);
+      closed_groups_.Forget(group);
+    }
     for (const auto& [id, open] : groups_) {
       if (!notice.all && id != group) continue;
       open->Abort(Closed());
-      notice.completed[id] = completed_[id] = open->completed();
+      notice.completed[id] = open->completed();
     }
-    // The world's links stay open until the worker stops.
-    if (notice.all) {
-      notice.completed = completed_;
-    } else if (auto node = groups_.extract(group)) {
-      subgroup = node.mapped();
-    }
+    if (subgroup) groups_.erase(group);
     announce = !left_ && (notice.all || subgroup);
     left_ = left_ || notice.all;
+    closed_ = closed_ || notice.all;
   }
-  MembershipDriver* driver = membership();
+  MembershipDriver* driver = notice.all ? membership() : nullptr;
   if (announce) driver != nullptr ? driver->Leave({}) : control_->prober().AnnounceClose(notice);
   if (subgroup) subgroup->Close();
 }
@@ -218,6 +261,54 @@ void Worker::WakeGroups() {
   for (const auto& [id, group] : groups_) group->waiter().Wake();
 }
 
+void Worker::OnMembershipEvent() {
+  bool changed = false;
+  {
+    const MutexLock lock(mutex_);
+    const uint64_t changes = membership_->changes();
+    changed = changes_applied_.exchange(changes) != changes;
+    for (const auto& [id, group] : groups_) {
+      if (changed && !group->policy().continues()) AbortIfMemberIsAbsent(*group);
+      group->waiter().Wake();
+    }
+  }
+  if (!changed) return;
+  point_to_point_.CloseLinksToAbsentPeers();
+  point_to_point_.WakeAll();
+}
+
+// For a subgroup with on-failure=abort, in a job that goes on.
+void Worker::AbortIfMemberIsAbsent(ProcessGroup& group) {
+  const PeerTable peers = group.peers();
+  const Members members = group.members();
+  // A suspended rank's own cause names the rank that was really lost, so it comes first.
+  std::vector<int> ranks = {settings_.rank};
+  ranks.insert(ranks.end(), members.begin(), members.end());
+  for (const int rank : ranks) {
+    const PeerInfo* known = FindPeer(peers, rank);
+    const PeerInfo peer = known != nullptr ? *known : PeerInfo{.rank = Rank{rank}, .since = {}};
+    const std::optional<Absence> absence = membership_->AbsenceOf(peer);
+    if (absence && !absence->finished) return group.Abort(absence->cause);
+    // The others may still be in the last call that it completed.
+    if (absence) closed_groups_.AddFinished(peer, group.id(), settings_.failure_timeout);
+  }
+}
+
+void Worker::OnTrainerMessage(const TrainerMessage& message) {
+  if (message.kind == TrainerMessage::Kind::kStack) return trainer_.SetStack(message.text);
+  if (message.kind == TrainerMessage::Kind::kRecovery) {
+    trainer_.AddRecovery(message);
+    return SendJobEvent(
+        {.kind = JobEvent::Kind::kRecovered, .ranks = {settings_.rank}, .text = message.text});
+  }
+  MembershipDriver* driver = membership();
+  if (driver == nullptr) return;
+  for (const int rank : message.ranks) {
+    driver->Use([&](Membership& machine) { machine.Evict({Rank{rank}, message.text}); });
+  }
+  OnMembershipEvent();
+}
+
 absl::Status Worker::failure() const {
   const MutexLock lock(mutex_);
   return failure_.ok() && membership_ ? membership_->eviction() : failure_;
@@ -230,7 +321,8 @@ MembershipDriver* Worker::membership() const {
 
 WorkerStatus Worker::Snapshot() {
   WorkerStatus status{.progress = [this](GroupId group) { return ProgressIn(group); },
-                      .failure = failure()};
+                      .failure = failure(),
+                      .trainer = trainer_.state()};
   const MutexLock lock(mutex_);
   if (membership_) status.epoch = membership_->view()->epoch;
   status.left = left_;
@@ -247,7 +339,14 @@ void Worker::OnLost(const Loss& loss, const absl::Status& cause) {
 }
 
 void Worker::OnClosed(const PeerInfo& peer, const CloseNotice& notice) {
-  closed_groups_.Add(peer, notice);
+  if (!notice.members.empty() && std::ranges::count(notice.members, settings_.rank) == 0) return;
+  {
+    const MutexLock lock(mutex_);  // So that Close cannot come between the test and the addition.
+    CloseNotice needed = notice;
+    std::erase_if(needed.completed,
+                  [&](const auto& entry) { return subgroup_ids_.IsClosed(entry.first); });
+    closed_groups_.Add(peer, needed);
+  }
   point_to_point_.WakeAll();
   WakeGroups();
 }
@@ -255,23 +354,29 @@ void Worker::OnClosed(const PeerInfo& peer, const CloseNotice& notice) {
 void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
   const MutexLock lock(mutex_);
   if (const auto found = groups_.find(group); found != groups_.end()) {
-    SendBlame(cause);
+    if (!membership_) SendBlame(cause);
     found->second->Abort(cause);
-  } else {
+  } else if (!subgroup_ids_.IsClosed(group)) {
     group_failures_.emplace(group, cause);
   }
 }
 
 void Worker::OnTick() {
+  if (sigterm_ && sigterm_->received()) AbortOnSignal("it got SIGTERM");
   const std::shared_ptr<ProcessGroup> world = Find(kWorld);
   const bool usable = world && !world->waiter().aborted() && failure().ok();
   if (!usable && serving_.exchange(false)) control_->SetServing(false);
-  if (MembershipDriver* driver = membership()) driver->OnTick();
+  MembershipDriver* driver = membership();
+  if (driver == nullptr) return;
+  driver->OnTick();
+  // A call's own thread can reach a decision, if this worker needs no other's vote.
+  if (driver->changes() != changes_applied_) OnMembershipEvent();
 }
 
 void Worker::OnMessage(Rank from, PeerMessage message) {
   if (auto* envelope = std::get_if<Envelope>(&message)) {
-    matches_.Deliver({ToInt(from), std::move(*envelope)});
+    if (!subgroup_ids_.IsClosed(envelope->channel.group))
+      matches_.Deliver({ToInt(from), std::move(*envelope)});
   } else if (MembershipDriver* driver = membership()) {
     driver->OnMessage(std::get<MembershipMessage>(message));
   }
@@ -282,7 +387,11 @@ void Worker::OnLink(const LinkHello& hello, std::unique_ptr<Link> link) {
 }
 
 CallProgress Worker::ProgressIn(GroupId group) {
-  CallProgress progress{.pid = trainer_pid_, .host = HostName()};
+  const TrainerReports::State trainer = trainer_.state();
+  CallProgress progress{.pid = trainer.pid,
+                        .host = HostName(),
+                        .stack = trainer.stack,
+                        .closed = subgroup_ids_.IsClosed(group)};
   const std::optional<uint64_t> reached = nccl_.watchdog().Reached(static_cast<uint64_t>(group));
   const MutexLock lock(mutex_);
   if (reached) {
@@ -291,10 +400,18 @@ CallProgress Worker::ProgressIn(GroupId group) {
     progress.begun = open->second->begun();
     if (const auto call = open->second->PendingEntry())
       progress.pending_for = absl::FromChrono(call->time);
-  } else if (const auto closed = completed_.find(group); closed != completed_.end()) {
-    progress.begun = closed->second;
   }
   return progress;
+}
+
+absl::StatusOr<RankAssignment> Worker::AssignRanks(int count) {
+  if (settings_.on_failure != OnFailure::kContinue) {
+    return absl::FailedPreconditionError(
+        "its job runs with on-failure=abort, and takes no more workers");
+  }
+  MembershipDriver* driver = membership();
+  if (driver == nullptr) return absl::UnavailableError("its job is still forming");
+  return driver->AssignRanks(count);
 }
 
 }  // namespace ringmend

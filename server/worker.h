@@ -5,8 +5,6 @@
 // on-failure=continue it goes to the MembershipDriver, which aborts only the current attempt.
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <map>
 #include <memory>
@@ -17,14 +15,16 @@
 #include "server/control/membership_driver.h"
 #include "server/group/point_to_point.h"
 #include "server/group/process_group.h"
+#include "server/group/subgroup_ids.h"
 #include "server/monitoring/inspector.h"
+#include "server/sigterm_handler.h"
 
 namespace ringmend {
 
 // Thread-safe.
 class Worker final : private ControlPlane::Listener, private JobControl {
  public:
-  static constexpr GroupId kWorld{};
+  static constexpr GroupId kWorld = kWorldGroup;
 
   // Binds its ports. `services` are served beside its own, and must outlive it.
   static absl::StatusOr<std::unique_ptr<Worker>> Start(Settings settings,
@@ -39,7 +39,8 @@ class Worker final : private ControlPlane::Listener, private JobControl {
 
   // Null if there is no such group, or it has been closed.
   std::shared_ptr<ProcessGroup> Find(GroupId group);
-  absl::StatusOr<std::shared_ptr<ProcessGroup>> Subgroup(GroupId parent, std::vector<int> ranks);
+  absl::StatusOr<std::shared_ptr<ProcessGroup>> Subgroup(GroupId parent, std::vector<int> ranks,
+                                                         OnFailure on_failure = OnFailure::kAbort);
 
   // Tells the other members that this rank has finished with the group; with kWorld, with all
   // groups. Pending calls fail.
@@ -60,7 +61,8 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   bool aborted_by_signal() const { return aborted_by_signal_; }
 
   // For `ringmend status`, if the trainer is another process. Zero if it is not known.
-  void SetTrainerPid(pid_t pid) { trainer_pid_ = pid; }
+  void SetTrainerPid(pid_t pid) { trainer_.SetPid(pid); }
+  void OnTrainerMessage(const TrainerMessage& message);
 
   // Why the job is over for this worker, or OK. Closing is no failure.
   absl::Status failure() const;
@@ -68,11 +70,13 @@ class Worker final : private ControlPlane::Listener, private JobControl {
  private:
   explicit Worker(Settings settings);
 
-  std::shared_ptr<ProcessGroup> AddGroup(GroupId id, Members members)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<ProcessGroup> AddGroup(GroupId id, Members members, PeerTable peers,
+                                         bool continues) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void LeaveJob(const std::string& reason) override { Abort(reason); }
   void AbortLocalGroups(const absl::Status& cause) override;
   void WakeGroups();
+  void OnMembershipEvent();
+  void AbortIfMemberIsAbsent(ProcessGroup& group) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Null under on-failure=abort, and until the job has formed.
   MembershipDriver* membership() const;
   WorkerStatus Snapshot();
@@ -84,9 +88,13 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   void OnMessage(Rank from, PeerMessage message) override;
   void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) override;
   CallProgress ProgressIn(GroupId group) override;
+  absl::StatusOr<RankAssignment> AssignRanks(int count) override;
 
   const Settings settings_;
-  ConnectionManager connections_{settings_};
+  const std::unique_ptr<SigtermHandler> sigterm_;  // Null unless on-sigterm is leave.
+  SubgroupIds subgroup_ids_;
+  ConnectionManager connections_{settings_,
+                                 [this](GroupId id) { return subgroup_ids_.IsClosed(id); }};
   const absl::Status listen_status_ = connections_.Listen();
   const std::unique_ptr<ControlPlane> control_ =
       ControlPlane::Create(settings_, connections_.own(), *this);
@@ -94,20 +102,20 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   MatchQueue matches_;
   ClosedGroups closed_groups_;
   NcclCommFactory nccl_{settings_, control_->messenger(), matches_};
-  PointToPoint point_to_point_{settings_, control_->messenger(), matches_, closed_groups_};
+  PointToPoint point_to_point_{settings_, control_->messenger(), matches_, connections_,
+                               closed_groups_};
   const std::shared_ptr<Inspector> inspector_;
   Waiter joining_;
   std::atomic<bool> aborted_by_signal_ = false;
-  std::atomic<bool> serving_ = false;  // What the gRPC health service answers.
-  std::atomic<pid_t> trainer_pid_ = getpid();
+  std::atomic<bool> serving_ = false;          // What the gRPC health service answers.
+  std::atomic<uint64_t> changes_applied_ = 0;  // See MembershipDriver::changes.
+  TrainerReports trainer_;
 
   mutable Mutex mutex_;
-  PeerTable peers_ ABSL_GUARDED_BY(mutex_);  // As they were when this worker joined.
   std::unique_ptr<MembershipDriver> membership_ ABSL_GUARDED_BY(mutex_);
   std::map<GroupId, std::shared_ptr<ProcessGroup>> groups_ ABSL_GUARDED_BY(mutex_);
-  std::map<GroupId, Sequence> completed_ ABSL_GUARDED_BY(mutex_);  // Calls, in closed groups.
-  // How many subgroups have been made with each hash of parent and ranks.
-  std::map<uint64_t, uint64_t> subgroups_ ABSL_GUARDED_BY(mutex_);
+  std::map<GroupId, Members> subgroup_ranks_ ABSL_GUARDED_BY(mutex_);  // As they were asked for.
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   // Failures of groups that this worker has not made yet, or is not in.
   std::map<GroupId, absl::Status> group_failures_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);

@@ -6,8 +6,10 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/job_event.h"
+#include "server/bootstrap/join_running_job.h"
 #include "server/bootstrap/rendezvous.h"
 
 namespace ringmend {
@@ -86,22 +88,50 @@ absl::Status Job::Restart() {
 
 // Adds `rank` and `peers` to `texts`.
 absl::Status Job::Place(SettingTexts& texts) {
+  for (int i = 0; i <= options_.ranks; ++i) {
+    RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
+    ports_.push_back(std::move(port));
+  }
+  if (joins()) return PlaceInRunningJob(texts);
   RINGMEND_ASSIGN(placement_, FindNodePlacement(options_));
   if (!placement_.source.empty()) {
     std::cerr << absl::StrCat("ringmend run: this is node ", placement_.node_rank, " of ",
                               placement_.nodes, ", according to ", placement_.source, "\n");
   }
-  for (int i = 0; i <= options_.ranks; ++i) {
-    RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
-    ports_.push_back(std::move(port));
-  }
   RINGMEND_ASSIGN(const AddressTable addresses, Meet(absl::ZeroDuration()));
   SetAddresses(addresses);
   int first_rank = 0;
   for (int node = 0; node < placement_.node_rank; ++node) first_rank += RanksOn(node);
+  for (int i = 0; i < options_.ranks; ++i) ranks_.push_back(first_rank + i);
   texts["rank"] = absl::StrCat(first_rank);
   texts["peers"] = peers_;
   return absl::OkStatus();
+}
+
+// It also adds the settings of that job.
+absl::Status Job::PlaceInRunningJob(SettingTexts& texts) {
+  if (const absl::StatusOr<Address> worker = ParseAddress(options_.join); worker.ok())
+    AddDrawnToken(*worker, texts);
+  std::vector<int> ports;
+  for (int i = 0; i < options_.ranks; ++i) ports.push_back(ports_[i].number());
+  RINGMEND_ASSIGN(ranks_, JoinRunningJob(options_.join, ports, texts));
+  peers_ = texts["peers"];
+  texts_ = texts;
+  texts_.erase("peers");
+  environment_ = SharedEnvironment(texts_);
+  texts["rank"] = absl::StrCat(ranks_.front());
+
+  const std::vector<std::string> peers = absl::StrSplit(peers_, ',');
+  RINGMEND_ASSIGN(master_, ParseAddress(peers[ranks_.front()]));
+  master_.port = ports_.back().number();
+  std::vector<std::string>& own = addresses_.emplace_back();
+  for (const int rank : ranks_) own.push_back(peers[rank]);
+  own.push_back(master_.ToString());
+  return absl::OkStatus();
+}
+
+int Job::LocalRankOf(int rank) const {
+  return static_cast<int>(std::ranges::find(ranks_, rank) - ranks_.begin());
 }
 
 absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
@@ -123,9 +153,10 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   if (!id.ok()) return id.status();
   if (!token.ok()) return token.status();
   job.id_ = *id;
-  RINGMEND_ASSIGN(job.event_listener_,
-                  ListenUnix(job.environment_[kLauncherVariable] = "@ringmend-" + *id));
-  if (job.placement_.nodes == 1 && job.settings_.token.empty())
+  RINGMEND_ASSIGN(job.event_secret_, RandomHex(16));
+  RINGMEND_ASSIGN(job.event_listener_, ListenUnix("@ringmend-" + *id));
+  job.environment_[kLauncherVariable] = absl::StrCat("@ringmend-", *id, " ", job.event_secret_);
+  if (!job.has_other_nodes() && job.settings_.token.empty())
     job.environment_[kTokenVariable] = *token;
   return job;
 }
@@ -152,7 +183,7 @@ std::string Job::SocketOf(int rank) const { return absl::StrCat("@ringmend-", id
 Environment Job::EnvironmentOf(int rank) const {
   Environment environment = environment_;
   if (absl::StatusOr<Address> metrics = ParseAddress(settings_.metrics); metrics.ok()) {
-    metrics->port += rank - first_rank();
+    metrics->port += LocalRankOf(rank);
     environment[VariableOf("metrics")] = metrics->ToString();
   }
   return environment;
@@ -175,9 +206,9 @@ SpawnOptions Job::Trainer(int rank) const {
     environment[name] = absl::StrCat(rank);
   }
   for (const char* name : {"WORLD_SIZE", "ROLE_WORLD_SIZE"}) {
-    environment[name] = absl::StrCat(settings_.peers.size());
+    environment[name] = absl::StrCat(std::ranges::count(peers_, ',') + 1);
   }
-  environment["LOCAL_RANK"] = absl::StrCat(rank - first_rank());
+  environment["LOCAL_RANK"] = absl::StrCat(LocalRankOf(rank));
   environment["LOCAL_WORLD_SIZE"] = absl::StrCat(options_.ranks);
   environment["GROUP_RANK"] = absl::StrCat(placement_.node_rank);
   environment["GROUP_WORLD_SIZE"] = absl::StrCat(placement_.nodes);

@@ -24,9 +24,11 @@ class Job {
   static absl::StatusOr<Job> Plan(const LaunchOptions& options);
 
   const LaunchOptions& options() const { return options_; }
-  const Settings& settings() const { return settings_; }  // Those of the first rank.
-  // This node has options().ranks ranks, from this one on.
-  int first_rank() const { return settings_.rank; }
+  const Settings& settings() const { return settings_; }    // Those of the first rank.
+  const std::vector<int>& ranks() const { return ranks_; }  // Those of this node, ascending.
+  // Whether this node's ranks were added to a job that was running.
+  bool joins() const { return !options_.join.empty(); }
+  bool has_other_nodes() const { return placement_.nodes > 1 || joins(); }
 
   const NodePlacement& placement() const { return placement_; }
   int RanksOn(int node) const { return static_cast<int>(addresses_[node].size()) - 1; }
@@ -45,6 +47,7 @@ class Job {
 
   // The socket to which workers send their JobEvents.
   int event_listener() const { return event_listener_.get(); }
+  const std::string& event_secret() const { return event_secret_; }
 
   // Commands and environments. The caller connects input and output.
   SpawnOptions Daemon(int rank) const;
@@ -53,6 +56,8 @@ class Job {
  private:
   Job() = default;
   absl::Status Place(SettingTexts& texts);
+  absl::Status PlaceInRunningJob(SettingTexts& texts);
+  int LocalRankOf(int rank) const;
   Environment EnvironmentOf(int rank) const;
   std::string SocketOf(int rank) const;
 
@@ -61,11 +66,13 @@ class Job {
   SettingTexts texts_;  // The settings that all ranks share.
   Settings settings_;
   std::vector<ReservedPort> ports_;  // One for each rank, and then one that may be MASTER_PORT.
+  std::vector<int> ranks_;
   AddressTable addresses_;
   Address master_;
   int restarts_ = 0;
   std::string id_;
   Fd event_listener_;
+  std::string event_secret_;
   std::string peers_;
   Environment environment_;  // What all processes share.
 };

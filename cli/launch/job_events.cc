@@ -7,25 +7,44 @@
 #include "absl/strings/ascii.h"
 
 namespace ringmend {
+namespace {
+
+constexpr size_t kMostSilentConnections = 128;
+constexpr size_t kRecoveriesKept = 20;
+
+// The text may quote what a peer sent, and must stay on one line.
+std::string OneLine(std::string text) {
+  std::ranges::replace_if(text, absl::ascii_iscntrl, ' ');
+  return text;
+}
+
+}  // namespace
 
 void JobEvents::Poll() {
   while (Fd socket{accept4(listener_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
-    if (!connections_.emplace_back(std::move(socket)).TrustedPeer()) connections_.pop_back();
+    connections_.emplace_back(std::move(socket));
   }
   connections_.remove_if([this](MessageSocket& connection) {
     const absl::StatusOr<std::optional<absl::string_view>> message = connection.Poll();
     if (!message.ok() || !*message) return !message.ok();
-    if (const std::optional<JobEvent> event = DecodeJobEvent(**message)) Add(*event);
+    if (const std::optional<JobEvent> event = DecodeJobEvent(**message, secret_)) Add(*event);
     return true;
   });
+  // Any user can connect, and stay silent.
+  while (connections_.size() > kMostSilentConnections) connections_.pop_front();
 }
 
 void JobEvents::Add(const JobEvent& event) {
   using Kind = JobEvent::Kind;
   if (event.kind == Kind::kMismatch) mismatch_ = event;
   if (event.kind == Kind::kAttached) any_attached_ = true;
+  if (event.kind == Kind::kRecovered && std::ranges::count(recoveries_, OneLine(event.text)) == 0) {
+    if (recoveries_.size() == kRecoveriesKept) recoveries_.pop_front();
+    recoveries_.push_back(OneLine(event.text));
+  }
   for (const int rank : event.ranks) {
-    latest_[{event.kind, rank}] = event.time;
+    absl::Duration& latest = latest_[{event.kind, rank}];
+    latest = std::max(latest, event.time);
     if (event.kind == Kind::kBlamed && !culprit_) culprit_ = rank;
     if (event.kind == Kind::kRemoved || event.kind == Kind::kAdmitted) {
       changes_[rank][event.epoch] = event.kind == Kind::kAdmitted;
@@ -40,11 +59,15 @@ bool JobEvents::NamedSince(JobEvent::Kind kind, int rank, absl::Duration time) c
 
 std::optional<std::string> JobEvents::TakeMismatchSince(absl::Duration time) {
   if (!mismatch_ || !HasMismatchSince(time)) return std::nullopt;
-  // The text may quote what a peer sent, and must stay on one line.
-  std::string text = std::move(mismatch_->text);
+  std::string text = OneLine(std::move(mismatch_->text));
   mismatch_.reset();
-  std::ranges::replace_if(text, absl::ascii_iscntrl, ' ');
   return text;
+}
+
+bool JobEvents::AnyAdmittedOutside(const std::vector<int>& ranks) const {
+  return std::ranges::any_of(changes_, [&](const auto& entry) {
+    return std::ranges::count(ranks, entry.first) == 0 && !MembershipOf(entry.first).removed;
+  });
 }
 
 bool JobEvents::WasLost(int rank) const {

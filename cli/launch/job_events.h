@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <map>
 #include <optional>
@@ -18,8 +19,8 @@ namespace ringmend {
 // All times are values of Uptime(). Not thread-safe.
 class JobEvents {
  public:
-  // `listener` is the socket that kLauncherVariable names.
-  explicit JobEvents(int listener) : listener_(listener) {}
+  // See kLauncherVariable.
+  JobEvents(int listener, std::string secret) : listener_(listener), secret_(std::move(secret)) {}
 
   // Takes the events that have been sent so far. It does not block.
   void Poll();
@@ -42,6 +43,10 @@ class JobEvents {
     int admissions = 0;    // How many replacements for it have been admitted.
   };
   Membership MembershipOf(int rank) const;
+  // Whether a worker that is not one of `ranks` has been admitted, and is still a member.
+  bool AnyAdmittedOutside(const std::vector<int>& ranks) const;
+  // The latest ones, oldest first, each once.
+  const std::deque<std::string>& recoveries() const { return recoveries_; }
   // Whether `rank` is removed because it was lost, and not because it closed its group.
   bool WasLost(int rank) const;
 
@@ -49,10 +54,12 @@ class JobEvents {
   void Add(const JobEvent& event);
 
   const int listener_;
+  const std::string secret_;
   std::list<MessageSocket> connections_;  // Accepted, with their event still to come.
   std::optional<int> culprit_;
   std::optional<JobEvent> mismatch_;
   bool any_attached_ = false;
+  std::deque<std::string> recoveries_;
   std::map<std::pair<JobEvent::Kind, int>, absl::Duration> latest_;  // By kind and rank.
   // By rank and epoch: whether it was admitted or removed. Workers' events arrive in any order.
   std::map<int, std::map<uint64_t, bool>> changes_;

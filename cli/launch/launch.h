@@ -22,6 +22,7 @@ struct LaunchOptions {
   std::optional<int> nodes;
   std::optional<int> node_rank;
   std::string rendezvous;  // HOST:PORT on node 0, if there are several nodes.
+  std::string join;        // HOST:PORT of any worker, if the job is running already.
   bool embedded = false;
   int respawns = 0;      // How many failed ranks this node may replace, under on-failure=continue.
   int max_restarts = 0;  // How many times all ranks are started again after the job has failed.

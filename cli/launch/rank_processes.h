@@ -24,7 +24,7 @@ inline constexpr absl::Duration kUnhandledErrorTime = absl::Seconds(30);
 class Deadline {
  public:
   void SetIn(absl::Duration delay) { when_ = std::min(when_, absl::Now() + delay); }
-  bool Expired() {
+  bool TakeIfDue() {
     if (absl::Now() < when_) return false;
     when_ = absl::InfiniteFuture();
     return true;

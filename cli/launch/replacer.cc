@@ -69,7 +69,7 @@ std::vector<int> Replacer::OnTick() {
   }
   // A replacement that has no job left to join would wait for `join-timeout`.
   if (!JobIsRunning()) kill_replacements_.SetIn(kLingerTime);
-  if (kill_replacements_.Expired() && !JobIsRunning()) {
+  if (kill_replacements_.TakeIfDue() && !JobIsRunning()) {
     for (auto& [rank, processes] : ranks_) {
       if (!IsMember(rank)) processes.trainer.Terminate(SIGKILL);
     }
@@ -93,7 +93,7 @@ void Replacer::KillIfOutOfTheJob(int rank) {
   // may then be over, and the trainer may be saving its state.
   const bool evicted = events_.NamedSince(Kind::kEvicted, rank, processes.started);
   if (evicted) trainer.kill.SetIn(job_.options().grace_period);
-  if (!trainer.kill.Expired()) return;
+  if (!trainer.kill.TakeIfDue()) return;
   trainer.killed_after_removal = removed || evicted;
   processes.trainer.Terminate(SIGKILL);
 }
@@ -113,14 +113,14 @@ void Replacer::CheckForStuckRank() {
   }
   // If all ranks of this node are late, no trainer here fails. The loss of all others shows it.
   const absl::Duration now = Uptime();
-  if (fatal_ || job_.placement().nodes == 1) return;
+  if (fatal_ || !job_.has_other_nodes()) return;
   for (int rank = 0; rank < std::ssize(job_.settings().peers); ++rank) {
     const bool late_or_lost =
         ranks_.contains(rank) ? IsLate(rank, now)
                               : events_.NamedSince(Kind::kBlamed, rank, now - kUnhandledErrorTime);
-    if (!late_or_lost) return;
+    if (!late_or_lost && !job_.settings().peers[rank].empty()) return;
   }
-  fatal_ = {job_.first_rank(), kStuck, EXIT_FAILURE};
+  fatal_ = {job_.ranks().front(), kStuck, EXIT_FAILURE};
 }
 
 // Whether `rank` made a call time out shortly before `at`, and is still in the job.
@@ -154,7 +154,8 @@ bool Replacer::WillReplaceAny() const {
 }
 
 bool Replacer::IsNeededToForm(int rank) const {
-  return respawned_ == 0 || (job_.options().embedded && IsMember(rank) && !HasCalledInit(rank));
+  return (respawned_ == 0 && !job_.joins()) ||
+         (job_.options().embedded && IsMember(rank) && !HasCalledInit(rank));
 }
 
 bool Replacer::HasCalledInit(int rank) const {
@@ -184,7 +185,7 @@ std::string Replacer::DescribeReplacement(int rank) const {
 // Of the ranks on other nodes, all that is known is that they end about when those here do.
 bool Replacer::JobIsRunning() const {
   if (fatal_) return false;
-  bool elsewhere = job_.placement().nodes > 1;
+  bool elsewhere = job_.has_other_nodes() || events_.AnyAdmittedOutside(job_.ranks());
   for (const auto& [rank, processes] : ranks_) {
     if (!IsMember(rank)) continue;
     const ChildProcess& trainer = processes.trainer;

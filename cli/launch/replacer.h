@@ -18,7 +18,10 @@ namespace ringmend {
 class Replacer {
  public:
   Replacer(const Job& job, LocalRanks& ranks, JobEvents& events, Relay& relay)
-      : job_(job), ranks_(ranks), events_(events), relay_(relay) {}
+      : job_(job), ranks_(ranks), events_(events), relay_(relay) {
+    for (const int rank : job.joins() ? job.ranks() : std::vector<int>())
+      trainers_[rank].admissions_before = 0;
+  }
 
   void OnTrainerEnded(int rank);
   void OnDaemonFailed(int rank);

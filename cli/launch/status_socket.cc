@@ -84,4 +84,19 @@ std::vector<JobContact> FindLocalJobs() {
   return jobs;
 }
 
+void AddCredentials(const JobContact& job, SettingTexts& texts) {
+  for (const auto& [name, value] : job.credentials) {
+    if (name != "token" || !texts.contains("token-file")) texts.emplace(name, value);
+  }
+}
+
+void AddDrawnToken(const Address& worker, SettingTexts& texts) {
+  // A token that a launcher drew is known only to it, and such a job is always on loopback.
+  if (!IsLoopback(worker.host) || texts.contains("token") || texts.contains("token-file")) return;
+  for (const JobContact& job : FindLocalJobs()) {
+    if (job.token_is_drawn && std::ranges::count(job.addresses, worker.ToString()) > 0)
+      AddCredentials(job, texts);
+  }
+}
+
 }  // namespace ringmend

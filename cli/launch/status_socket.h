@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "collectives/base/fd.h"
+#include "server/config/address.h"
 #include "server/config/settings.h"
 
 namespace ringmend {
@@ -34,5 +35,11 @@ class StatusSocket {
 
 // Asks every launcher in this network namespace that belongs to this user.
 std::vector<JobContact> FindLocalJobs();
+
+// Adds the credentials of a job that this user launched on this host, unless `texts` have their
+// own.
+void AddCredentials(const JobContact& job, SettingTexts& texts);
+// The same, if `worker` belongs to such a job and its launcher drew the token.
+void AddDrawnToken(const Address& worker, SettingTexts& texts);
 
 }  // namespace ringmend

@@ -36,7 +36,7 @@ class Supervisor {
       : job_(job),
         parent_(parent),
         relay_(relay),
-        events_(job.event_listener()),
+        events_(job.event_listener(), job.event_secret()),
         status_socket_(job.id(), job.contact()),
         replacer_(job, ranks_, events_, relay),
         rejoin_(job) {}
@@ -91,8 +91,8 @@ class Supervisor {
 
 int Supervisor::Run() {
   absl::Status started;
-  for (int i = 0; i < job_.options().ranks && started.ok(); ++i) {
-    started = StartRank(job_.first_rank() + i);
+  for (const int rank : job_.ranks()) {
+    if (started.ok()) started = StartRank(rank);
   }
   JobResult result;
   started_ = started.ok();
@@ -105,6 +105,7 @@ int Supervisor::Run() {
     relay_.Drain();
     AwaitRelay();
     WarnIfNoTrainerJoined();
+    for (const std::string& recovery : events_.recoveries()) relay_.Print(recovery);
     result = ResultOf(end_, events_, Continues() ? &replacer_ : nullptr);
   } else {
     KillChildren();
@@ -121,7 +122,7 @@ int Supervisor::Run() {
 // Waits for whoever reads our output, as any program does, but not for long once asked to stop.
 void Supervisor::AwaitRelay() {
   Deadline give_up;
-  while (!relay_.idle() && !give_up.Expired()) {
+  while (!relay_.idle() && !give_up.TakeIfDue()) {
     if (asked_to_stop_) give_up.SetIn(kLingerTime);
     Step(absl::Milliseconds(1));
   }
@@ -135,7 +136,7 @@ absl::Status Supervisor::StartRank(int rank) {
     if (!status.ok()) return status;
   }
   SpawnOptions trainer = job_.Trainer(rank);
-  if (rank == job_.first_rank()) trainer.input = STDIN_FILENO;
+  if (rank == job_.ranks().front()) trainer.input = STDIN_FILENO;
   return Start(processes.trainer, std::move(trainer), absl::StrCat("[", rank, "] "),
                job_.options().prefix_stdout);
 }
@@ -260,7 +261,7 @@ void Supervisor::OnDaemonEnded(int rank) {
 
 void Supervisor::OnTick() {
   for (auto& [rank, processes] : ranks_) {
-    if (processes.terminate_daemon.Expired()) processes.daemon.Terminate(SIGTERM);
+    if (processes.terminate_daemon.TakeIfDue()) processes.daemon.Terminate(SIGTERM);
     // The margin is for a daemon that was still starting when its trainer ended.
     if (replacer_.IsNeededToForm(rank) &&
         events_.NamedSince(JobEvent::Kind::kAbsent, rank,
@@ -277,12 +278,12 @@ void Supervisor::OnTick() {
     Fail(*FaultOf(ranks_[*culprit], *culprit));
     if (!ranks_[*culprit].trainer.terminated) stop_trainers_.SetIn(absl::ZeroDuration());
   }
-  if (stop_trainers_.Expired()) StopTrainers(SIGTERM);
-  if (kill_trainers_.Expired()) StopTrainers(SIGKILL);
+  if (stop_trainers_.TakeIfDue()) StopTrainers(SIGTERM);
+  if (kill_trainers_.TakeIfDue()) StopTrainers(SIGKILL);
 }
 
 void Supervisor::OnTickUnderContinue() {
-  if (warn_.Expired()) WarnIfNoTrainerJoined();
+  if (warn_.TakeIfDue()) WarnIfNoTrainerJoined();
   for (const int rank : replacer_.OnTick()) {
     if (const absl::Status started = StartRank(rank); !started.ok()) {
       relay_.Print(started.message());
@@ -335,7 +336,7 @@ void Supervisor::StopTrainers(int signal) {
 void Supervisor::EndRemainingProcesses() {
   // Daemons may still have notices to send to peers on other nodes.
   const auto ended = [](const LocalRanks::value_type& rank) { return !rank.second.daemon.running; };
-  if (job_.placement().nodes > 1) {
+  if (job_.has_other_nodes() || events_.AnyAdmittedOutside(job_.ranks())) {
     StepUntil(kReportTime, [&] { return std::ranges::all_of(ranks_, ended); });
   }
   for (const auto& [rank, processes] : ranks_) processes.daemon.Signal(SIGSTOP);
@@ -392,6 +393,10 @@ void Supervise(Job& job, pid_t parent) {
   Relay relay;
   if (!job.settings().token.empty()) {
     relay.Print("to see how the job is doing: ringmend status " + job.settings().listen);
+  }
+  if (job.settings().max_workers > 0 && !job.joins()) {
+    relay.Print(absl::StrCat("to add workers: ringmend run --join ",
+                             job.settings().peers[job.ranks().front()], " -n N -- COMMAND"));
   }
   for (const int allowed = job.options().max_restarts;;) {
     int exit_code = 0;

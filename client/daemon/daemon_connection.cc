@@ -137,12 +137,16 @@ absl::Status DaemonConnection::OnDaemonLost(const absl::Status& error) {
   return cause;
 }
 
-void DaemonConnection::Abort(const std::string& reason) {
-  local::Request request;
-  request.set_abort(reason.substr(0, kMaxReasonBytes));
+void DaemonConnection::Post(const local::Request& request) {
   // The socket is full only if the daemon is frozen, and then waiting would not help.
   Waiter no_wait([](absl::Duration) { return absl::CancelledError("no room"); });
   socket_->Send(request.SerializeAsString(), no_wait).IgnoreError();
+}
+
+void DaemonConnection::Abort(const std::string& reason) {
+  local::Request request;
+  request.set_abort(reason.substr(0, kMaxReasonBytes));
+  Post(request);
   Fail(absl::CancelledError(absl::StrCat("this rank has left: ", reason))).IgnoreError();
 }
 

@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "client/backend.h"
 #include "client/daemon/session.h"
 
 namespace ringmend {
@@ -25,6 +26,7 @@ class DaemonConnection {
   ~DaemonConnection() { Disconnect(); }
 
   int rank() const { return welcome_.rank(); }
+  WorkerFacts worker() const { return {rank(), welcome_.max_workers(), welcome_.domain_size()}; }
   bool continues() const { return welcome_.continues(); }
   // Waits until the daemon has joined the job, and returns the job's members.
   absl::StatusOr<Outcome> WaitForJoin();
@@ -33,6 +35,8 @@ class DaemonConnection {
   // answer, this rank is out of the job.
   absl::StatusOr<Outcome> WithSession(absl::FunctionRef<absl::Status(Session&)> request);
 
+  // Sends a request that is not answered, without blocking.
+  void Post(const v1::local::Request& request);
   void Abort(const std::string& reason);
   // No request may be pending.
   void Disconnect();

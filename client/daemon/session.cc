@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "client/gpu_pager.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
 #include "collectives/host/staging_buffer.h"
@@ -31,14 +32,24 @@ bool IsInBounds(const local::Page& page, const Call& call) {
 
 // Copies the stores out of `pages` and the loads into it. The two alternate chunk by chunk, so that
 // each chunk is refilled while it is still in the cache. The stores are sorted by `at`.
-void CopyPages(const Call& call, const local::Paging& paging, std::byte* pages) {
+absl::Status CopyPages(const Call& call, const local::Paging& paging, std::byte* pages) {
+  absl::Status status;
+  const auto copy = [&](const local::Page& page, size_t start, size_t size, Access access) {
+    const Tensor& tensor = call.tensor(page.tensor());
+    const MutableBytes bytes(pages + page.at() + start, size);
+    if (tensor.device.type == DeviceType::kCuda) {
+      status.Update(CopyGpuPage(tensor, page.offset() + start, bytes, access));
+    } else {
+      access == Access::kRead ? Pack(tensor, page.offset() + start, bytes)
+                              : Unpack(tensor, page.offset() + start, bytes);
+    }
+  };
   auto store = paging.stores().begin();
   size_t stored = 0;
   const auto store_up_to = [&](size_t end) {
     while (store != paging.stores().end() && store->at() + stored < end) {
       const size_t size = std::min(kChunkBytes, store->size() - stored);
-      Unpack(call.tensor(store->tensor()), store->offset() + stored,
-             {pages + store->at() + stored, size});
+      copy(*store, stored, size, Access::kWrite);
       stored += size;
       if (stored < store->size()) continue;
       ++store;
@@ -49,10 +60,11 @@ void CopyPages(const Call& call, const local::Paging& paging, std::byte* pages) 
     for (size_t loaded = 0; loaded < load.size(); loaded += kChunkBytes) {
       const size_t size = std::min(kChunkBytes, load.size() - loaded);
       store_up_to(load.at() + loaded + size);
-      Pack(call.tensor(load.tensor()), load.offset() + loaded, {pages + load.at() + loaded, size});
+      copy(load, loaded, size, Access::kRead);
     }
   }
   store_up_to(kStagingBytes);
+  return status;
 }
 
 absl::Status Malformed() { return absl::UnavailableError("it sent a malformed reply"); }
@@ -63,6 +75,16 @@ absl::StatusOr<Outcome> OutcomeOf(const local::Done& done) {
   std::vector<int> ranks(done.ranks().begin(), done.ranks().end());
   if (done.code() == 0) return Outcome{Members(std::move(ranks))};
   return Blaming({static_cast<absl::StatusCode>(done.code()), done.message()}, ranks);
+}
+
+void EncodeHeader(uint64_t group, const Call& call, local::Run& run) {
+  run.set_group(group);
+  run.set_verb(static_cast<uint32_t>(call.verb));
+  run.set_op(static_cast<uint32_t>(call.op));
+  run.set_root(call.root);
+  run.set_tag(call.tag);
+  if (call.issued) run.mutable_issued()->Add(call.issued->begin(), call.issued->end());
+  if (call.timeout) run.set_timeout_nanos(std::max<int64_t>(1, ToInt64Nanoseconds(*call.timeout)));
 }
 
 Session::Session(Fd path, std::shared_ptr<Region> staging)
@@ -134,8 +156,9 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
     const Bytes bytes(static_cast<const std::byte*>(tensor.data), BytesOf(tensor));
-    regions_.push_back(!on_gpu && IsDense(tensor) && !bytes.empty() ? Region::Find(bytes)
-                                                                    : nullptr);
+    regions_.push_back(tensor.device.type != DeviceType::kCuda && IsDense(tensor) && !bytes.empty()
+                           ? Region::Find(bytes)
+                           : nullptr);
     if (!regions_.back()) private_bytes += Padded(bytes.size());
   }
 
@@ -144,13 +167,7 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
 
   local::Run& run = *request_.mutable_run();
   run.Clear();
-  run.set_group(group);
-  run.set_verb(static_cast<uint32_t>(call.verb));
-  run.set_op(static_cast<uint32_t>(call.op));
-  run.set_root(call.root);
-  run.set_tag(call.tag);
-  if (call.issued) run.mutable_issued()->Add(call.issued->begin(), call.issued->end());
-  if (call.timeout) run.set_timeout_nanos(std::max<int64_t>(1, ToInt64Nanoseconds(*call.timeout)));
+  EncodeHeader(group, call, run);
   for (size_t number = 0, at = kStagingBytes; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
     local::Tensor& entry = number < call.outputs.size() ? *run.add_outputs() : *run.add_inputs();
@@ -198,7 +215,7 @@ absl::Status Session::ServePaging(const Call& call, int rank) {
       !std::ranges::all_of(paging.stores(), written)) {
     return Malformed();
   }
-  CopyPages(call, paging, staging_->data());
+  RINGMEND_TRY(CopyPages(call, paging, staging_->data()));
   local::Request answer;
   answer.set_swapped(true);
   return Send(answer);

@@ -19,6 +19,8 @@ namespace ringmend {
 
 // The members or the error in the daemon's final reply.
 absl::StatusOr<Outcome> OutcomeOf(const v1::local::Done& done);
+// Fills in all of `run` but its tensors.
+void EncodeHeader(uint64_t group, const Call& call, v1::local::Run& run);
 
 // An error from a method means that the daemon did not answer, and the session is then unusable.
 // Even so, the daemon can no longer write to the call's tensors.

@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "client/gpu_pager.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/job_event.h"
@@ -26,19 +27,40 @@ struct WorkerOwner {
   std::unique_ptr<Worker> worker;
 };
 
+WorkerFacts FactsOf(const Settings& settings) {
+  return {settings.rank, static_cast<int>(settings.peers.size()), settings.domain_size};
+}
+
 class EmbeddedBackend final : public Backend {
  public:
   EmbeddedBackend(std::shared_ptr<WorkerOwner> owner, std::shared_ptr<ProcessGroup> process_group)
-      : Backend(owner->worker->settings().rank, process_group->members(),
-                owner->worker->settings().on_failure == OnFailure::kContinue),
+      : Backend(FactsOf(owner->worker->settings()), process_group->members(),
+                process_group->policy().continues()),
         owner_(std::move(owner)),
         id_(process_group->id()),
         group_(std::move(process_group)) {}
 
-  absl::StatusOr<Outcome> Run(const Call& call) override { return group_->Run(call, nullptr); }
+  absl::StatusOr<Outcome> Run(const Call& call) override {
+    if (!IsSyncOnGpu(call)) return group_->Run(call, nullptr);
+    GpuPager pager(call);
+    return group_->Run(pager.paged_call(), &pager);
+  }
 
-  absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks) override {
-    RINGMEND_ASSIGN(auto process_group, owner_->worker->Subgroup(id_, std::move(ranks)));
+  absl::Status PostTransfer(const Call& call) override { return group_->PostTransfer(call); }
+  absl::StatusOr<std::vector<PendingTransfer>> AwaitPostedTransfers() override {
+    return group_->AwaitPostedTransfers();
+  }
+
+  void Tell(const TrainerMessage& message) override {
+    const std::lock_guard lock(owner_->mutex);
+    if (owner_->worker) owner_->worker->OnTrainerMessage(message);
+  }
+
+  absl::StatusOr<std::unique_ptr<Backend>> Subgroup(std::vector<int> ranks,
+                                                    bool continues) override {
+    RINGMEND_ASSIGN(auto process_group,
+                    owner_->worker->Subgroup(id_, std::move(ranks),
+                                             continues ? OnFailure::kContinue : OnFailure::kAbort));
     return std::make_unique<EmbeddedBackend>(owner_, std::move(process_group));
   }
 

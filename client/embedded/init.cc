@@ -30,7 +30,7 @@ absl::StatusOr<Settings> ParseClientSettings(SettingTexts texts) {
   for (const SettingSpec& spec : SettingSpecs()) {
     if (spec.per_rank) texts.erase(std::string(spec.name));
   }
-  texts.erase("min-workers");
+  ResetSizeSettings(texts);
   texts.erase("on-timeout");
   texts["rank"] = "0";
   texts["peers"] = "127.0.0.1:1";
@@ -52,12 +52,14 @@ bool IsSeparateJob(const Options& options) {
   const auto differs = [&](const std::string& name) {
     return options.contains(name) && options.at(name) != Variable(VariableOf(name));
   };
-  return has_inherited_job && (differs("peers") || differs("cluster"));
+  return has_inherited_job && (differs("peers") || differs("cluster") || differs("join"));
 }
 
 // Leaves out the inherited settings that hold only for the launcher's job: its size and its ports.
 absl::StatusOr<Settings> ResolveForSeparateJob(Options options) {
-  options.emplace("min-workers", "1");
+  SettingTexts any_size;
+  ResetSizeSettings(any_size);
+  if (!options.contains("join")) options.merge(any_size);
   RINGMEND_ASSIGN(Settings settings, ResolveSettings(options));
   if (!options.contains("listen")) settings.listen = settings.peers[settings.rank];
   if (!options.contains("metrics")) settings.metrics.clear();

@@ -82,8 +82,12 @@ nb::object Run(Group& group, Verb verb, nb::handle out, nb::handle x, std::strin
   Group::Impl& impl = Group::Impl::Of(group);
   if (!async_op) return nb::cast(BlockingValue([&] { return impl.Run(std::move(call)); }));
 
-  // Start does not block, so the GIL is kept: retaking it could mean waiting for other threads.
+  // Start does not block for a collective, so the GIL is kept: retaking it could mean waiting for
+  // other threads. A send or receive waits for the daemon to take note of it.
+  std::optional<nb::gil_scoped_release> released;
+  if (IsTransfer(verb)) released.emplace();
   Work work = impl.Start(std::move(call));
+  released.reset();
   // A bad argument is raised here, where the traceback shows it.
   if (const absl::Status status = StatusSoFar(work); absl::IsInvalidArgument(status)) Raise(status);
   return nb::cast(PythonWork(std::move(work), std::move(arrays)));

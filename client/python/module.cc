@@ -80,8 +80,25 @@ void BindGroup(nb::module_& module) {
       .def("run", &Run, "verb"_a, "out"_a.none(), "x"_a.none(), "op"_a, "peer"_a, "tag"_a,
            "timeout"_a.none(), "async_op"_a)
       .def("subgroup",
-           [](Group& group, const std::vector<int>& ranks) {
-             return BlockingValue([&] { return group.Subgroup(ranks); });
+           [](Group& group, const std::vector<int>& ranks, bool continues) {
+             return BlockingValue([&] { return group.Subgroup(ranks, {continues}); });
+           })
+      .def_prop_ro("domain_size", [](Group& group) { return Group::Impl::Of(group).domain_size(); })
+      .def("report_stack",
+           [](Group& group, std::string text) {
+             Group::Impl::Of(group).Tell({TrainerMessage::Kind::kStack, std::move(text)});
+           })
+      .def(
+          "report_recovery",
+          [](Group& group, std::string text, std::optional<double> seconds, int64_t step) {
+            Group::Impl::Of(group).Tell(
+                {TrainerMessage::Kind::kRecovery, std::move(text), {}, seconds, step});
+          },
+          "text"_a, "seconds"_a.none(), "step"_a)
+      .def("evict",
+           [](Group& group, std::vector<int> ranks, std::string reason) {
+             Group::Impl::Of(group).Tell(
+                 {TrainerMessage::Kind::kEvict, std::move(reason), std::move(ranks)});
            })
       .def("empty", &Empty)
       .def("close", &Close)

@@ -45,6 +45,7 @@ std::optional<int> PeerOfLinkFailure(const absl::Status& status);
 std::string NameRanks(const std::vector<int>& ranks);
 
 // Writes "ringmend[RANK]: TEXT" to standard error as one line, with control characters escaped.
+// A negative rank is left out.
 void Log(int rank, absl::string_view text);
 
 }  // namespace ringmend

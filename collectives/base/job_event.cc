@@ -4,14 +4,16 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/message_socket.h"
 #include "collectives/base/socket.h"
 
 namespace ringmend {
 
-// A message is an array of int64 and then the text. The array holds the kind, the epoch, the time
-// in nanoseconds, the number of ranks, and the ranks.
+// A message is the secret, an array of int64 and the text. The array holds the kind, the epoch, the
+// time in nanoseconds, the number of ranks, and the ranks.
 constexpr size_t kHeaderWords = 4;
 constexpr size_t kMaxTextBytes = 2000;
 
@@ -23,14 +25,21 @@ void EnableJobEvents(bool enable) { enabled = enable; }
 
 // Each event has a connection of its own, so a worker holds nothing that a fork could inherit.
 void SendJobEvent(const JobEvent& event) {
-  const char* name = std::getenv(kLauncherVariable);
-  if (name == nullptr || !enabled) return;
+  // The first event is sent while joining. Later ones may race with the program's setenv.
+  static const auto* const kLauncher = [] {
+    const char* text = std::getenv(kLauncherVariable);
+    return new std::pair<std::string, std::string>(
+        absl::StrSplit(text != nullptr ? text : "", ' '));
+  }();
+  const auto& [name, secret] = *kLauncher;
+  if (name.empty() || !enabled) return;
   absl::StatusOr<Fd> connection = ConnectUnix(name);
   if (!connection.ok()) return;
   std::vector<int64_t> words = {static_cast<int64_t>(event.kind), static_cast<int64_t>(event.epoch),
                                 absl::ToInt64Nanoseconds(Uptime()), std::ssize(event.ranks)};
   words.insert(words.end(), event.ranks.begin(), event.ranks.end());
-  std::string message(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  std::string message = secret;
+  message.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
   MessageSocket(*std::move(connection)).TrySend(message.append(event.text, 0, kMaxTextBytes));
 }
 
@@ -44,7 +53,8 @@ void SendBlame(const absl::Status& cause) {
   }
 }
 
-std::optional<JobEvent> DecodeJobEvent(absl::string_view message) {
+std::optional<JobEvent> DecodeJobEvent(absl::string_view message, absl::string_view secret) {
+  if (!absl::ConsumePrefix(&message, secret)) return std::nullopt;
   std::vector<int64_t> words(message.size() / sizeof(int64_t));
   if (words.size() < kHeaderWords) return std::nullopt;
   std::memcpy(words.data(), message.data(), words.size() * sizeof(int64_t));

@@ -13,20 +13,22 @@
 
 namespace ringmend {
 
-// Names the launcher's Unix socket. A name, unlike an inherited descriptor, still reaches a worker
-// that was started through a wrapper that closes descriptors.
+// Holds the name of the launcher's Unix socket, a space, and a secret that shows that an event is
+// from this job, whichever user its sender runs as. A name, unlike an inherited descriptor, still
+// reaches a worker that was started through a wrapper that closes descriptors.
 inline constexpr char kLauncherVariable[] = "RINGMEND_LAUNCHER";
 
 struct JobEvent {
   enum class Kind : uint8_t {
-    kBlamed,    // `ranks` were lost, had finished too early, or made a call time out.
-    kAbsent,    // The job is forming, and `ranks` have not joined yet.
-    kRemoved,   // A call has committed in `epoch`, of which `ranks` are no longer members.
-    kAdmitted,  // A call has committed in `epoch`, with replacements for `ranks`.
-    kAttached,  // The trainer of `ranks` has called init.
-    kLate,      // `ranks` made a call time out.
-    kMismatch,  // Ranks disagree about a call or a setting, as `text` says.
-    kEvicted,   // The sender, which is `ranks`, was voted out or has no quorum, as `text` says.
+    kBlamed,     // `ranks` were lost, had finished too early, or made a call time out.
+    kAbsent,     // The job is forming, and `ranks` have not joined yet.
+    kRemoved,    // A call has committed in `epoch`, of which `ranks` are no longer members.
+    kAdmitted,   // A call has committed in `epoch`, with replacements for `ranks`.
+    kAttached,   // The trainer of `ranks` has called init.
+    kLate,       // `ranks` made a call time out.
+    kMismatch,   // Ranks disagree about a call or a setting, as `text` says.
+    kEvicted,    // The sender, which is `ranks`, was voted out or has no quorum, as `text` says.
+    kRecovered,  // The trainer of `ranks` has recovered from a loss, as `text` says.
   };
 
   Kind kind = Kind::kBlamed;
@@ -43,6 +45,6 @@ void EnableJobEvents(bool enable);
 // Sends the events that describe the failure of a call or of joining: kBlamed, kLate or kMismatch.
 void SendBlame(const absl::Status& cause);
 
-std::optional<JobEvent> DecodeJobEvent(absl::string_view message);
+std::optional<JobEvent> DecodeJobEvent(absl::string_view message, absl::string_view secret);
 
 }  // namespace ringmend

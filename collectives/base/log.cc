@@ -86,7 +86,7 @@ Writer& TheWriter() {
 }  // namespace
 
 void Log(int rank, absl::string_view text) {
-  std::string line = absl::StrCat("ringmend[", rank, "]: ");
+  std::string line = rank < 0 ? "ringmend: " : absl::StrCat("ringmend[", rank, "]: ");
   for (const char& character : text) {
     const absl::string_view piece(&character, 1);
     line += absl::ascii_iscntrl(character) ? absl::CHexEscape(piece) : std::string(piece);

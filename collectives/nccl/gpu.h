@@ -12,8 +12,10 @@
 
 namespace ringmend {
 
+// Whether NCCL runs the call. The GPU tensors of a sync go through the host instead.
 inline bool OnGpu(const Call& call) {
-  return call.tensor_count() > 0 && call.tensor(0).device.type == DeviceType::kCuda;
+  return call.tensor_count() > 0 && call.verb != Verb::kSync &&
+         call.tensor(0).device.type == DeviceType::kCuda;
 }
 
 // Thread-safe, and never destroyed. It works in the device's primary context, which is also the

@@ -119,9 +119,6 @@ class Planner {
 }  // namespace
 
 absl::Status CheckGpuCall(const Call& call) {
-  if (call.verb == Verb::kSync) {
-    return absl::InvalidArgumentError("sync takes no GPU tensors; copy the state to the host");
-  }
   const absl::StatusOr<Gpu*> gpu = Gpu::Open(call.tensor(0).device.index);
   if (!gpu.ok()) return Refuse(call, gpu.status().message());
   for (size_t number = 0; number < call.tensor_count(); ++number) {

@@ -125,6 +125,7 @@ std::vector<Probe> Detector::Poll(absl::Duration now) {
     if (ShouldProbe(peer) && IsSuspected(neighbour)) suspects.push_back(peer);
   }
   if (neighbours_stale_) UpdateNeighbours();
+  ForgetOldCloses();
 
   std::vector<Probe> probes;
   size_t witnesses = 0;
@@ -244,11 +245,27 @@ Detector::Neighbour* Detector::EndProbe(Identity peer) {
 
 // False if the notice is known already. Of a worker's loss and its leaving, only the first counts.
 bool Detector::Record(const Notice& notice, Identity source) {
-  const bool departs = notice.kind == Notice::Kind::kLost || notice.kind == Notice::Kind::kLeft;
-  const bool is_new = departs ? departed_.emplace(notice.subject, log_.size()).second
-                              : others_.emplace(notice.kind, notice.subject, notice.number).second;
+  bool is_new = false;
+  if (notice.kind == Notice::Kind::kFailed) {
+    is_new = failed_groups_.insert(notice.number).second;
+  } else if (notice.kind == Notice::Kind::kClosed) {
+    uint64_t& latest = closes_[notice.subject];  // One worker's notices arrive in order.
+    is_new = std::exchange(latest, std::max(latest, notice.number)) < notice.number;
+  } else {
+    is_new = departed_.emplace(notice.subject, log_.size()).second;
+  }
   if (is_new) log_.Append(notice, source);
   return is_new;
+}
+
+// A program may close subgroups without end. Once every neighbour has a notice, and it has had a
+// failure timeout in which to spread, a later neighbour does not need it from here.
+void Detector::ForgetOldCloses() {
+  if (Now() < old_notices_at_ + options_.failure_timeout) return;
+  size_t end = std::exchange(old_notices_, log_.size());
+  old_notices_at_ = Now();
+  for (const auto& [peer, neighbour] : neighbours_) end = std::min(end, neighbour.acknowledged);
+  log_.EraseBefore(end, [](const Notice& notice) { return notice.kind == Notice::Kind::kClosed; });
 }
 
 const Notice* Detector::DepartureOf(Identity worker) const {

@@ -5,7 +5,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "absl/time/time.h"
@@ -71,6 +70,7 @@ class Detector {
   const std::vector<Identity>& members() const { return members_; }
   // How many members SetMembers has removed so far.
   size_t departures() const { return departures_; }
+  size_t retained_notices() const { return log_.retained(); }
   std::vector<NeighbourStatus> NeighbourStatuses() const;
   // How many whole probe intervals this worker has been running for.
   int64_t ticks() const { return Now() / options_.probe_interval; }
@@ -104,6 +104,7 @@ class Detector {
   Neighbour* EndProbe(Identity peer);
 
   bool Record(const Notice& notice, Identity source);
+  void ForgetOldCloses();
   void Receive(const Notice& notice, Identity source);
   std::vector<Notice> NoticesFor(Identity reader, size_t& cursor) const;
 
@@ -124,7 +125,10 @@ class Detector {
 
   GossipLog<Notice> log_;
   std::map<Identity, size_t> departed_;  // The positions in `log_` of kLost and kLeft notices.
-  std::set<std::tuple<Notice::Kind, Identity, uint64_t>> others_;  // The keys of its other notices.
+  std::set<uint64_t> failed_groups_;
+  std::map<Identity, uint64_t> closes_;  // The latest `number` of each worker's kClosed notices.
+  size_t old_notices_ = 0;               // The size of `log_` at the time below.
+  absl::Duration old_notices_at_;
   std::vector<Notice> unreported_;
 
   SilenceTimer timer_;  // It is never reset: all neighbours' silences are measured against it.

@@ -1,9 +1,9 @@
-// An append-only log that a worker passes on to its neighbours.
+// A log that a worker passes on to its neighbours.
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <utility>
-#include <vector>
 
 #include "health/ids.h"
 
@@ -16,19 +16,33 @@ template <typename Entry>
 class GossipLog {
  public:
   // `source` is the worker that the entry came from, to which it is not sent back.
-  void Append(Entry entry, Identity source) { log_.emplace_back(std::move(entry), source); }
+  void Append(Entry entry, Identity source) { log_.try_emplace(end_++, std::move(entry), source); }
 
-  // Moves `cursor` past the entries that came from `reader`, and says whether any others are left.
+  // Moves `cursor` to the next entry that did not come from `reader`, and says whether there is
+  // one.
   bool SkipToUnsent(Identity reader, size_t& cursor) const {
-    while (cursor < log_.size() && log_[cursor].second == reader) ++cursor;
-    return cursor < log_.size();
+    auto next = log_.lower_bound(cursor);
+    while (next != log_.end() && next->second.second == reader) ++next;
+    cursor = next != log_.end() ? next->first : end_;
+    return next != log_.end();
   }
 
-  const Entry& operator[](size_t position) const { return log_[position].first; }
-  size_t size() const { return log_.size(); }
+  // Erases the entries before `position` for which `obsolete` holds. Positions do not change.
+  template <typename Predicate>
+  void EraseBefore(size_t position, Predicate obsolete) {
+    std::erase_if(log_, [&](const auto& entry) {
+      return entry.first < position && obsolete(entry.second.first);
+    });
+  }
+
+  const Entry& operator[](size_t position) const { return log_.at(position).first; }
+  // The position of the next entry.
+  size_t size() const { return end_; }
+  size_t retained() const { return log_.size(); }
 
  private:
-  std::vector<std::pair<Entry, Identity>> log_;
+  std::map<size_t, std::pair<Entry, Identity>> log_;
+  size_t end_ = 0;
 };
 
 }  // namespace ringmend

@@ -13,21 +13,21 @@ namespace ringmend {
 // The state of the current call. kCommit, kFail and kLeftJob are final.
 struct Step {
   enum class Kind : uint8_t {
-    kWait,     // Ask again after the next event.
-    kRun,      // Restore the input, if it has run before, and run it among `view`.
-    kCommit,   // Return its result. `view` has the outcome's members.
-    kFail,     // Restore the input and return `view->failure`.
+    kWait,       // Ask again after the next event.
+    kRun,        // Restore the input, if it has run before, and run it among `view`.
+    kCommit,     // Return its result. `view` has the outcome's members.
+    kFail,       // Restore the input and return `view->failure`.
     kNotMember,  // This worker is a learner, or was a learner after it made this subgroup.
-    kLeftJob,  // This worker is not a member any more, and the outcome is unknown.
+    kLeftJob,    // This worker is not a member any more, and the outcome is unknown.
   };
   Kind kind = Kind::kWait;
   Sequence call{};
   ViewPtr view;
 };
 
-// Decides when the calls of one group commit on one member. A member is *prepared* for a call when it holds the
-// whole result and can still restore its input. The call commits once all are known to be prepared,
-// or when a decision's cut includes it.
+// Decides when the calls of one group commit on one member. A member is *prepared* for a call when
+// it holds the whole result and can still restore its input. The call commits once all are known to
+// be prepared, or when a decision's cut includes it.
 //
 // Events name the epoch in which they happened, and count only while that is the current one.
 class Commit {

@@ -4,7 +4,8 @@
 
 namespace ringmend {
 
-Membership::Membership(Member self, ViewPtr view, int timeout_ticks, std::function<bool(GroupId)> is_closed)
+Membership::Membership(Member self, ViewPtr view, int timeout_ticks,
+                       std::function<bool(GroupId)> is_closed)
     : timeout_ticks_(timeout_ticks),
       outbox_(std::move(self)),
       view_(std::move(view)),
@@ -70,7 +71,8 @@ void Membership::AskForNewerView() {
 
 void Membership::OpenSubgroup(GroupId group, std::vector<Rank> ranks, Epoch joined_by) {
   // A subgroup that is missing from this worker's report must not run before the decision.
-  if (IsMember()) subgroups_.Open(group, std::move(ranks), joined_by, view_change_ ? nullptr : view_.get());
+  if (IsMember())
+    subgroups_.Open(group, std::move(ranks), joined_by, view_change_ ? nullptr : view_.get());
 }
 
 Commit* Membership::CommitOf(GroupId group) {
@@ -86,7 +88,8 @@ Step Membership::Next(GroupId group) {
   return out_ && !ends ? Step{Step::Kind::kLeftJob} : step;
 }
 
-bool Membership::MarkPrepared(GroupId group, Epoch epoch, std::optional<std::vector<Member>> learners) {
+bool Membership::MarkPrepared(GroupId group, Epoch epoch,
+                              std::optional<std::vector<Member>> learners) {
   Commit* commit = CommitOf(group);
   return !out_ && commit != nullptr && commit->MarkPrepared(epoch, std::move(learners));
 }
@@ -123,7 +126,11 @@ std::optional<Epoch> Membership::ActiveEpoch() const {
 
 ViewChange& Membership::BeginViewChange() {
   if (view_change_) return *view_change_;
-  Report report{.calls = commit_.Stop(), .learners = commit_.learners(), .subgroups = subgroups_.Stop(), .leaving = leaving_, .evicted = evictions_};
+  Report report{.calls = commit_.Stop(),
+                .learners = commit_.learners(),
+                .subgroups = subgroups_.Stop(),
+                .leaving = leaving_,
+                .evicted = evictions_};
   return view_change_.emplace(view_, std::move(report), timeout_ticks_, outbox_);
 }
 
@@ -210,7 +217,8 @@ void Membership::Learn(const ViewPtr& next) {
   for (const Member& member : next->members) waiting_.Remove(member);
   commit_.Install(next);
   subgroups_.Install(*next);
-  std::erase_if(evictions_, [&](const Loss& eviction) { return next->Find(eviction.rank) == nullptr; });
+  std::erase_if(evictions_,
+                [&](const Loss& eviction) { return next->Find(eviction.rank) == nullptr; });
   // What came too late for this decision needs another.
   if (leaving_ || !evictions_.empty() || subgroups_.AnyInterrupted()) BeginViewChange();
 }

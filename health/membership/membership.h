@@ -10,9 +10,9 @@
 #include "health/membership/commit.h"
 #include "health/membership/graceful_leave.h"
 #include "health/membership/learner.h"
+#include "health/membership/subgroups.h"
 #include "health/membership/view.h"
 #include "health/membership/view_change.h"
-#include "health/membership/subgroups.h"
 #include "health/membership/waiting_learners.h"
 
 namespace ringmend {
@@ -24,7 +24,9 @@ class Membership {
  public:
   // A worker that `view` does not list is a learner. `timeout_ticks` is the failure timeout in
   // ticks. For `is_closed`, see Subgroups.
-  Membership(Member self, ViewPtr view, int timeout_ticks, std::function<bool(GroupId)> is_closed = [](GroupId) { return false; });
+  Membership(
+      Member self, ViewPtr view, int timeout_ticks,
+      std::function<bool(GroupId)> is_closed = [](GroupId) { return false; });
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
 
@@ -59,7 +61,9 @@ class Membership {
   // Forgets a learner that could not be reached.
   void DropLearner(const Member& learner) { waiting_.Remove(learner); }
   // See WaitingLearners::Reserve. Only the donor hears from every learner, so only it may be asked.
-  std::vector<Rank> ReserveRanks(int count, int limit, int ticks) { return waiting_.Reserve(*view_, count, limit, ticks); }
+  std::vector<Rank> ReserveRanks(int count, int limit, int ticks) {
+    return waiting_.Reserve(*view_, count, limit, ticks);
+  }
   // Null unless this worker is waiting to be admitted.
   Learner* learner() { return learner_ && !out_ ? &*learner_ : nullptr; }
 

@@ -44,7 +44,8 @@ void PendingCall::ReportFailure(Membership& membership, const absl::Status& fail
   if (const std::optional<int> peer = PeerOfLinkFailure(failure)) {
     membership.Interrupt(info_.group, *open_, {.unreachable = {Rank{*peer}}});
   } else if (absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure)) {
-    const bool evicts = info_.evicts_late && absl::IsDeadlineExceeded(failure) && !LostRanks(failure).empty();
+    const bool evicts =
+        info_.evicts_late && absl::IsDeadlineExceeded(failure) && !LostRanks(failure).empty();
     membership.Interrupt(info_.group, *open_, {.failure = failure, .evicts_late = evicts});
   } else if (!absl::IsAborted(failure)) {  // ABORTED only means that the epoch is over.
     Abandon(failure);
@@ -52,7 +53,8 @@ void PendingCall::ReportFailure(Membership& membership, const absl::Status& fail
 }
 
 Action PendingCall::FollowStep(Membership& membership) {
-  if (step_.kind == Step::Kind::kWait || step_.kind == Step::Kind::kRun) step_ = membership.Next(info_.group);
+  if (step_.kind == Step::Kind::kWait || step_.kind == Step::Kind::kRun)
+    step_ = membership.Next(info_.group);
   switch (step_.kind) {
     case Step::Kind::kWait:
       return Action::kWait;
@@ -87,7 +89,8 @@ Action PendingCall::StartAttempt(Membership& membership) {
     return Action::kOpenLinks;
   }
   // The vote had to wait for a decision, which has left this subgroup alone.
-  if (has_result_) return membership.MarkPrepared(info_.group, *open_, learners_) ? Action::kVote : Action::kWait;
+  if (has_result_)
+    return membership.MarkPrepared(info_.group, *open_, learners_) ? Action::kVote : Action::kWait;
   learners_.reset();
   missing_.reset();
   if (CanRunAmong(view)) {

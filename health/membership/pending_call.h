@@ -43,10 +43,10 @@ class PendingCall {
     kRestoreInput,   // Copy the undo log back.
     kLeave,          // Take this rank out of the job, because of error() or an eviction.
     // The last four end the call.
-    kCommit,   // It stands, among step().view. If missing() is set, it ran empty.
-    kFail,     // It fails on all members with step().view->failure.
+    kCommit,     // It stands, among step().view. If missing() is set, it ran empty.
+    kFail,       // It fails on all members with step().view->failure.
     kSuspended,  // It fails here, because this rank has been suspended.
-    kLeftJob,  // This rank is out of the job, and does not know the outcome.
+    kLeftJob,    // This rank is out of the job, and does not know the outcome.
   };
 
   // `open` is the epoch whose links are still open from an earlier call.
@@ -86,7 +86,7 @@ class PendingCall {
   std::optional<Epoch> open_;
   Action last_ = Action::kWait;
   Step step_;
-  bool saved_ = false;  // The undo log holds the input, and the tensors may differ from it.
+  bool saved_ = false;       // The undo log holds the input, and the tensors may differ from it.
   bool has_result_ = false;  // From an exchange over the open links.
   bool left_ = false;
   bool restore_failed_ = false;

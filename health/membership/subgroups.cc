@@ -60,7 +60,8 @@ void Subgroups::Install(const View& next) {
     commit->Install(std::make_shared<const View>(std::move(view)));
   }
   std::vector<GroupId> unstarted;
-  for (auto& [id, entry] : entries_) entry.commit ? entry.commit->Resume() : unstarted.push_back(id);
+  for (auto& [id, entry] : entries_)
+    entry.commit ? entry.commit->Resume() : unstarted.push_back(id);
   for (const GroupId id : unstarted) Start(id, next);
 }
 

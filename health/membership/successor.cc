@@ -65,8 +65,7 @@ std::map<GroupId, Subgroup> SubgroupsOf(const Reports& reports) {
   return subgroups;
 }
 
-DepartureMap Departures(const View& view, const Reports& reports,
-                                     const std::vector<Loss>& lost) {
+DepartureMap Departures(const View& view, const Reports& reports, const std::vector<Loss>& lost) {
   std::map<Rank, std::string> seen;
   for (const Loss& loss : lost) seen.try_emplace(loss.rank, loss.reason);
   for (const auto& [rank, report] : reports) {

@@ -105,11 +105,11 @@ struct Loss {
 
 // How far a member got with the calls of one group.
 struct CallReport {
-  Sequence settled{};        // Its last call with a known outcome.
-  Sequence prepared{};       // That, or the next one.
-  bool interrupted = false;  // The call after `settled` cannot go on over the present links.
-  absl::Status failure;      // A timeout or mismatch in that call.
-  bool evicts_late = false;  // That timeout evicts the ranks that it names, and fails no call.
+  Sequence settled{};             // Its last call with a known outcome.
+  Sequence prepared{};            // That, or the next one.
+  bool interrupted = false;       // The call after `settled` cannot go on over the present links.
+  absl::Status failure;           // A timeout or mismatch in that call.
+  bool evicts_late = false;       // That timeout evicts the ranks that it names, and fails no call.
   std::vector<Rank> unreachable;  // Peers whose link failed.
   std::vector<Rank> closed;       // Members that closed the subgroup without making that call.
 };

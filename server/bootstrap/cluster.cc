@@ -19,6 +19,7 @@
 #include "server/bootstrap/cluster_formats.h"
 #include "server/bootstrap/environment.h"
 #include "server/bootstrap/interface.h"
+#include "server/bootstrap/join_running_job.h"
 #include "server/bootstrap/rendezvous.h"
 #include "server/config/address.h"
 #include "server/config/port.h"
@@ -245,6 +246,27 @@ absl::Status RunRendezvous(const SettingTexts& texts, LaunchInfo& place,
   return absl::OkStatus();
 }
 
+// Replaces `join` by a rank and the peers of the job that it names.
+absl::Status TakeFreeRank(const SettingTexts& given, SettingTexts& texts,
+                          std::shared_ptr<void>& reservation) {
+  for (const char* name : {"rank", "peers", "cluster"}) {
+    if (given.contains("join") ? given.contains(name) : texts.contains(name)) {
+      return Invalid("join: ", name,
+                     " is set as well, but the job chooses the rank and names the peers");
+    }
+    texts.erase(name);
+  }
+  RINGMEND_ASSIGN(ReservedPort port, ReservedPort::Take());
+  const absl::StatusOr<Address> listen =
+      ParseAddress(texts.contains("listen") ? texts["listen"] : "");
+  const std::string address = texts.extract("join").mapped();
+  RINGMEND_ASSIGN(const std::vector<int> ranks,
+                  JoinRunningJob(address, {listen.ok() ? listen->port : port.number()}, texts));
+  texts["rank"] = absl::StrCat(ranks[0]);
+  reservation = std::make_shared<ReservedPort>(std::move(port));
+  return absl::OkStatus();
+}
+
 // Where `peers` were listed, applies the variables that choose an interface. This worker is then
 // found at its entry, and asks for all later traffic at the interface's address.
 absl::Status AdvertiseChosenInterface(const SettingTexts& texts, Settings& settings) {
@@ -316,9 +338,10 @@ absl::StatusOr<Settings> ResolveSettings(const SettingTexts& given) {
   if (given.contains("peers") != given.contains("cluster")) {
     texts.erase(given.contains("peers") ? "cluster" : "peers");
   }
+  std::shared_ptr<void> reservation;
+  if (texts.contains("join")) RINGMEND_TRY(TakeFreeRank(given, texts, reservation));
   RINGMEND_ASSIGN(LaunchInfo place, FindLaunchInfo(texts));
   texts.erase("cluster");
-  std::shared_ptr<void> reservation;
   if (!place.rendezvous.empty()) RINGMEND_TRY(RunRendezvous(texts, place, reservation));
   if (place.rank >= 0) texts.emplace("rank", absl::StrCat(place.rank));
   if (!place.peers.empty()) texts.emplace("peers", absl::StrJoin(place.peers, ","));

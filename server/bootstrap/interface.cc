@@ -17,8 +17,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/fd.h"
 #include "collectives/base/socket.h"
 #include "server/bootstrap/environment.h"
+#include "server/config/address.h"
 
 namespace ringmend {
 namespace {
@@ -86,6 +88,14 @@ absl::StatusOr<std::string> ChooseOwnHost(const std::string& usual, bool many_ho
   }
   const bool keeps = !IsLoopback(usual) && std::ranges::count(allowed, usual, &Interface::host) > 0;
   return keeps ? usual : allowed.front().host;
+}
+
+std::string SourceAddressFor(const std::string& numeric_host) {
+  const absl::StatusOr<AddressList> found = GetAddressList(numeric_host, 1);
+  if (!found.ok()) return "";
+  const Fd probe(socket((*found)->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  if (connect(probe.get(), (*found)->ai_addr, (*found)->ai_addrlen) != 0) return "";
+  return NumericHost(probe.get(), getsockname);
 }
 
 }  // namespace ringmend

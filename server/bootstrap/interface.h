@@ -12,4 +12,8 @@ namespace ringmend {
 // `many_hosts` makes it an error if they allow only loopback.
 absl::StatusOr<std::string> ChooseOwnHost(const std::string& usual, bool many_hosts);
 
+// Returns the local address that packets to `numeric_host` would come from, or an empty string if
+// there is no route. No packet is sent.
+std::string SourceAddressFor(const std::string& numeric_host);
+
 }  // namespace ringmend

@@ -10,14 +10,13 @@
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/fd.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/waiter.h"
 #include "ringmend/v1/rendezvous.grpc.pb.h"
 #include "server/bootstrap/environment.h"
 #include "server/bootstrap/interface.h"
 #include "server/config/address.h"
-#include "server/rpc/access.h"
+#include "server/rpc/interruptible_call.h"
 
 namespace ringmend {
 namespace {
@@ -36,16 +35,6 @@ bool IsWellFormed(const v1::Attendee& attendee) {
   return !attendee.addresses().empty() &&
          std::cmp_less_equal(attendee.addresses_size(), kMaxPeers + 1) &&
          std::ranges::all_of(attendee.addresses(), valid);
-}
-
-// Returns the local address that packets to `numeric_host` would come from, or an empty string if
-// there is no route. No packet is sent.
-std::string SourceAddressFor(const std::string& numeric_host) {
-  const absl::StatusOr<AddressList> found = GetAddressList(numeric_host, 1);
-  if (!found.ok()) return "";
-  const Fd probe(socket((*found)->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  if (connect(probe.get(), (*found)->ai_addr, (*found)->ai_addrlen) != 0) return "";
-  return NumericHost(probe.get(), getsockname);
 }
 
 // The service on member 0, which collects every member's addresses.
@@ -225,22 +214,13 @@ absl::Status Member::Serve() {
 
 absl::Status Member::CallServer(v1::MeetReply& reply) {
   if (!stub_) stub_ = v1::Rendezvous::NewStub(MakeChannel(settings_, server_address_.ToString()));
-  grpc::ClientContext context;
-  Sign(settings_, context);
-  context.set_deadline(DeadlineIn(kRpcTimeout));
-  grpc::CompletionQueue queue;
-  grpc::Status status;
-  const auto call = stub_->AsyncMeet(&context, request_, &queue);
-  call->Finish(&reply, &status, &status);
-  void* tag = nullptr;
-  bool ok = false;
-  bool interrupted = false;
-  while (queue.AsyncNext(&tag, &ok, DeadlineIn(kInterruptInterval)) ==
-         grpc::CompletionQueue::TIMEOUT) {
-    interrupted = interrupted || InterruptRequested();
-    if (interrupted) context.TryCancel();
-  }
-  if (interrupted) return Interrupted();
+  const auto start = [this](auto* context, auto* queue) {
+    return stub_->AsyncMeet(context, request_, queue);
+  };
+  const std::optional<grpc::Status> answer =
+      CallInterruptibly(settings_, kRpcTimeout, start, reply);
+  if (!answer) return Interrupted();
+  const grpc::Status& status = *answer;
   if (status.ok()) return absl::OkStatus();
   if (status.error_code() == grpc::FAILED_PRECONDITION ||
       status.error_code() == grpc::UNAUTHENTICATED) {
@@ -343,7 +323,7 @@ absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& given, const Se
   SettingTexts access = texts;
   access.insert_or_assign("rank", std::string("0"));
   access["peers"] = access["listen"] = server_address->ToString();
-  access.erase("min-workers");
+  ResetSizeSettings(access);
   RINGMEND_ASSIGN(Settings settings, ParseSettings(access));
   // A step with one task for each member has started all of them.
   FillJobId(options.launch_id.empty() ? SlurmLaunchId(options.count) : options.launch_id, settings);

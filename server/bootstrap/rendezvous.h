@@ -28,7 +28,6 @@ using AddressTable = std::vector<std::vector<std::string>>;
 // `texts` supply the token, TLS and `join-timeout`, which apply as they do between workers,
 // `job-id`, and `advertise`, which overrides this member's own host and first port. It
 // returns early on InterruptRequested. It starts gRPC's threads unless there is only one member.
-absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& given,
-                                        const SettingTexts& texts);
+absl::StatusOr<AddressTable> Rendezvous(const RendezvousOptions& given, const SettingTexts& texts);
 
 }  // namespace ringmend

@@ -29,6 +29,7 @@ constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
 
 constexpr std::array<absl::string_view, 2> kOnFailureNames = {"abort", "continue"};
 constexpr std::array<absl::string_view, 2> kOnTimeoutNames = {"fail", "evict"};
+constexpr std::array<absl::string_view, 2> kOnSigtermNames = {"default", "leave"};
 constexpr std::array<absl::string_view, 4> kTransportNames = {"auto", "shm", "tcp", "grpc"};
 
 std::string Quoted(absl::string_view text) {
@@ -83,6 +84,10 @@ absl::Status ParsePeers(absl::string_view text, Settings& settings) {
   for (const absl::string_view entry : absl::StrSplit(absl::StripSuffix(text, ","), ',')) {
     const size_t rank = settings.peers.size();
     if (rank == kMaxPeers) return Invalid("a job has at most ", kMaxPeers, " workers");
+    if (absl::StripAsciiWhitespace(entry) == kVacant) {
+      settings.peers.emplace_back();
+      continue;
+    }
     const absl::StatusOr<Address> address = ParseAddress(absl::StripAsciiWhitespace(entry));
     if (!address.ok()) return Invalid("for rank ", rank, ", ", address.status().message());
     const auto [known, added] = ranks.emplace(address->ToString(), rank);
@@ -180,7 +185,11 @@ absl::Status ParseNothing(absl::string_view /*text*/, Settings& /*settings*/) {
 
 std::string ShowNothing(const Settings& /*settings*/) { return ""; }
 std::string ShowJobId(const Settings& settings) { return settings.job_id.job; }
-std::string ShowPeers(const Settings& settings) { return absl::StrJoin(settings.peers, ","); }
+std::string ShowPeers(const Settings& settings) {
+  return absl::StrJoin(settings.peers, ",", [](std::string* out, const std::string& peer) {
+    out->append(peer.empty() ? kVacant : peer);
+  });
+}
 std::string ShowInsecure(const Settings& settings) { return settings.insecure ? "true" : "false"; }
 
 // Who has to agree on a setting.
@@ -207,6 +216,10 @@ constexpr std::array kTable = {
     Entry{{"cluster", "FILE", "", "Host file to take rank and peers from", true},
           Scope::kProcess,
           {ParseNothing, ShowNothing}},
+    Entry{{"join", "HOST:PORT", "",
+           "Join the running job of this worker, with the lowest free rank", true},
+          Scope::kProcess,
+          {ParseNothing, ShowNothing}},
     Entry{{"listen", "HOST:PORT", "", "Address to bind, if not this rank's entry in peers", true},
           Scope::kWorker,
           {ParseHostPort<&Settings::listen>, ShowText<&Settings::listen>}},
@@ -223,6 +236,10 @@ constexpr std::array kTable = {
            false},
           Scope::kJob,
           kChoice<OnTimeout, &Settings::on_timeout, kOnTimeoutNames>},
+    Entry{{"on-sigterm", "MODE", "default",
+           "With leave, SIGTERM makes an embedded worker leave in order", false},
+          Scope::kProcess,
+          kChoice<OnSigterm, &Settings::on_sigterm, kOnSigtermNames>},
     Entry{{"transport", "LINK", "auto", "Link for host tensors: auto, shm, tcp or grpc", false},
           Scope::kJob,
           kChoice<Transport, &Settings::transport, kTransportNames>},
@@ -241,6 +258,14 @@ constexpr std::array kTable = {
     Entry{{"min-workers", "COUNT", "1", "on-failure=continue stops below this many", false},
           Scope::kJob,
           kNumber<&Settings::min_workers, 1>},
+    Entry{{"max-workers", "COUNT", "0",
+           "on-failure=continue may grow to this many; 0 for no growth", false},
+          Scope::kJob,
+          kNumber<&Settings::max_workers, 0>},
+    Entry{{"domain-size", "COUNT", "1", "Consecutive ranks that leave and join the job together",
+           false},
+          Scope::kJob,
+          kNumber<&Settings::domain_size, 1>},
     Entry{{"token", "TOKEN", "", "The job's shared secret", false},
           Scope::kSecret,
           {ParseToken, ShowText<&Settings::token>}},
@@ -287,6 +312,32 @@ absl::Status Apply(absl::string_view name, absl::string_view text, Settings& set
   return status.ok() ? status : Invalid(name, ": ", status.message());
 }
 
+absl::Status CheckSizes(const Settings& settings) {
+  const auto size = static_cast<int>(settings.peers.size());
+  if (settings.peers[settings.rank].empty())
+    return Invalid("peers: the entry of this rank, ", settings.rank, ", is vacant");
+  if (settings.on_failure != OnFailure::kContinue &&
+      (settings.max_workers > size || settings.domain_size > 1)) {
+    return Invalid(settings.domain_size > 1 ? "domain-size" : "max-workers",
+                   " needs on-failure=continue");
+  }
+  if (settings.max_workers != 0 &&
+      (settings.max_workers < size || std::cmp_greater(settings.max_workers, kMaxPeers))) {
+    return Invalid("max-workers: ", settings.max_workers, " is not between the job's ", size,
+                   " and ", kMaxPeers);
+  }
+  for (const int count : {size, settings.max_workers}) {
+    if (count % settings.domain_size != 0)
+      return Invalid("domain-size: ", count, " workers do not make whole domains of ",
+                     settings.domain_size);
+  }
+  return absl::OkStatus();
+}
+
+void AddVacancies(Settings& settings, int max_workers) {
+  if (max_workers > std::ssize(settings.peers)) settings.peers.resize(max_workers);
+}
+
 absl::Status CheckTogether(const Settings& settings) {
   const size_t size = settings.peers.size();
   if (size == 0 || settings.rank < 0) {
@@ -300,6 +351,7 @@ absl::Status CheckTogether(const Settings& settings) {
   if (std::cmp_greater(settings.min_workers, size)) {
     return Invalid("min-workers: ", settings.min_workers, " is more than the job's ", size);
   }
+  RINGMEND_TRY(CheckSizes(settings));
   if (settings.on_timeout == OnTimeout::kEvict && settings.on_failure != OnFailure::kContinue) {
     return Invalid("on-timeout: evict needs on-failure=continue");
   }
@@ -364,6 +416,11 @@ SettingTexts WithEnvironment(SettingTexts given) {
   return given;
 }
 
+void ResetSizeSettings(SettingTexts& texts) {
+  for (const char* name : {"min-workers", "max-workers", "domain-size"})
+    texts[name] = std::string(Find(name)->spec.fallback);
+}
+
 absl::StatusOr<Settings> ParseCallerSettings(const SettingTexts& texts) {
   if (texts.contains("token") && texts.contains("token-file")) {
     return Invalid("token-file: RINGMEND_TOKEN or token is set as well; use one of them");
@@ -384,6 +441,7 @@ absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts) {
   absl::StatusOr<Settings> settings = ParseCallerSettings(texts);
   if (!settings.ok()) return settings;
   RINGMEND_TRY(CheckTogether(*settings));
+  AddVacancies(*settings, settings->max_workers);
   RINGMEND_ASSIGN(Address own, ParseAddress(settings->peers[settings->rank]));
   if (!settings->advertise.empty()) {
     RINGMEND_ASSIGN(Address advertised, ParseHostOrAddress(settings->advertise));
@@ -408,6 +466,7 @@ absl::Status CheckAgrees(const Settings& settings, const SettingTexts& texts) {
   for (const auto& [name, text] : texts) {
     Settings wanted;
     RINGMEND_TRY(Apply(name, text, wanted));
+    AddVacancies(wanted, settings.max_workers);
     const Entry& entry = *Find(name);
     const std::string ours = entry.codec.show(settings);
     const std::string theirs = entry.codec.show(wanted);

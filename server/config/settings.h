@@ -17,9 +17,12 @@ namespace ringmend {
 
 enum class OnFailure : uint8_t { kAbort, kContinue };
 enum class OnTimeout : uint8_t { kFail, kEvict };
+enum class OnSigterm : uint8_t { kDefault, kLeave };
 enum class Transport : uint8_t { kAuto, kShm, kTcp, kGrpc };
 
 inline constexpr size_t kMaxPeers = 4096;
+// In `peers`, the entry of a rank that no worker has yet.
+inline constexpr char kVacant[] = "-";
 
 // Tells apart jobs whose addresses coincide. A part that is empty is unknown, and matches any.
 struct JobId {
@@ -32,19 +35,22 @@ std::string DescribeConflict(const JobId& theirs, const JobId& ours);
 
 struct Settings {
   int rank = -1;
-  std::vector<std::string> peers;  // HOST:PORT by rank. InitWithRanks leaves empty gaps.
+  std::vector<std::string> peers;  // HOST:PORT by rank, up to `max-workers`. Empty if it is vacant.
   std::vector<std::string> tasks;  // Each rank's TF_CONFIG task name, if there are any.
   std::string listen;              // HOST:PORT; this rank's entry in `peers` unless it was given.
   std::string advertise;           // HOST or HOST:PORT, or empty.
   JobId job_id;
   OnFailure on_failure = OnFailure::kAbort;
   OnTimeout on_timeout = OnTimeout::kFail;
+  OnSigterm on_sigterm = OnSigterm::kDefault;
   Transport transport = Transport::kAuto;
   absl::Duration probe_interval;
   absl::Duration failure_timeout;
   absl::Duration timeout;
   absl::Duration join_timeout;
   int min_workers = 1;
+  int max_workers = 0;  // Zero if the job cannot grow.
+  int domain_size = 1;
   std::string token;
   // The PEM files' contents. TLS is on if there is a certificate, and mutual if there is a CA.
   std::string tls_cert;
@@ -83,6 +89,9 @@ using SettingTexts = std::map<std::string, std::string>;
 
 // Returns `given`, plus the environment's values for the settings that `given` omits.
 SettingTexts WithEnvironment(SettingTexts given);
+
+// Sets the settings that concern the size of a job to those of a job of any size.
+void ResetSizeSettings(SettingTexts& texts);
 
 // Fills in defaults and validates. An error names the setting. The environment is not read.
 absl::StatusOr<Settings> ParseSettings(const SettingTexts& texts);

@@ -100,6 +100,32 @@ class GrpcControlPlane final : public ControlPlane,
     response.set_pending_nanos(absl::ToInt64Nanoseconds(progress.pending_for));
     response.set_pid(progress.pid);
     response.set_host(progress.host);
+    response.set_stack(progress.stack);
+    response.set_closed(progress.closed);
+    return grpc::Status::OK;
+  }
+
+  grpc::Status Handle(const v1::AssignRequest& request, v1::AssignResponse& response) override {
+    if (request.protocol() != kPeerProtocol || request.count() == 0 ||
+        request.count() > kMaxPeers) {
+      return {grpc::FAILED_PRECONDITION,
+              "it runs Ringmend " RINGMEND_VERSION ": install one release on every host"};
+    }
+    const absl::StatusOr<RankAssignment> assigned =
+        listener_.AssignRanks(static_cast<int>(request.count()));
+    if (!assigned.ok()) {
+      return {static_cast<grpc::StatusCode>(assigned.status().code()),
+              std::string(assigned.status().message())};
+    }
+    response.set_redirect(assigned->redirect);
+    response.mutable_ranks()->Add(assigned->ranks.begin(), assigned->ranks.end());
+    Settings current = settings_;
+    std::ranges::fill(current.peers, "");
+    for (const PeerInfo& member : *assigned->members)
+      current.peers[ToInt(member.rank)] = member.address;
+    for (const auto& [name, text] : SharedSettings(current))
+      (*response.mutable_settings())[name] = text;
+    if (!current.job_id.job.empty()) (*response.mutable_settings())["job-id"] = current.job_id.job;
     return grpc::Status::OK;
   }
 

@@ -15,6 +15,13 @@ class Service;
 
 namespace ringmend {
 
+// The answer to workers that want to join a running job.
+struct RankAssignment {
+  std::string redirect;  // If not empty, the address of the member that they must ask instead.
+  std::vector<int> ranks;
+  PeerTable members;
+};
+
 // Thread-safe.
 class ControlPlane {
  public:
@@ -24,6 +31,7 @@ class ControlPlane {
     virtual void OnMessage(Rank from, PeerMessage message) = 0;
     virtual void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) = 0;
     virtual CallProgress ProgressIn(GroupId group) = 0;
+    virtual absl::StatusOr<RankAssignment> AssignRanks(int count) = 0;
   };
 
   // The listener is not called before Serve. It and `settings` must outlive Stop.

@@ -10,12 +10,10 @@
 #include "collectives/base/waiter.h"
 #include "health/detector/gossip_log.h"
 #include "server/control/peer_directory.h"
+#include "server/rpc/access.h"
 #include "server/rpc/peer_server.h"
 
 namespace ringmend {
-
-// The version of peer.proto, and of what travels on links.
-inline constexpr uint32_t kPeerProtocol = 2;
 
 // Fails if this worker's name stands for a loopback address here while its peers are elsewhere, as
 // it does with the 127.0.1.1 line in Debian's /etc/hosts.

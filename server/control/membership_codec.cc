@@ -157,7 +157,8 @@ class Reader {
 
   ViewPtr ViewOf(const std::string& bytes) {
     const auto in = Parse<Proto::View>(bytes);
-    View view{.epoch = Epoch{in.epoch()}, .cut = Sequence{in.cut()}, .domain_size = in.domain_size()};
+    View view{
+        .epoch = Epoch{in.epoch()}, .cut = Sequence{in.cut()}, .domain_size = in.domain_size()};
     valid_ &= view.domain_size > 0;
     for (const Proto::Member& member : in.members()) {
       valid_ &= view.members.empty() || ToInt(view.members.back().rank) < member.id().rank();
@@ -173,16 +174,23 @@ class Reader {
       view.unreachable_pairs.emplace_back(RankOf(pair.low()), RankOf(pair.high()));
     }
     for (const Proto::View::Subgroup& change : in.subgroups()) {
-      view.subgroups.push_back({GroupId{change.id()}, RanksOf(change.members()), Sequence{change.cut()}, change.has_failure() ? Unpack(change.failure()) : absl::OkStatus()});
-      valid_ &= std::ranges::all_of(view.subgroups.back().members, [&](Rank rank) { return view.Find(rank) != nullptr; });
+      view.subgroups.push_back(
+          {GroupId{change.id()}, RanksOf(change.members()), Sequence{change.cut()},
+           change.has_failure() ? Unpack(change.failure()) : absl::OkStatus()});
+      valid_ &= std::ranges::all_of(view.subgroups.back().members,
+                                    [&](Rank rank) { return view.Find(rank) != nullptr; });
     }
     return std::make_shared<const View>(std::move(view));
   }
 
   CallReport Get(const Proto::CallReport& in) {
-    return {.settled = Sequence{in.settled()}, .prepared = Sequence{in.prepared()}, .interrupted = in.interrupted(),
-            .failure = in.has_failure() ? Unpack(in.failure()) : absl::OkStatus(), .evicts_late = in.evicts_late(),
-            .unreachable = RanksOf(in.unreachable()), .closed = RanksOf(in.closed())};
+    return {.settled = Sequence{in.settled()},
+            .prepared = Sequence{in.prepared()},
+            .interrupted = in.interrupted(),
+            .failure = in.has_failure() ? Unpack(in.failure()) : absl::OkStatus(),
+            .evicts_late = in.evicts_late(),
+            .unreachable = RanksOf(in.unreachable()),
+            .closed = RanksOf(in.closed())};
   }
 
   Loss Get(const Proto::Report::Loss& in) { return {RankOf(in.rank()), in.reason()}; }
@@ -191,7 +199,8 @@ class Reader {
     Report report{Get(in.calls())};
     for (const Proto::Member& learner : in.learners()) report.learners.push_back(Get(learner));
     for (const Proto::Report::Subgroup& subgroup : in.subgroups()) {
-      report.subgroups.push_back({GroupId{subgroup.id()}, RanksOf(subgroup.members()), Get(subgroup.calls())});
+      report.subgroups.push_back(
+          {GroupId{subgroup.id()}, RanksOf(subgroup.members()), Get(subgroup.calls())});
     }
     if (in.has_leaving())
       report.leaving = {in.finished() ? Exit::kFinished : Exit::kAborted, in.leaving()};

@@ -8,29 +8,42 @@ namespace ringmend {
 namespace {
 
 constexpr Epoch kFirstEpoch{1};
+// For a worker that has been assigned a rank to start and be heard from.
+constexpr absl::Duration kReservationTime = absl::Minutes(1);
 
 Member MemberOf(const PeerInfo& peer) {
   return {peer.rank, peer.incarnation, kFirstEpoch, EncodePeerInfo(peer)};
 }
 
 // A learner knows only whom to ask. Its view has epoch zero, so that any real view supersedes it.
-ViewPtr FirstView(const PeerInfo& self, const PeerTable& peers) {
-  View view;
+ViewPtr FirstView(const PeerInfo& self, const PeerTable& peers, int domain_size) {
+  View view{.domain_size = domain_size};
   for (const PeerInfo& peer : *peers) view.members.push_back(MemberOf(peer));
   if (view.Has(MemberOf(self))) view.epoch = kFirstEpoch;
   return std::make_shared<const View>(std::move(view));
 }
 
-int TicksPerTimeout(const Settings& settings) {
-  const absl::Duration timeout = absl::Ceil(settings.failure_timeout, settings.probe_interval);
+int TicksIn(absl::Duration time, const Settings& settings) {
+  const absl::Duration timeout = absl::Ceil(time, settings.probe_interval);
   return static_cast<int>(std::clamp<int64_t>(timeout / settings.probe_interval, 2, 1 << 20));
+}
+
+std::vector<int> LostInDomain(const View& view, int domain) {
+  std::vector<int> lost;
+  for (const Departure& departure : view.departures) {
+    if (departure.exit != Exit::kSuspended && view.DomainOf(departure.member.rank) == domain)
+      lost.push_back(ToInt(departure.member.rank));
+  }
+  return lost;
 }
 
 }  // namespace
 
 // Decoding cannot fail: membership_codec.cc has checked every member that came from a peer.
 PeerInfo PeerInfoOf(const Member& member) {
-  return DecodePeerInfo(member.info).value_or(PeerInfo{member.rank});
+  PeerInfo peer = DecodePeerInfo(member.info).value_or(PeerInfo{member.rank});
+  peer.since = member.since;
+  return peer;
 }
 
 PeerTable PeersOf(const View& view) {
@@ -47,12 +60,14 @@ Members MembersOf(const View& view) {
 
 MembershipDriver::MembershipDriver(const Settings& settings, Prober& prober, Messenger& messenger,
                                    const PeerInfo& self, const PeerTable& peers,
+                                   std::function<bool(GroupId)> is_closed,
                                    std::function<void()> wake)
     : settings_(settings),
       prober_(prober),
       messenger_(messenger),
       wake_(std::move(wake)),
-      membership_(MemberOf(self), FirstView(self, peers), TicksPerTimeout(settings)) {}
+      membership_(MemberOf(self), FirstView(self, peers, settings.domain_size),
+                  TicksIn(settings.failure_timeout, settings), std::move(is_closed)) {}
 
 void MembershipDriver::OnMessage(const MembershipMessage& message) {
   // A view change waits for each member that this worker has not itself declared lost, so check
@@ -61,7 +76,10 @@ void MembershipDriver::OnMessage(const MembershipMessage& message) {
   if (const auto* report =
           promise != nullptr ? &promise->report : std::get_if<Report>(&message.body)) {
     for (const Loss& loss : report->lost) prober_.Suspect(loss.rank);
-    for (const Rank rank : report->unreachable) prober_.Suspect(rank);
+    for (const Rank rank : report->calls.unreachable) prober_.Suspect(rank);
+    for (const SubgroupReport& subgroup : report->subgroups) {
+      for (const Rank rank : subgroup.calls.unreachable) prober_.Suspect(rank);
+    }
   }
   Use([&](Membership& membership) { membership.Receive(message); });
   wake_();
@@ -90,19 +108,19 @@ void MembershipDriver::Leave(const LeaveRequest& request) {
 }
 
 void MembershipDriver::AwaitExit() {
-  const auto ready = [this]()
-                         ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return membership_.MayExit(); };
+  const auto ready = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return membership_.MayExit() && sending_ == 0;
+  };
   do {
     const MutexLock lock(mutex_);
     if (may_exit_.wait_for(mutex_, absl::ToChronoNanoseconds(kInterruptInterval), ready)) return;
   } while (!InterruptRequested());
 }
 
-void MembershipDriver::AbortWhenOver(Epoch epoch, std::shared_ptr<Waiter> waiter) {
-  const MutexLock lock(mutex_);
-  waiter_epoch_ = epoch;
-  waiter_ = std::move(waiter);
-  AfterEvent();
+void MembershipDriver::AbortWhenOver(GroupId group, Epoch epoch, std::shared_ptr<Waiter> waiter) {
+  Use([&](Membership&) ABSL_NO_THREAD_SAFETY_ANALYSIS {
+    waiters_[group] = {epoch, std::move(waiter)};
+  });
 }
 
 ViewPtr MembershipDriver::view() {
@@ -115,20 +133,64 @@ absl::Status MembershipDriver::eviction() {
   return eviction_;
 }
 
-void MembershipDriver::AfterEvent() {
-  if (waiter_ && membership_.ActiveEpoch() != waiter_epoch_) {
-    std::exchange(waiter_, nullptr)->Abort(absl::AbortedError("the epoch is over"));
+std::optional<Absence> MembershipDriver::AbsenceOf(const PeerInfo& peer) {
+  const MutexLock lock(mutex_);
+  if (const std::optional<std::string>& reason = membership_.out()) {
+    return Absence{eviction_.ok() ? absl::CancelledError("this rank has left: " + *reason)
+                                  : eviction_};
   }
-  for (const MembershipMessage& message : membership_.TakeMessages()) {
-    messenger_.PostOnce(PeerInfoOf(message.to), message);
+  const Member* member = membership_.view()->Find(peer.rank);
+  if (member != nullptr && member->since == peer.since) return std::nullopt;
+  const auto found = departed_.find(peer.rank);
+  if (found != departed_.end() && found->second.first == peer.since) return found->second.second;
+  const int rank = ToInt(peer.rank);
+  return Absence{
+      Blaming(absl::UnavailableError(absl::StrCat("rank ", rank, " is not in the job")), {rank})};
+}
+
+ViewPtr MembershipDriver::below_minimum() {
+  const MutexLock lock(mutex_);
+  return below_minimum_;
+}
+
+absl::StatusOr<RankAssignment> MembershipDriver::AssignRanks(int count) {
+  const MutexLock lock(mutex_);
+  const ViewPtr view = membership_.view();
+  if (membership_.out() || view->members.empty())
+    return absl::UnavailableError("it has left its job");
+  RankAssignment assignment{.members = PeersOf(*view)};
+  if (!view->Donor().Is(membership_.self())) {
+    assignment.redirect = PeerInfoOf(view->Donor()).address;
+    return assignment;
+  }
+  const int limit = static_cast<int>(settings_.peers.size());
+  for (const Rank rank :
+       membership_.ReserveRanks(count, limit, TicksIn(kReservationTime, settings_)))
+    assignment.ranks.push_back(ToInt(rank));
+  if (std::ssize(assignment.ranks) == count) return assignment;
+  return absl::ResourceExhaustedError(absl::StrCat("the job has room for ", assignment.ranks.size(),
+                                                   " more, not ", count, ": its max-workers is ",
+                                                   limit));
+}
+
+std::vector<MembershipMessage> MembershipDriver::AfterEvent() {
+  for (auto entry = waiters_.begin(); entry != waiters_.end();) {
+    const auto& [epoch, waiter] = entry->second;
+    const bool over = !membership_.MayRun(entry->first, epoch);
+    if (over) waiter->Abort(absl::AbortedError("the epoch is over"));
+    entry = over ? waiters_.erase(entry) : std::next(entry);
   }
   for (const ViewPtr& view : membership_.TakeDecisions()) {
+    ++changes_;
     // A worker that is leaving keeps probing the old members, whose confirmation it waits for.
+    if (!view->Has(membership_.self()) && membership_.out()) continue;
+    RecordDepartures(*view);
     if (!view->Has(membership_.self())) continue;
+    if (!below_minimum_ && std::ssize(view->members) < settings_.min_workers) below_minimum_ = view;
     prober_.SetMembers(PeersOf(*view));
-    LogLosses(*view);
     SendBlame(view->failure);  // A late rank has no call that would report it.
   }
+  if (membership_.out() && !std::exchange(is_out_, true)) ++changes_;
   if (membership_.out() && !membership_.leaving() && eviction_.ok()) {
     const int rank = settings_.rank;
     eviction_ = absl::AbortedError(absl::StrCat(NameWorker(settings_, rank, settings_.peers[rank]),
@@ -137,15 +199,41 @@ void MembershipDriver::AfterEvent() {
     SendJobEvent({JobEvent::Kind::kEvicted, {rank}, 0, std::string(eviction_.message())});
   }
   if (membership_.MayExit()) may_exit_.notify_all();
+  std::vector<MembershipMessage> messages = membership_.TakeMessages();
+  if (!messages.empty()) ++sending_;
+  return messages;
 }
 
-void MembershipDriver::LogLosses(const View& view) const {
+void MembershipDriver::Send(const std::vector<MembershipMessage>& messages) {
+  if (messages.empty()) return;
+  const absl::Cleanup done = [this] {
+    const MutexLock lock(mutex_);
+    if (--sending_ == 0) may_exit_.notify_all();
+  };
+  for (const MembershipMessage& message : messages)
+    messenger_.PostOnce(PeerInfoOf(message.to), message);
+}
+
+void MembershipDriver::RecordDepartures(const View& view) {
   for (const Departure& departure : view.departures) {
-    if (departure.exit == Exit::kFinished) continue;
     const int rank = ToInt(departure.member.rank);
-    const std::string name = NameWorker(settings_, rank, PeerInfoOf(departure.member).address);
-    Log(settings_.rank, absl::StrCat("lost ", name, ": ", departure.reason));
-    SendJobEvent({JobEvent::Kind::kBlamed, {rank}});
+    const std::string address = PeerInfoOf(departure.member).address;
+    std::string text =
+        absl::StrCat("lost ", NameWorker(settings_, rank, address), ": ", departure.reason);
+    std::vector<int> blamed = {rank};
+    if (departure.exit == Exit::kFinished) {
+      text = absl::StrCat("rank ", rank, " has finished (", address, ")");
+    } else if (departure.exit != Exit::kSuspended) {
+      Log(settings_.rank, text);
+      SendJobEvent({JobEvent::Kind::kBlamed, {rank}});
+    } else if (departure.member.Is(membership_.self())) {
+      text = absl::StrCat("this rank is suspended until sync admits it again: ", departure.reason);
+      Log(rank, text);
+      blamed = LostInDomain(view, view.DomainOf(departure.member.rank));
+    }
+    departed_[departure.member.rank] = {
+        departure.member.since,
+        {Blaming(absl::UnavailableError(text), blamed), departure.exit == Exit::kFinished}};
   }
 }
 

@@ -7,8 +7,10 @@
 #include <variant>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "health/membership/view.h"
 #include "ringmend/outcome.h"
+#include "server/control/channel.h"
 #include "server/control/peer_directory.h"
 
 namespace ringmend {
@@ -18,14 +20,16 @@ struct Envelope {
   enum class Kind : uint8_t {
     kSendOffer,   // The sender has begun a send with `tag`.
     kSendAccept,  // A recv has matched that send. `ticket` is its place in the order of their link.
-    kNcclId,      // `nccl_id` is the unique id of the communicator on `channel`.
+    kTransferFailed,  // No more transfers run on `channel`. `ticket` is the code, `body` the
+                      // message.
+    kNcclId,          // `body` is the unique id of the communicator on `channel`.
   };
 
   Kind kind = Kind::kSendOffer;
-  uint64_t channel = 0;  // For the first two kinds, the group's id.
+  Channel channel;
   int tag = 0;
   uint64_t ticket = 0;
-  std::string nccl_id;
+  std::string body;
 };
 
 // Everything that one worker can post to another. Worker::OnMessage dispatches it.
@@ -33,10 +37,19 @@ using PeerMessage = std::variant<Envelope, MembershipMessage>;
 
 // How far a worker has got in a group.
 struct CallProgress {
+  bool IsLateFor(Sequence call) const { return !closed && begun < call; }
+
   Sequence begun{};            // The last call that it has begun.
   absl::Duration pending_for;  // How long that call has been pending, or zero if it is over.
   int pid = 0;                 // Of its trainer, or zero if that is not known.
   std::string host;
+  std::string stack;    // Where its trainer is, if it has said so.
+  bool closed = false;  // It has closed the subgroup.
+};
+
+struct LateRanks {
+  std::vector<int> ranks;
+  std::string stack;  // Of the first that has one, as "rank 2 is at ...".
 };
 
 // Thread-safe.
@@ -57,10 +70,13 @@ class Messenger {
 
   // Those of `members` that have not begun `call`. One that does not reply is not listed: if it is
   // frozen, the failure detector will report it.
-  std::vector<int> Late(GroupId group, Sequence call, const Members& members) {
-    std::vector<int> late;
+  LateRanks Late(GroupId group, Sequence call, const Members& members) {
+    LateRanks late;
     for (const auto& [rank, progress] : Progress(group, members)) {
-      if (progress.begun < call) late.push_back(rank);
+      if (!progress.IsLateFor(call)) continue;
+      late.ranks.push_back(rank);
+      if (late.stack.empty() && !progress.stack.empty())
+        late.stack = absl::StrCat("rank ", rank, " is at ", progress.stack);
     }
     return late;
   }

@@ -69,6 +69,7 @@ v1::Completed Pack(const CloseNotice& notice) {
   for (const auto& [group, call] : notice.completed) {
     (*message.mutable_calls_by_group())[static_cast<uint64_t>(group)] = static_cast<uint64_t>(call);
   }
+  message.mutable_members()->Add(notice.members.begin(), notice.members.end());
   message.set_closing(notice.pending.has_value());
   for (const PendingTransfer& transfer : notice.pending.value_or(std::vector<PendingTransfer>())) {
     v1::Completed::Transfer& packed = *message.add_pending();
@@ -80,7 +81,7 @@ v1::Completed Pack(const CloseNotice& notice) {
 }
 
 CloseNotice Unpack(const v1::Completed& message) {
-  CloseNotice notice;
+  CloseNotice notice{.members = {message.members().begin(), message.members().end()}};
   for (const auto& entry : message.calls_by_group()) {
     notice.completed[GroupId{entry.first}] = Sequence{entry.second};
   }
@@ -144,10 +145,11 @@ v1::PeerMessage Pack(const PeerMessage& message) {
   if (const auto* envelope = std::get_if<Envelope>(&message)) {
     v1::PeerMessage::Envelope& out = *packed.mutable_envelope();
     out.set_kind(static_cast<uint32_t>(envelope->kind));
-    out.set_channel(envelope->channel);
+    out.set_group(static_cast<uint64_t>(envelope->channel.group));
+    out.set_channel(envelope->channel.number);
     out.set_tag(envelope->tag);
     out.set_ticket(envelope->ticket);
-    out.set_nccl_id(envelope->nccl_id);
+    out.set_body(envelope->body);
   } else {
     *packed.mutable_membership() = Pack(std::get<MembershipMessage>(message));
   }
@@ -158,8 +160,11 @@ std::optional<PeerMessage> Unpack(const v1::PeerMessage& message, size_t ranks) 
   if (!message.has_envelope()) return Unpack(message.membership(), ranks);
   const v1::PeerMessage::Envelope& in = message.envelope();
   if (in.kind() > static_cast<uint32_t>(Envelope::Kind::kNcclId)) return std::nullopt;
-  return Envelope{static_cast<Envelope::Kind>(in.kind()), in.channel(), in.tag(), in.ticket(),
-                  in.nccl_id()};
+  return Envelope{static_cast<Envelope::Kind>(in.kind()),
+                  {GroupId{in.group()}, in.channel()},
+                  in.tag(),
+                  in.ticket(),
+                  in.body()};
 }
 
 }  // namespace ringmend

@@ -1,6 +1,7 @@
 // How to reach the other workers.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,10 +24,17 @@ struct PeerInfo {
   std::string shm_socket;  // Empty if it accepts no shm links.
   int tcp_port = 0;        // On the host of `address`; zero if it accepts no tcp links.
   Secret secret{};         // A worker that opens a link to it must present this.
+  Epoch since{1};          // When it became a member. This comes from the view, and is not sent.
 };
 
 // The members of the job in one epoch, in rank order.
 using PeerTable = std::shared_ptr<const std::vector<PeerInfo>>;
+
+// Null if the table has no such rank.
+inline const PeerInfo* FindPeer(const PeerTable& peers, int rank) {
+  const auto found = std::ranges::lower_bound(*peers, Rank{rank}, {}, &PeerInfo::rank);
+  return found != peers->end() && found->rank == Rank{rank} ? &*found : nullptr;
+}
 
 // These two are defined in peer_codec.cc.
 std::string EncodePeerInfo(const PeerInfo& peer);

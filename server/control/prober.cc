@@ -60,8 +60,12 @@ absl::Status Prober::AnnounceLoss(Rank rank, const std::string& reason) {
 }
 
 void Prober::AnnounceClose(const CloseNotice& notice) {
-  Announce({notice.all ? Notice::Kind::kLeft : Notice::Kind::kClosed, self_, ++closes_,
-            Pack(notice).SerializeAsString()});
+  const std::string body = Pack(notice).SerializeAsString();
+  // The number is drawn under the monitor's lock, so that the notices are in its order.
+  monitor_.Use([&](Detector& detector, absl::Duration) {
+    detector.Announce(
+        {notice.all ? Notice::Kind::kLeft : Notice::Kind::kClosed, self_, ++closes_, body});
+  });
 }
 
 void Prober::AnnounceFailure(GroupId group, const absl::Status& cause) {
@@ -146,8 +150,7 @@ PeerHealth Prober::Health() {
       entry.state = neighbour.suspected ? State::kSilent : State::kOk;
     }
   });
-  std::erase_if(health.ranks,
-                [&](const auto& entry) { return settings_.peers[entry.rank].empty(); });
+  std::erase_if(health.ranks, [&](const auto& entry) { return entry.address.empty(); });
   return health;
 }
 

@@ -1,7 +1,6 @@
 // Runs the failure detector for a worker, and gossips losses, closes and failures of groups.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <map>
 #include <optional>
@@ -23,6 +22,8 @@ struct CloseNotice {
   bool all = false;  // It has left the job, and completed no call in a group that is not listed.
   // Set while it is closing one group: the sends and receives that it still waits for.
   std::optional<std::vector<PendingTransfer>> pending;
+  std::vector<int>
+      members;  // Of the one subgroup that it is about, or empty. Others may ignore it.
 };
 
 // What this worker knows of every rank, for `ringmend status` and the metrics.
@@ -115,7 +116,7 @@ class Prober {
   PeerDirectory& directory_;
   Network& network_;
   Listener& listener_;
-  std::atomic<uint64_t> closes_ = 0;
+  uint64_t closes_ = 0;
   Monitor monitor_;
 };
 

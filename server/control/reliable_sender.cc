@@ -81,7 +81,10 @@ std::map<int, CallProgress> ReliableSender::Progress(GroupId group, const Member
                    if (status.ok()) {
                      replies->progress[rank] = {Sequence{response.begun()},
                                                 absl::Nanoseconds(response.pending_nanos()),
-                                                response.pid(), response.host()};
+                                                response.pid(),
+                                                response.host(),
+                                                response.stack(),
+                                                response.closed()};
                    }
                    ++replies->count;
                    replies->changed.notify_one();

@@ -141,7 +141,10 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   joining.join();
 
   absl::Status result = slot.joined().value_or(absl::OkStatus());
-  result.Update((*worker)->failure());
+  // The worker has logged the cause of a job's failure already.
+  if (const absl::Status failure = (*worker)->failure(); result.ok() && !failure.ok())
+    result = {failure.code(),
+              "stopping, because this rank is out of the job or the job has failed"};
   (*worker)->Close(Worker::kWorld);
   service.Stop();
   local.reset();

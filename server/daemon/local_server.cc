@@ -23,6 +23,14 @@ bool Parse(absl::string_view message, local::Request& request) {
   return request.ParseFromArray(message.data(), static_cast<int>(message.size()));
 }
 
+TrainerMessage Decode(const local::TrainerMessage& message) {
+  return {static_cast<TrainerMessage::Kind>(message.kind()),
+          message.text().substr(0, TrainerMessage::kMaxTextBytes),
+          {message.ranks().begin(), message.ranks().end()},
+          message.has_seconds() ? std::optional(message.seconds()) : std::nullopt,
+          message.step()};
+}
+
 absl::Status Admit(const local::Hello& hello, TrainerSlot& slot) {
   if (hello.version() != RINGMEND_VERSION) {
     return absl::FailedPreconditionError(
@@ -137,6 +145,8 @@ void LocalServer::ServeTrainer(Connection& connection) {
   welcome.set_rank(settings.rank);
   welcome.set_key(key_);
   welcome.set_continues(settings.on_failure == OnFailure::kContinue);
+  welcome.set_max_workers(static_cast<int>(settings.peers.size()));
+  welcome.set_domain_size(settings.domain_size);
   welcome.set_beat_nanos(absl::ToInt64Nanoseconds(settings.probe_interval));
   welcome.set_silence_nanos(absl::ToInt64Nanoseconds(settings.failure_timeout));
   absl::Status end = messages.Send(reply.SerializeAsString(), connection.waiter);
@@ -154,10 +164,14 @@ void LocalServer::ServeTrainer(Connection& connection) {
   });
   const auto on_message = [&](absl::string_view message) {
     local::Request request;
-    if (!Parse(message, request) || !request.has_abort()) {
+    if (!Parse(message, request) || !(request.has_abort() || request.has_message())) {
       return absl::InvalidArgumentError("it sent a malformed request");
     }
-    slot_.AbortWorker(request.abort());
+    if (request.has_abort()) {
+      slot_.AbortWorker(request.abort());
+    } else if (slot_.joined() == absl::OkStatus()) {
+      slot_.worker().OnTrainerMessage(Decode(request.message()));
+    }
     return absl::OkStatus();
   };
   if (end.ok()) {

@@ -76,20 +76,25 @@ class Session final : public Pager {
         return Answer(Run(request.run()));
       case local::Request::kSubgroup: {
         const auto& ranks = request.subgroup().ranks();
-        const auto process_group =
-            worker_.Subgroup(GroupId{request.subgroup().parent()}, {ranks.begin(), ranks.end()});
+        const auto process_group = worker_.Subgroup(
+            GroupId{request.subgroup().parent()}, {ranks.begin(), ranks.end()},
+            request.subgroup().continues() ? OnFailure::kContinue : OnFailure::kAbort);
         if (!process_group.ok()) return Answer(process_group.status());
         return SendDone(messages_, waiter_, Outcome{(*process_group)->members()},
                         (*process_group)->id());
       }
       case local::Request::kBeginClose: {
         std::vector<PendingTransfer> pending;
-        for (const local::BeginClose::Transfer& entry : request.begin_close().pending()) {
+        for (const local::Transfer& entry : request.begin_close().pending()) {
           pending.push_back({entry.sends() ? Verb::kSend : Verb::kRecv, entry.peer(), entry.tag()});
         }
         worker_.BeginClose(GroupId{request.begin_close().group()}, std::move(pending));
         return Answer(Outcome());
       }
+      case local::Request::kPost:
+        return Answer(Post(request.post()));
+      case local::Request::kAwaitPosted:
+        return AwaitPosted(GroupId{request.await_posted()});
       case local::Request::kClose:
         worker_.Close(GroupId{request.close()});
         if (GroupId{request.close()} == Worker::kWorld) gpu_imports_.Release();
@@ -127,7 +132,34 @@ class Session final : public Pager {
 
   absl::StatusOr<Outcome> Run(const local::Run& run) {
     const std::shared_ptr<ProcessGroup> process_group = worker_.Find(GroupId{run.group()});
-    if (!process_group) return absl::CancelledError("the group is closed");
+    RINGMEND_ASSIGN(const Call call, Decode(run, process_group.get()));
+    return process_group->Run(call, this);
+  }
+
+  absl::StatusOr<Outcome> Post(const local::Run& run) {
+    const std::shared_ptr<ProcessGroup> process_group = worker_.Find(GroupId{run.group()});
+    RINGMEND_ASSIGN(const Call call, Decode(run, process_group.get()));
+    RINGMEND_TRY(IsTransfer(call.verb) ? process_group->PostTransfer(call)
+                                       : Malformed("only transfers are posted"));
+    return Outcome();
+  }
+
+  absl::Status AwaitPosted(GroupId group) {
+    const std::shared_ptr<ProcessGroup> process_group = worker_.Find(group);
+    if (!process_group) return Answer(absl::CancelledError("the group is closed"));
+    local::Reply reply;
+    local::Done& done = *reply.mutable_done();
+    for (const PendingTransfer& transfer : process_group->AwaitPostedTransfers()) {
+      local::Transfer& entry = *done.add_ready();
+      entry.set_sends(transfer.verb == Verb::kSend);
+      entry.set_peer(transfer.peer);
+      entry.set_tag(transfer.tag);
+    }
+    return messages_.Send(reply.SerializeAsString(), waiter_);
+  }
+
+  absl::StatusOr<Call> Decode(const local::Run& run, ProcessGroup* process_group) {
+    if (process_group == nullptr) return absl::CancelledError("the group is closed");
     if (run.verb() >= kVerbCount || run.op() >= kReduceOpCount) return Malformed("unknown verb");
     if (static_cast<size_t>(run.outputs_size()) + run.inputs_size() > kMaxTensors) {
       return Malformed("too many tensors");
@@ -143,13 +175,13 @@ class Session final : public Pager {
     const int rank = worker_.settings().rank;
     if (!run.issued().empty()) {
       call.issued = Members({run.issued().begin(), run.issued().end()});
-      if (worker_.settings().on_failure != OnFailure::kContinue ||
-          !std::ranges::is_sorted(*call.issued) || IndexOf(*call.issued, rank) < 0) {
+      if (!process_group->policy().continues() || !std::ranges::is_sorted(*call.issued) ||
+          IndexOf(*call.issued, rank) < 0) {
         return Malformed("the members of a call");
       }
     }
     RINGMEND_TRY(CheckCall(call, rank, call.issued.value_or(process_group->members())));
-    return process_group->Run(call, this);
+    return call;
   }
 
   Worker& worker_;

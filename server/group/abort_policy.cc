@@ -10,9 +10,8 @@ absl::Status AbortPolicy::Run(const Call& call, Pager* pager) {
   std::unique_ptr<EpochCommunicators>& communicators = group_.communicators();
   if (!communicators) {
     const auto on_gpu_failure = [this](const absl::Status& cause) { Fail(cause).IgnoreError(); };
-    communicators = group_.NewCommunicators(
-        {group_.id(), static_cast<uint64_t>(group_.id()), group_.members(), on_gpu_failure}, peers_,
-        group_.waiter());
+    communicators = group_.NewCommunicators({{group_.id()}, group_.members(), on_gpu_failure},
+                                            group_.peers(), group_.waiter());
   }
   const Sequence sequence = group_.begun();
   const absl::Status status = communicators->Run(call, static_cast<uint64_t>(sequence), pager);
@@ -26,22 +25,21 @@ absl::Status AbortPolicy::CheckWait(absl::Duration waited) {
   return group_.CheckTimeout(waited);
 }
 
-// A peer also closes its links when it hears of a failure elsewhere, so a broken link does not show
-// that the peer is the culprit. Wait for the real cause, which aborts `waiter`. If none comes, the
-// peer is alive and the link itself has failed.
 absl::Status AbortPolicy::Diagnose(const absl::Status& failure, Waiter& waiter) {
   const std::optional<int> peer = PeerOfLinkFailure(failure);
   if (!peer) return failure;
-  prober_.Suspect(Rank{*peer});
-  const absl::Duration deadline = Uptime() + 3 * settings_.failure_timeout;
-  while (Uptime() < deadline) {
-    waiter.Restart();
-    RINGMEND_TRY(waiter.Sleep());
+  RINGMEND_TRY(AwaitCauseOfLinkFailure(*peer, settings_, prober_, waiter));
+  const std::string reason = absl::StrCat("it answers probes, but rank ", settings_.rank,
+                                          " cannot exchange data with it: ", failure.message());
+  if (JobAborts()) {
+    job_.AbortLocalGroups(prober_.AnnounceLoss(Rank{*peer}, reason));
+    return group_.waiter().status();
   }
-  job_.AbortLocalGroups(prober_.AnnounceLoss(
-      Rank{*peer}, absl::StrCat("it answers probes, but rank ", settings_.rank,
-                                " cannot exchange data with it: ", failure.message())));
-  return group_.waiter().status();
+  absl::Status cause =
+      Blaming(absl::UnavailableError(absl::StrCat("the subgroup lost rank ", *peer, ": ", reason)),
+              {*peer});
+  prober_.AnnounceFailure(group_.id(), cause);
+  return cause;
 }
 
 absl::Status AbortPolicy::Fail(const absl::Status& failure) {
@@ -54,7 +52,7 @@ absl::Status AbortPolicy::Fail(const absl::Status& failure) {
     if (ends_group) prober_.AnnounceFailure(group_.id(), failure);
     if (ends_group || absl::IsUnavailable(failure)) {
       Log(settings_.rank, failure.message());
-      SendBlame(failure);
+      if (JobAborts()) SendBlame(failure);
     } else {
       job_.LeaveJob(std::string(failure.message()));
     }

@@ -9,11 +9,10 @@ namespace ringmend {
 
 class AbortPolicy final : public FailurePolicy {
  public:
-  AbortPolicy(ProcessGroup& group, const Settings& settings, PeerTable peers, Prober& prober,
+  AbortPolicy(ProcessGroup& group, const Settings& settings, Prober& prober,
               const ClosedGroups& closed_groups, JobControl& job)
       : group_(group),
         settings_(settings),
-        peers_(std::move(peers)),
         prober_(prober),
         closed_groups_(closed_groups),
         job_(job) {}
@@ -26,9 +25,11 @@ class AbortPolicy final : public FailurePolicy {
   absl::Status ErrorAfterAbort(const absl::Status& cause) const override;
 
  private:
+  // Otherwise this is one subgroup of a job that goes on.
+  bool JobAborts() const { return settings_.on_failure == OnFailure::kAbort; }
+
   ProcessGroup& group_;
   const Settings& settings_;
-  const PeerTable peers_;
   Prober& prober_;
   const ClosedGroups& closed_groups_;
   JobControl& job_;

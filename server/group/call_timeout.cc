@@ -11,13 +11,13 @@ constexpr absl::Duration kWarningInterval = absl::Seconds(30);
 
 }  // namespace
 
-absl::Status CallTimeout::Check(absl::Duration waited, absl::FunctionRef<std::vector<int>()> late) {
+absl::Status CallTimeout::Check(absl::Duration waited, absl::FunctionRef<LateRanks()> late) {
   if (waited < warned_) warned_ = {};  // The wait has begun again.
   const bool over = waited >= timeout_;
   if (!over && waited < warned_ + std::min(kWarningInterval, timeout_ / 2)) return absl::OkStatus();
   warned_ = waited;
 
-  const std::vector<int> ranks = late();
+  const auto [ranks, stack] = late();
   const std::string whom = ranks.empty() ? "data, though every rank has arrived" : NameRanks(ranks);
   if (over) {
     return Blaming(absl::DeadlineExceededError(absl::StrCat(
@@ -25,7 +25,8 @@ absl::Status CallTimeout::Check(absl::Duration waited, absl::FunctionRef<std::ve
                    ranks);
   }
   Log(rank_, absl::StrCat(NameOf(verb_), " has been waiting for ", whom, " for ",
-                          absl::FormatDuration(absl::Trunc(waited, absl::Milliseconds(100)))));
+                          absl::FormatDuration(absl::Trunc(waited, absl::Milliseconds(100))),
+                          stack.empty() ? "" : "; ", stack));
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #include "absl/time/time.h"
 #include "collectives/call.h"
 #include "server/config/settings.h"
+#include "server/control/messenger.h"
 
 namespace ringmend {
 
@@ -19,7 +20,7 @@ class CallTimeout {
 
   // Call it from a WaitCheck. It calls `late` only when a warning or the timeout is due, and names
   // the ranks that `late` returns.
-  absl::Status Check(absl::Duration waited, absl::FunctionRef<std::vector<int>()> late);
+  absl::Status Check(absl::Duration waited, absl::FunctionRef<LateRanks()> late);
 
  private:
   int rank_ = 0;

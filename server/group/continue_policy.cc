@@ -22,11 +22,13 @@ int32_t DigestOf(const Call& call) {
   return static_cast<int32_t>(hash) | INT32_MIN;
 }
 
-CallInfo InfoOf(const Call& call, const Settings& settings, const Members& issued) {
+CallInfo InfoOf(GroupId group, const Call& call, const Settings& settings, const Members& issued) {
   // The output of a reduce_scatter may be a part of its input. NCCL works on a copy.
   const bool in_place =
       (IsInPlace(call.verb) && call.verb != Verb::kSync) || call.verb == Verb::kReduceScatter;
-  return {.root = HasRoot(call.verb) ? std::optional(call.root) : std::nullopt,
+  return {.group = group,
+          .admits = group == kWorldGroup && call.verb == Verb::kSync,
+          .root = HasRoot(call.verb) ? std::optional(call.root) : std::nullopt,
           .needs_issued_members = !IsInPlace(call.verb),
           .issued = {issued.begin(), issued.end()},
           .overwrites_input =
@@ -35,9 +37,22 @@ CallInfo InfoOf(const Call& call, const Settings& settings, const Members& issue
           .evicts_late = settings.on_timeout == OnTimeout::kEvict};
 }
 
-// The state machine counts the warm-up as call 1, and the group counts it as call 0.
-uint64_t NumberOf(const PendingCall& pending) {
-  return static_cast<uint64_t>(pending.step().call) - 1;
+// `before` is null on a replacement.
+void ReportChanges(int own_rank, const View* before, const View& view) {
+  const auto report = [&](JobEvent::Kind kind, absl::string_view what, const Member& member) {
+    Log(own_rank, absl::StrCat("going on ", what, " rank ", ToInt(member.rank)));
+    SendJobEvent({kind, {ToInt(member.rank)}, static_cast<uint64_t>(view.epoch)});
+  };
+  if (before != nullptr) {
+    for (const Member& member : before->members) {
+      if (view.Find(member.rank) == nullptr) report(JobEvent::Kind::kRemoved, "without", member);
+    }
+  }
+  for (const Member& member : view.members) {
+    if (before != nullptr ? member.since > before->epoch : member.since == view.epoch) {
+      report(JobEvent::Kind::kAdmitted, "with a new", member);
+    }
+  }
 }
 
 // ABORTED is the one error that promises nothing about a call's input.
@@ -47,32 +62,34 @@ absl::Status Unrestored(const absl::Status& cause) { return absl::AbortedError(c
 
 ContinuePolicy::ContinuePolicy(ProcessGroup& group, const Settings& settings,
                                MembershipDriver& membership, Prober& prober,
-                               ConnectionManager& connections, JobControl& job)
+                               ConnectionManager& connections, const ClosedGroups& closed_groups,
+                               JobControl& job)
     : group_(group),
       settings_(settings),
       membership_(membership),
       prober_(prober),
       connections_(connections),
+      closed_groups_(closed_groups),
       job_(job),
-      admitted_(membership.Use([](Membership& machine) { return machine.learner() == nullptr; })),
+      admitted_(!IsWorld() ||
+                membership.Use([](Membership& machine) { return machine.learner() == nullptr; })),
       committed_view_(admitted_ ? membership.view() : nullptr) {}
 
 absl::Status ContinuePolicy::CheckSupported(const Call& call) const {
   const auto refuse = [&](absl::string_view why) {
     return absl::InvalidArgumentError(absl::StrCat(NameOf(call.verb), ": ", why));
   };
-  if (IsTransfer(call.verb)) return refuse("on-failure=continue has no send or recv");
   if (admitted_ || call.verb == Verb::kSync) return absl::OkStatus();
   return refuse("this rank replaces a lost one, so its first call must be sync");
 }
 
 absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
   const Members issued = call.issued ? *call.issued : group_.members();
-  PendingCall pending(InfoOf(call, settings_, issued), open_epoch_);
+  PendingCall pending(InfoOf(group_.id(), call, settings_, issued), open_epoch_);
   Waiter& waiter = group_.waiter();
   waiter.Restart();
   waited_before_ = waited_ = absl::ZeroDuration();
-  if (!admitted_) state_sync_.BeginWaiting(call);
+  awaits_state_ = false;
   bool reported = false;
   for (absl::Status result;;) {
     if (waiter.aborted()) pending.Abandon(waiter.status());
@@ -81,14 +98,16 @@ absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
     // Before the roll-back, which may fail.
     if (pending.step().kind == Step::Kind::kFail && !std::exchange(reported, true)) {
       Log(settings_.rank, pending.step().view->failure.message());
-      SendBlame(pending.step().view->failure);
+      if (IsWorld()) SendBlame(pending.step().view->failure);
     }
     if (action == Action::kCommit) return DeliverResult(pending, call, pager);
     if (action == Action::kLeftJob)
       return pending.restore_failed() ? Unrestored(waiter.status()) : waiter.status();
+    if (action == Action::kSuspended) return Suspension();
     if (action == Action::kFail) break;
     result = CatchExhaustion([&] { return Perform(action, pending, call, pager); });
-    if (const std::optional<int> peer = PeerOfLinkFailure(result)) prober_.Suspect(Rank{*peer});
+    if (const std::optional<int> peer = PeerOfLinkFailure(result); peer && !RemoveClosedMember())
+      prober_.Suspect(Rank{*peer});
   }
   const absl::Status& failure = pending.step().view->failure;
   group_.MarkCompleted(Sequence{NumberOf(pending)});
@@ -124,32 +143,38 @@ absl::Status ContinuePolicy::Perform(Action action, PendingCall& pending, const 
       Fail(cause).IgnoreError();
       return absl::OkStatus();
     }
+    case Action::kAwaitState:
+      if (!std::exchange(awaits_state_, true)) state_sync_.BeginWaiting(call);
+      return state_sync_.AwaitState(call, group_.waiter());
     default:
-      return admitted_ ? group_.waiter().Sleep() : state_sync_.AwaitState(call, group_.waiter());
+      return group_.waiter().Sleep();
   }
 }
 
 absl::Status ContinuePolicy::OpenLinks(const ViewPtr& view) {
   const Members members = MembersOf(*view);
-  if (std::ssize(members) < settings_.min_workers) {
+  // Members that stop for this reason make the job smaller still, and must not be blamed.
+  if (const ViewPtr small = IsWorld() ? membership_.below_minimum() : nullptr;
+      small && small->epoch <= view->epoch) {
     std::vector<int> lost;
-    std::ranges::set_difference(group_.members(), members, std::back_inserter(lost));
+    std::ranges::set_difference(group_.members(), MembersOf(*small), std::back_inserter(lost));
     const std::string text =
-        absl::StrCat("without ", NameRanks(lost), " the job has ", members.size(), " of the ",
-                     settings_.min_workers, " workers that min-workers asks for");
+        absl::StrCat("without ", NameRanks(lost), " the job has ", small->members.size(),
+                     " of the ", settings_.min_workers, " workers that min-workers asks for");
     Log(settings_.rank, text);
     return Blaming(absl::UnavailableError(text), lost);
   }
-  const auto channel = static_cast<uint64_t>(view->epoch);
-  connections_.DiscardBefore(channel);
+  const Channel channel{group_.id(), static_cast<uint64_t>(view->epoch)};
+  if (channel.number > 0)
+    connections_.Discard({channel.group, 0}, {channel.group, channel.number - 1});
   waited_before_ += std::exchange(waited_, {});
   // The time was spent waiting for ranks that have just been evicted.
   if (settings_.on_timeout == OnTimeout::kEvict && !view->departures.empty()) waited_before_ = {};
   epoch_waiter_ =
       std::make_shared<Waiter>([this](absl::Duration waited) { return CheckEpochWait(waited); });
-  membership_.AbortWhenOver(view->epoch, epoch_waiter_);
-  group_.communicators() =
-      group_.NewCommunicators({group_.id(), channel, members}, PeersOf(*view), *epoch_waiter_);
+  membership_.AbortWhenOver(group_.id(), view->epoch, epoch_waiter_);
+  group_.communicators() = group_.NewCommunicators(
+      {channel, members}, IsWorld() ? PeersOf(*view) : group_.peers(), *epoch_waiter_);
   open_epoch_ = view->epoch;
   return absl::OkStatus();
 }
@@ -157,7 +182,7 @@ absl::Status ContinuePolicy::OpenLinks(const ViewPtr& view) {
 absl::Status ContinuePolicy::Exchange(PendingCall& pending, const Call& call, Pager* pager) {
   EpochCommunicators& communicators = *group_.communicators();
   const uint64_t number = NumberOf(pending);
-  if (call.verb == Verb::kSync) {
+  if (call.verb == Verb::kSync && IsWorld()) {
     return state_sync_.Run(pending, call, number, pager, communicators.host(), *epoch_waiter_);
   }
   if (!OnGpu(call)) return communicators.host().RunWithoutRevoking(call, number, pager);
@@ -183,7 +208,7 @@ absl::Status ContinuePolicy::Reconcile(PendingCall& pending) {
 absl::Status ContinuePolicy::DeliverResult(const PendingCall& pending, const Call& call,
                                            Pager* pager) {
   group_.MarkCompleted(Sequence{NumberOf(pending)});
-  if (!admitted_) {
+  if (awaits_state_) {
     admitted_ = true;
     const absl::Status filled = undo_log_.Restore(call, pager);  // It holds the donor's state.
     if (!filled.ok()) return Unrestored(Fail(filled));
@@ -191,9 +216,10 @@ absl::Status ContinuePolicy::DeliverResult(const PendingCall& pending, const Cal
   if (pending.step().view != committed_view_) AdoptView(pending.step().view);
   if (const std::optional<std::vector<int>>& missing = pending.missing()) {
     const Members members = group_.members();
-    const std::string change = missing->empty()
-                                   ? "the members have changed"
-                                   : absl::StrCat("the job has lost ", NameRanks(*missing));
+    const std::string change =
+        missing->empty() ? "the members have changed"
+                         : absl::StrCat(IsWorld() ? "the job has lost " : "the subgroup has lost ",
+                                        NameRanks(*missing));
     return Blaming(absl::UnavailableError(
                        absl::StrCat(change, " since this call was issued; its members are now ",
                                     NameRanks({members.begin(), members.end()}))),
@@ -208,28 +234,63 @@ absl::Status ContinuePolicy::DeliverResult(const PendingCall& pending, const Cal
 }
 
 void ContinuePolicy::AdoptView(const ViewPtr& view) {
-  const auto report = [&](JobEvent::Kind kind, absl::string_view what, const Member& member) {
-    const auto epoch = static_cast<uint64_t>(view->epoch);
-    Log(settings_.rank, absl::StrCat("going on ", what, " rank ", ToInt(member.rank)));
-    SendJobEvent({kind, {ToInt(member.rank)}, epoch});
-  };
-  for (const Member& member : committed_view_ ? committed_view_->members : std::vector<Member>()) {
-    if (view->Find(member.rank) == nullptr) report(JobEvent::Kind::kRemoved, "without", member);
-  }
-  for (const Member& member : view->members) {
-    if (committed_view_ ? !committed_view_->Has(member) : member.since == view->epoch) {
-      report(JobEvent::Kind::kAdmitted, "with a new", member);
-    }
+  if (IsWorld()) {
+    ReportChanges(settings_.rank, committed_view_.get(), *view);
+    group_.UpdatePeers(PeersOf(*view));
   }
   committed_view_ = view;
   group_.SetMembers(MembersOf(*view));
 }
 
 absl::Status ContinuePolicy::Fail(const absl::Status& failure) {
-  if (absl::IsCancelled(failure)) job_.LeaveJob(std::string(failure.message()));
-  group_.Abort(failure);
-  membership_.Leave({Exit::kAborted, std::string(failure.message())});
+  if (IsWorld()) {
+    if (absl::IsCancelled(failure)) job_.LeaveJob(std::string(failure.message()));
+    group_.Abort(failure);
+    membership_.Leave({Exit::kAborted, std::string(failure.message())});
+  } else if (!group_.waiter().aborted()) {
+    group_.Abort(failure);
+    // Every member gets a mismatch, which ends the subgroup alone. Anything else but an eviction is
+    // this rank's own error.
+    if (!absl::IsFailedPrecondition(failure) && membership_.eviction().ok())
+      job_.LeaveJob(std::string(failure.message()));
+  }
   return group_.waiter().status();
+}
+
+absl::Status ContinuePolicy::Diagnose(const absl::Status& failure, Waiter& waiter) {
+  const std::optional<int> peer = PeerOfLinkFailure(failure);
+  if (!peer) return failure;
+  RINGMEND_TRY(AwaitCauseOfLinkFailure(*peer, settings_, prober_, waiter));
+  return Blaming(absl::UnavailableError(failure.message()), {*peer});
+}
+
+// The cause is set first, so that the attempt that this interrupts finds it.
+void ContinuePolicy::OnAbort(const absl::Status& cause) {
+  if (IsWorld()) return;
+  group_.waiter().Abort(cause);
+  membership_.Use([&](Membership& machine) { machine.CloseSubgroup(group_.id()); });
+}
+
+// A member that has closed a subgroup early is treated like a lost one, in that subgroup alone.
+bool ContinuePolicy::RemoveClosedMember() {
+  if (IsWorld() || !open_epoch_) return false;
+  const std::vector<int> closed = LostRanks(closed_groups_.CheckNoneClosed(
+      group_.id(), group_.begun(), group_.communicators()->members()));
+  if (closed.empty()) return false;
+  membership_.Use([&, epoch = *open_epoch_](Membership& machine) {
+    machine.Interrupt(group_.id(), epoch, {.closed = {Rank{closed[0]}}});
+  });
+  return true;
+}
+
+absl::Status ContinuePolicy::Suspension() const {
+  const PeerTable peers = group_.peers();
+  const PeerInfo* own = FindPeer(peers, settings_.rank);
+  const std::optional<Absence> absence = own != nullptr ? AbsenceOf(*own) : std::nullopt;
+  if (absence) return absence->cause;
+  return group_.waiter().aborted()
+             ? group_.waiter().status()
+             : absl::UnavailableError("the other members go on without this rank");
 }
 
 absl::Status ContinuePolicy::CheckEpochWait(absl::Duration waited) {
@@ -239,6 +300,7 @@ absl::Status ContinuePolicy::CheckEpochWait(absl::Duration waited) {
     membership_.Use([](Membership& machine) { machine.AskForNewerView(); });
   }
   waited_ = waited;
+  if (RemoveClosedMember()) return absl::AbortedError("a member has closed the subgroup");
   return group_.CheckTimeout(waited_before_ + waited);
 }
 

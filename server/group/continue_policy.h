@@ -9,6 +9,7 @@
 #include "collectives/host/undo_log.h"
 #include "collectives/nccl/gpu_staging_buffer.h"
 #include "health/membership/pending_call.h"
+#include "server/group/closed_groups.h"
 #include "server/group/process_group.h"
 #include "server/group/state_sync.h"
 
@@ -17,11 +18,18 @@ namespace ringmend {
 class ContinuePolicy final : public FailurePolicy {
  public:
   ContinuePolicy(ProcessGroup& group, const Settings& settings, MembershipDriver& membership,
-                 Prober& prober, ConnectionManager& connections, JobControl& job);
+                 Prober& prober, ConnectionManager& connections, const ClosedGroups& closed_groups,
+                 JobControl& job);
 
+  bool continues() const override { return true; }
+  std::optional<Absence> AbsenceOf(const PeerInfo& peer) const override {
+    return membership_.AbsenceOf(peer);
+  }
   absl::Status CheckSupported(const Call& call) const override;
   absl::Status Run(const Call& call, Pager* pager) override;
   absl::Status Fail(const absl::Status& failure) override;
+  absl::Status Diagnose(const absl::Status& failure, Waiter& waiter) override;
+  void OnAbort(const absl::Status& cause) override;
 
  private:
   absl::Status Perform(PendingCall::Action action, PendingCall& pending, const Call& call,
@@ -32,12 +40,20 @@ class ContinuePolicy final : public FailurePolicy {
   absl::Status DeliverResult(const PendingCall& pending, const Call& call, Pager* pager);
   void AdoptView(const ViewPtr& view);
   absl::Status CheckEpochWait(absl::Duration waited);
+  bool RemoveClosedMember();
+  absl::Status Suspension() const;
+  bool IsWorld() const { return group_.id() == kWorldGroup; }
+  // The state machine counts the job's warm-up as call 1, and the group counts it as call 0.
+  uint64_t NumberOf(const PendingCall& pending) const {
+    return static_cast<uint64_t>(pending.step().call) - (IsWorld() ? 1 : 0);
+  }
 
   ProcessGroup& group_;
   const Settings& settings_;
   MembershipDriver& membership_;
   Prober& prober_;
   ConnectionManager& connections_;
+  const ClosedGroups& closed_groups_;
   JobControl& job_;
   std::atomic<bool> admitted_;  // False on a replacement until its first sync has committed.
 
@@ -49,6 +65,7 @@ class ContinuePolicy final : public FailurePolicy {
   std::shared_ptr<Waiter> epoch_waiter_;
   absl::Duration waited_before_;  // By the current call, in its earlier attempts.
   absl::Duration waited_;
+  bool awaits_state_ = false;  // The current call is a sync that has to admit this rank.
   UndoLog undo_log_;
   GpuStagingBuffer gpu_staging_;
   StateSync state_sync_{settings_, membership_, connections_, undo_log_};

@@ -22,8 +22,7 @@ class EpochCommunicators {
         host_(
             connections.Place(spec_.members, *peers),
             [this, peers, &connections](int rank) {
-              const auto peer = std::ranges::lower_bound(*peers, Rank{rank}, {}, &PeerInfo::rank);
-              return connections.Open(*peer, spec_.channel, waiter_);
+              return connections.Open(*FindPeer(peers, rank), spec_.channel, waiter_);
             },
             waiter) {}
 

@@ -3,7 +3,8 @@
 
 #include <algorithm>
 #include <deque>
-#include <span>
+#include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "collectives/base/errors.h"
@@ -31,24 +32,45 @@ class MatchQueue {
     wait_queue_.Wake();
   }
 
-  // Sleeps in `waiter` until one of `senders` (ascending) has posted an envelope with the kind,
-  // channel and tag of `wanted`, and takes the oldest.
-  absl::StatusOr<Entry> Await(const Envelope& wanted, std::span<const int> senders,
-                              Waiter& waiter) {
-    const auto matches = [&](const Entry& entry) {
-      return entry.envelope.kind == wanted.kind && entry.envelope.channel == wanted.channel &&
-             entry.envelope.tag == wanted.tag && std::ranges::binary_search(senders, entry.from);
-    };
-    Entry match;
-    RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
-      const MutexLock lock(mutex_);
-      const auto found = std::ranges::find_if(entries_, matches);
-      if (found == entries_.end()) return false;
-      match = std::move(*found);
-      entries_.erase(found);
-      return true;
-    }));
+  // Takes the oldest envelope from `from` with the kind, channel and tag of `wanted`.
+  std::optional<Envelope> Take(int from, const Envelope& wanted) {
+    const MutexLock lock(mutex_);
+    const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+      return entry.from == from && entry.envelope.kind == wanted.kind &&
+             entry.envelope.channel == wanted.channel && entry.envelope.tag == wanted.tag;
+    });
+    if (found == entries_.end()) return std::nullopt;
+    Envelope match = std::move(found->envelope);
+    entries_.erase(found);
     return match;
+  }
+
+  // The same, after sleeping in `waiter` until there is one.
+  absl::StatusOr<Envelope> Await(int from, const Envelope& wanted, Waiter& waiter) {
+    std::optional<Envelope> match;
+    RINGMEND_TRY(
+        wait_queue_.Await(waiter, [&] { return (match = Take(from, wanted)).has_value(); }));
+    return std::move(match).value_or(Envelope());
+  }
+
+  // The ranks that have offered a send with `tag` in `group`, oldest first.
+  std::vector<int> Senders(GroupId group, int tag) {
+    std::vector<int> senders;
+    const MutexLock lock(mutex_);
+    for (const auto& [from, envelope] : entries_) {
+      if (envelope.kind == Envelope::Kind::kSendOffer && envelope.channel.group == group &&
+          envelope.tag == tag)
+        senders.push_back(from);
+    }
+    return senders;
+  }
+
+  // Drops the envelopes of the channels from `first` to `last`.
+  void Discard(Channel first, Channel last) {
+    const MutexLock lock(mutex_);
+    std::erase_if(entries_, [&](const Entry& entry) {
+      return first <= entry.envelope.channel && entry.envelope.channel <= last;
+    });
   }
 
  private:

@@ -44,13 +44,14 @@ absl::Status NcclCommFactory::CheckSupported(const Call& call) {
 std::unique_ptr<NcclCommunicator> NcclCommFactory::Create(const CommunicatorSpec& spec,
                                                           HostCommunicator& host, Waiter& waiter) {
   // Peers ask how far a stream has got with the Progress RPC, using this in place of a group's id.
-  const uint64_t name = Mix(spec.channel, 'N');
+  const uint64_t name =
+      Mix(Mix(static_cast<uint64_t>(spec.channel.group), spec.channel.number), 'N');
   NcclCommunicator::Setup setup{.members = spec.members,
                                 .index = static_cast<size_t>(IndexOf(spec.members, settings_.rank)),
                                 .timeout = settings_.timeout,
-                                .options = {static_cast<uint64_t>(spec.group), name}};
+                                .options = {static_cast<uint64_t>(spec.channel.group), name}};
   setup.options.late = [this, name, members = spec.members](uint64_t sequence) {
-    return messenger_.Late(GroupId{name}, Sequence{sequence}, members);
+    return messenger_.Late(GroupId{name}, Sequence{sequence}, members).ranks;
   };
   setup.options.on_failure = spec.on_gpu_failure;
   setup.share = [this, &waiter, spec](std::string& id) { return BroadcastId(spec, waiter, id); };
@@ -64,10 +65,10 @@ absl::Status NcclCommFactory::BroadcastId(const CommunicatorSpec& spec, Waiter& 
   Envelope envelope{.kind = Envelope::Kind::kNcclId, .channel = spec.channel};
   if (index != 0) {
     const int parent = spec.members[(index - 1) / 2];
-    RINGMEND_ASSIGN(const MatchQueue::Entry match, matches_.Await(envelope, {&parent, 1}, waiter));
-    id = match.envelope.nccl_id;
+    RINGMEND_ASSIGN(const Envelope match, matches_.Await(parent, envelope, waiter));
+    id = match.body;
   }
-  envelope.nccl_id = id;
+  envelope.body = id;
   for (const size_t child : {2 * index + 1, 2 * index + 2}) {
     if (child < spec.members.size()) messenger_.PostReliably(Rank{spec.members[child]}, envelope);
   }

@@ -14,8 +14,7 @@
 namespace ringmend {
 
 struct CommunicatorSpec {
-  GroupId group{};
-  uint64_t channel = 0;  // Names its links. No other communicator of the job has it.
+  Channel channel;  // Names its links. No other communicator of the job has it.
   Members members;
   // For a GPU call that fails after it has returned. Null if all calls run to their end.
   std::function<void(const absl::Status& cause)> on_gpu_failure;

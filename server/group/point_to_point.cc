@@ -1,107 +1,301 @@
 #include "server/group/point_to_point.h"
 
+#include "collectives/base/resources.h"
+
 namespace ringmend {
+namespace {
 
-struct PointToPoint::Direction {
-  Direction(ProcessGroup& group, const ClosedGroups& closed_groups, int rank, int peer)
-      : waiter([this, &group, &closed_groups, rank, peer](absl::Duration waited) {
-          RINGMEND_TRY(group.waiter().status());
-          // Until the link breaks, what the peer sent before it closed may still arrive.
-          if (broken) RINGMEND_TRY(closed_groups.CheckAnyCanMatch(group.id(), {peer}, *call, rank));
-          return timeout.Check(waited, [peer] { return std::vector{peer}; });
-        }) {}
+using Kind = Envelope::Kind;
 
-  std::atomic<uint64_t> next_ticket = 0;  // Only the receiver hands them out.
-  std::atomic<uint64_t> serving = 0;      // The call with this ticket owns the members below.
-  const Call* call = nullptr;
-  CallTimeout timeout;
-  bool broken = false;
+PendingTransfer KeyOf(const Call& call) { return {call.verb, call.root, call.tag}; }
+
+std::vector<int> OthersIn(const ProcessGroup& group, int own) {
+  const Members members = group.members();
+  std::vector<int> others(members.begin(), members.end());
+  std::erase(others, own);
+  return others;
+}
+
+// OK unless the group goes on without one of the two. A peer that has finished may still have bytes
+// on their way.
+absl::Status CheckPresent(ProcessGroup& group, const PeerInfo& own, const PeerInfo& peer,
+                          bool bears_finished_peer) {
+  RINGMEND_TRY(group.waiter().status());
+  if (const std::optional<Absence> absence = group.policy().AbsenceOf(own)) return absence->cause;
+  const std::optional<Absence> absence = group.policy().AbsenceOf(peer);
+  return absence && !(absence->finished && bears_finished_peer) ? absence->cause : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Outcome> PointToPoint::Run(ProcessGroup& group, const Call& call, Pager* pager) {
+  Transfers::iterator transfer;
+  {
+    const MutexLock lock(mutex_);
+    transfer = std::ranges::find_if(transfers_, [&](const Transfer& posted) {
+      return posted.group == &group && posted.state != Transfer::State::kRunning &&
+             KeyOf(posted.call) == KeyOf(call);
+    });
+    if (transfer == transfers_.end()) {
+      RINGMEND_ASSIGN(transfer, Begin(group, call));
+    }
+    transfer->state = Transfer::State::kRunning;
+  }
   Waiter waiter;
-  std::unique_ptr<EpochCommunicators> communicators;
-};
+  absl::Status status = matches_.wait_queue().Await(waiter, [&] {
+    const MutexLock lock(mutex_);
+    return Advance(*transfer);
+  });
+  status.Update(transfer->failure);
+  if (status.ok()) status = Move(*transfer->direction, call, transfer->ticket.value_or(0), pager);
+  const int peer = status.ok() ? ToInt(transfer->direction->peer.rank) : 0;
+  status = End(transfer, std::move(status));
+  if (!status.ok()) return Extended(status, absl::StrCat("; in ", Describe(call)));
+  return Outcome{call.verb == Verb::kSend ? group.members() : Members({peer})};
+}
 
-absl::StatusOr<std::shared_ptr<PointToPoint::Direction>> PointToPoint::DirectionOf(
-    ProcessGroup& group, Verb verb, int peer) {
-  const MutexLock lock(mutex_);
+absl::Status PointToPoint::Post(ProcessGroup& group, const Call& call) {
+  {
+    const MutexLock lock(mutex_);
+    RINGMEND_TRY(Begin(group, call).status());
+  }
+  WakeAll();  // Its offer may have come already.
+  return absl::OkStatus();
+}
+
+std::vector<PendingTransfer> PointToPoint::AwaitPosted(const ProcessGroup& group) {
+  std::vector<PendingTransfer> ready;
+  absl::Status failure;
+  const auto collect = [&] {
+    bool any_left = false;
+    const MutexLock lock(mutex_);
+    for (Transfer& transfer : transfers_) {
+      if (transfer.group != &group || transfer.state != Transfer::State::kPosted) continue;
+      any_left = true;
+      transfer.failure.Update(failure);
+      if (!Advance(transfer)) continue;
+      transfer.state = Transfer::State::kReported;
+      ready.push_back(KeyOf(transfer.call));
+    }
+    return !ready.empty() || !any_left;
+  };
+  Waiter waiter;
+  failure = matches_.wait_queue().Await(waiter, collect);
+  if (!failure.ok()) collect();
+  return ready;
+}
+
+absl::StatusOr<PointToPoint::Transfers::iterator> PointToPoint::Begin(ProcessGroup& group,
+                                                                      const Call& call) {
   // Otherwise it could be added after CloseLinks, and outlive its group.
   RINGMEND_TRY(group.waiter().status());
-  std::shared_ptr<Direction>& direction = directions_[group.id()][{verb, peer}];
-  if (direction) return direction;
-  const int sender = verb == Verb::kSend ? settings_.rank : peer;
-  const int receiver = verb == Verb::kSend ? peer : settings_.rank;
-  const uint64_t channel = Mix(Mix(static_cast<uint64_t>(group.id()), sender + 1), receiver + 1);
-  const Members pair({std::min(sender, receiver), std::max(sender, receiver)});
-  direction = std::make_shared<Direction>(group, closed_groups_, settings_.rank, peer);
-  direction->communicators =
-      group.NewCommunicators({group.id(), channel, pair}, peers_, direction->waiter);
-  return direction;
+  Transfer transfer{.group = &group,
+                    .call = {.verb = call.verb, .root = call.root, .tag = call.tag},
+                    .peers = group.peers(),
+                    .start = Uptime(),
+                    .timeout = CallTimeout(settings_, call)};
+  if (call.verb == Verb::kSend) transfer.failure = CheckCanMatch(transfer, call.root);
+  if (call.verb == Verb::kSend && transfer.failure.ok()) {
+    transfer.direction = DirectionOf(transfer, call.root);
+    messenger_.PostReliably(Rank{call.root},
+                            {Kind::kSendOffer, transfer.direction->channel, call.tag});
+  }
+  return transfers_.insert(transfers_.end(), std::move(transfer));
+}
+
+bool PointToPoint::Advance(Transfer& transfer) {
+  if (transfer.failure.ok() && !transfer.ticket) transfer.failure = Match(transfer);
+  // The wait for its turn needs no timeout: the transfers ahead have theirs.
+  if (transfer.failure.ok() && transfer.ticket)
+    transfer.failure = CheckDirection(*transfer.direction, /*bears_finished_peer=*/true);
+  return !transfer.failure.ok() ||
+         (transfer.ticket && transfer.ticket == transfer.direction->serving);
+}
+
+// Sets the ticket if there is a match by now. An error means that there will be none.
+absl::Status PointToPoint::Match(Transfer& transfer) {
+  const Call& call = transfer.call;
+  RINGMEND_TRY(transfer.group->waiter().status());
+  if (call.verb == Verb::kSend) {
+    if (const auto accept =
+            matches_.Take(call.root, {Kind::kSendAccept, transfer.direction->channel, call.tag})) {
+      transfer.ticket = accept->ticket;
+      return absl::OkStatus();
+    }
+    RINGMEND_TRY(CheckDirection(*transfer.direction, /*bears_finished_peer=*/false));
+  } else {
+    if (call.root == kAnySource) transfer.peers = transfer.group->peers();
+    for (const int sender : matches_.Senders(transfer.group->id(), call.tag)) {
+      if ((call.root == kAnySource || call.root == sender) && AcceptOffer(transfer, sender))
+        return absl::OkStatus();
+    }
+  }
+  RINGMEND_TRY(call.root == kAnySource ? CheckAnyCanMatch(transfer)
+                                       : CheckCanMatch(transfer, call.root));
+  return transfer.timeout.Check(Uptime() - transfer.start, [&] {
+    return LateRanks{call.root == kAnySource ? OthersIn(*transfer.group, settings_.rank)
+                                             : std::vector{call.root}};
+  });
+}
+
+bool PointToPoint::AcceptOffer(Transfer& transfer, int sender) {
+  if (!CheckCanMatch(transfer, sender).ok()) return false;
+  DirectionPtr direction = DirectionOf(transfer, sender);
+  if (!matches_.Take(sender, {Kind::kSendOffer, direction->channel, transfer.call.tag}))
+    return false;
+  const uint64_t ticket = direction->next_ticket++;
+  messenger_.PostReliably(Rank{sender},
+                          {Kind::kSendAccept, direction->channel, transfer.call.tag, ticket});
+  transfer.ticket = ticket;
+  transfer.direction = std::move(direction);
+  return true;
+}
+
+absl::Status PointToPoint::CheckCanMatch(const Transfer& transfer, int peer) const {
+  const PeerInfo* own = FindPeer(transfer.peers, settings_.rank);
+  const PeerInfo* other = FindPeer(transfer.peers, peer);
+  if (own == nullptr || other == nullptr || IndexOf(transfer.group->members(), peer) < 0) {
+    const std::optional<Absence> absence =
+        other != nullptr ? transfer.group->policy().AbsenceOf(*other) : std::nullopt;
+    if (absence) return absence->cause;
+    return Blaming(absl::UnavailableError(absl::StrCat("rank ", peer, " is not a member")), {peer});
+  }
+  RINGMEND_TRY(CheckPresent(*transfer.group, *own, *other, /*bears_finished_peer=*/false));
+  return closed_groups_.CheckCanMatch(transfer.group->id(), *other, transfer.call, settings_.rank);
+}
+
+absl::Status PointToPoint::CheckAnyCanMatch(const Transfer& transfer) const {
+  const std::vector<int> others = OthersIn(*transfer.group, settings_.rank);
+  absl::Status last = absl::UnavailableError("this rank is the only member left");
+  for (const int peer : others) {
+    last = CheckCanMatch(transfer, peer);
+    if (last.ok() || LostRanks(last) != std::vector{peer}) return last;
+  }
+  if (others.size() <= 1) return last;
+  const char* what =
+      transfer.group->policy().continues() ? " have finished or are lost" : " have finished";
+  return Blaming(absl::UnavailableError(NameRanks(others) + what), others);
+}
+
+absl::Status PointToPoint::CheckDirection(TransferDirection& direction, bool bears_finished_peer) {
+  const int peer = ToInt(direction.peer.rank);
+  if (const auto notice = matches_.Take(peer, {Kind::kTransferFailed, direction.channel})) {
+    const bool mismatch =
+        notice->ticket == static_cast<uint64_t>(absl::StatusCode::kFailedPrecondition);
+    const bool timeout =
+        notice->ticket == static_cast<uint64_t>(absl::StatusCode::kDeadlineExceeded);
+    const std::string text =
+        absl::StrCat("a transfer with this rank failed on rank ", peer, ": ", notice->body);
+    direction.failure.Update(mismatch ? absl::FailedPreconditionError(notice->body)
+                             : timeout
+                                 ? Blaming(absl::DeadlineExceededError(text), {settings_.rank})
+                                 : Blaming(absl::UnavailableError(text), {peer}));
+  }
+  RINGMEND_TRY(CheckPresent(direction.group, direction.own, direction.peer, bears_finished_peer));
+  return direction.failure;
+}
+
+absl::Status PointToPoint::CheckWait(TransferDirection& direction, absl::Duration waited) {
+  {
+    const MutexLock lock(mutex_);
+    // Until the link breaks, what the peer sent before it closed may still arrive.
+    RINGMEND_TRY(CheckDirection(direction, !direction.broken));
+  }
+  if (direction.broken) {
+    RINGMEND_TRY(closed_groups_.CheckCanMatch(direction.group.id(), direction.peer, *direction.call,
+                                              settings_.rank));
+  }
+  return direction.timeout.Check(waited, [&] { return LateRanks{{ToInt(direction.peer.rank)}}; });
+}
+
+// Both ranks must be in the transfer's table of peers.
+PointToPoint::DirectionPtr PointToPoint::DirectionOf(const Transfer& transfer, int peer) {
+  const bool sends = transfer.call.verb == Verb::kSend;
+  const PeerInfo& sender = *FindPeer(transfer.peers, sends ? settings_.rank : peer);
+  const PeerInfo& receiver = *FindPeer(transfer.peers, sends ? peer : settings_.rank);
+  const Channel first = TransferDirection::ChannelOf(transfer.group->id(), sender, receiver, 0);
+  DirectionPtr& direction = directions_[{first.group, first.number}];
+  while (true) {
+    if (direction) CheckDirection(*direction, /*bears_finished_peer=*/true).IgnoreError();
+    if (direction && direction->failure.ok()) return direction;
+    auto next = std::make_shared<TransferDirection>(
+        *transfer.group, transfer.peers, settings_.rank, peer, sends,
+        direction ? direction->generation + 1 : 0,
+        [this](TransferDirection& waiting, absl::Duration waited) {
+          return CheckWait(waiting, waited);
+        });
+    Retire(std::exchange(direction, std::move(next)));
+  }
+}
+
+void PointToPoint::Retire(DirectionPtr direction) {
+  if (!direction) return;
+  matches_.Discard(direction->channel, direction->channel);
+  connections_.Discard(direction->channel, direction->channel);
+  retired_.push_back(std::move(direction));
+}
+
+absl::Status PointToPoint::Move(TransferDirection& direction, const Call& call, uint64_t ticket,
+                                Pager* pager) {
+  const WaitQueue::Registration registration(matches_.wait_queue(), direction.waiter);
+  direction.call = &call;
+  direction.timeout = CallTimeout(settings_, call);
+  const absl::Status status =
+      CatchExhaustion([&] { return direction.communicators->Run(call, ticket + 1, pager); });
+  direction.broken = !status.ok();
+  return direction.broken ? direction.group.policy().Diagnose(status, direction.waiter) : status;
+}
+
+// Returns the call's status.
+absl::Status PointToPoint::End(Transfers::iterator transfer, absl::Status status) {
+  FailurePolicy& policy = transfer->group->policy();
+  const DirectionPtr direction = transfer->direction;
+  // A peer that has gone or closed fails only the calls that it has not matched.
+  const bool is_contained = !transfer->ticket && absl::IsUnavailable(status);
+  std::vector<DirectionPtr> retired;
+  {
+    const MutexLock lock(mutex_);
+    transfers_.erase(transfer);
+    retired.swap(retired_);
+    if (status.ok()) {
+      ++direction->serving;
+    } else if (policy.continues() && direction && direction->failure.ok() && !is_contained) {
+      direction->failure = status;
+      messenger_.PostReliably(direction->peer.rank, {Kind::kTransferFailed, direction->channel, 0,
+                                                     static_cast<uint64_t>(status.code()),
+                                                     std::string(status.message())});
+    }
+  }
+  WakeAll();
+  if (status.ok() || is_contained) return status;
+  const bool involves_peer = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+                             absl::IsFailedPrecondition(status);
+  return policy.continues() && involves_peer ? status : policy.Fail(status);
 }
 
 void PointToPoint::CloseLinks(GroupId group) {
-  // They are destroyed after the lock is released, since that can wait for the NCCL watchdog.
-  mutex_.lock();
-  const auto closed = directions_.extract(group);
-  mutex_.unlock();
-}
-
-absl::StatusOr<Outcome> PointToPoint::Run(ProcessGroup& group, const Call& call, Pager* pager) {
-  RINGMEND_TRY(group.waiter().status());
-  const bool sends = call.verb == Verb::kSend;
-  Envelope own{.channel = static_cast<uint64_t>(group.id()), .tag = call.tag};
-  if (sends) messenger_.PostReliably(Rank{call.root}, own);
-
-  const absl::StatusOr<MatchQueue::Entry> match = AwaitMatch(group, call);
-  absl::Status status = match.status();
-  if (match.ok()) {
-    RINGMEND_ASSIGN(const auto direction, DirectionOf(group, call.verb, match->from));
-    own.kind = Envelope::Kind::kSendAccept;
-    own.ticket = sends ? match->envelope.ticket : direction->next_ticket++;
-    if (!sends) messenger_.PostReliably(Rank{match->from}, own);
-    status = Transfer(group, *direction, call, own.ticket, pager);
-    if (status.ok()) return Outcome{sends ? group.members() : Members({match->from})};
-  }
-  // A peer that has closed fails only this call: the others may go on with their own transfers.
-  if (match.ok() || !absl::IsUnavailable(status)) status = group.policy().Fail(status);
-  return Extended(status, absl::StrCat("; in ", Describe(call)));
-}
-
-absl::StatusOr<MatchQueue::Entry> PointToPoint::AwaitMatch(ProcessGroup& group, const Call& call) {
-  std::vector<int> peers = {call.root};
-  if (call.root == kAnySource) {
-    const Members members = group.members();
-    peers.assign(members.begin(), members.end());
-    std::erase(peers, settings_.rank);
-  }
-  CallTimeout timeout(settings_, call);
-  Waiter waiter([&](absl::Duration waited) {
-    RINGMEND_TRY(group.waiter().status());
-    RINGMEND_TRY(closed_groups_.CheckAnyCanMatch(group.id(), peers, call, settings_.rank));
-    return timeout.Check(waited, [&] { return peers; });
+  std::vector<DirectionPtr> closed;
+  const MutexLock lock(mutex_);
+  closed.swap(retired_);
+  const auto end = directions_.upper_bound({group, UINT64_MAX});
+  for (auto entry = directions_.lower_bound({group, 0}); entry != end;
+       entry = directions_.erase(entry))
+    closed.push_back(entry->second);
+  transfers_.remove_if([&](const Transfer& transfer) {
+    return transfer.state != Transfer::State::kRunning && transfer.group->id() == group;
   });
-  const auto kind =
-      call.verb == Verb::kSend ? Envelope::Kind::kSendAccept : Envelope::Kind::kSendOffer;
-  return matches_.Await({kind, static_cast<uint64_t>(group.id()), call.tag}, peers, waiter);
+  matches_.Discard({group, 0}, {group, UINT64_MAX});
 }
 
-absl::Status PointToPoint::Transfer(ProcessGroup& group, Direction& direction, const Call& call,
-                                    uint64_t ticket, Pager* pager) {
-  WaitQueue& wait_queue = matches_.wait_queue();
-  if (direction.serving != ticket) {
-    // This needs no timeout: the transfers ahead have theirs, and a failure of one ends the group.
-    Waiter waiter([&](absl::Duration) { return group.waiter().status(); });
-    RINGMEND_TRY(wait_queue.Await(waiter, [&] { return direction.serving == ticket; }));
+void PointToPoint::CloseLinksToAbsentPeers() {
+  const MutexLock lock(mutex_);
+  for (auto entry = directions_.begin(); entry != directions_.end();) {
+    const DirectionPtr& direction = entry->second;
+    const bool present = direction && !direction->group.policy().AbsenceOf(direction->own) &&
+                         !direction->group.policy().AbsenceOf(direction->peer);
+    if (!present) Retire(direction);
+    entry = present ? std::next(entry) : directions_.erase(entry);
   }
-  {
-    const WaitQueue::Registration registration(wait_queue, direction.waiter);
-    direction.call = &call;
-    direction.timeout = CallTimeout(settings_, call);
-    const absl::Status status = direction.communicators->Run(call, ticket + 1, pager);
-    direction.broken = !status.ok();
-    if (direction.broken) return group.policy().Diagnose(status, direction.waiter);
-  }
-  ++direction.serving;
-  wait_queue.Wake();
-  return absl::OkStatus();
 }
 
 }  // namespace ringmend

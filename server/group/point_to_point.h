@@ -3,12 +3,13 @@
 // that only this direction uses, so it holds up no collective.
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 
 #include "server/group/closed_groups.h"
 #include "server/group/match_queue.h"
-#include "server/group/process_group.h"
+#include "server/group/transfer_direction.h"
 
 namespace ringmend {
 
@@ -16,37 +17,76 @@ namespace ringmend {
 class PointToPoint {
  public:
   PointToPoint(const Settings& settings, Messenger& messenger, MatchQueue& matches,
-               const ClosedGroups& closed_groups)
+               ConnectionManager& connections, const ClosedGroups& closed_groups)
       : settings_(settings),
         messenger_(messenger),
         matches_(matches),
+        connections_(connections),
         closed_groups_(closed_groups) {}
 
-  // Before the first Run.
-  void SetPeers(PeerTable peers) { peers_ = std::move(peers); }
   absl::StatusOr<Outcome> Run(ProcessGroup& group, const Call& call, Pager* pager);
-  // Makes pending calls check again whether their group has been aborted or their peer has closed.
+
+  // These two let one thread wait for any number of calls. Post begins to match `call`, whose
+  // tensors it ignores, and the next Run with that verb, peer and tag completes it.
+  absl::Status Post(ProcessGroup& group, const Call& call);
+  // Waits until Run would not have to wait for some of the posted calls, and returns those, each
+  // once. It returns none only if there are none left.
+  std::vector<PendingTransfer> AwaitPosted(const ProcessGroup& group);
+
+  // Makes pending calls check again whether their group has been aborted or their peer has gone.
   void WakeAll() { matches_.wait_queue().Wake(); }
   void CloseLinks(GroupId group);
+  // It does not block. The links close when the next transfer ends.
+  void CloseLinksToAbsentPeers();
 
  private:
-  // The transfers of one group from one member to another.
-  struct Direction;
+  using DirectionPtr = std::shared_ptr<TransferDirection>;
+  using DirectionKey = std::pair<GroupId, uint64_t>;  // The channel of its first generation.
 
-  absl::StatusOr<std::shared_ptr<Direction>> DirectionOf(ProcessGroup& group, Verb verb, int peer);
-  absl::StatusOr<MatchQueue::Entry> AwaitMatch(ProcessGroup& group, const Call& call);
-  absl::Status Transfer(ProcessGroup& group, Direction& direction, const Call& call,
-                        uint64_t ticket, Pager* pager);
+  // A send or receive, until its Run returns.
+  struct Transfer {
+    enum class State : uint8_t { kPosted, kReported, kRunning };
+
+    ProcessGroup* group = nullptr;
+    Call call;  // Without tensors.
+    PeerTable peers;
+    State state = State::kPosted;
+    absl::Duration start;
+    CallTimeout timeout;
+    DirectionPtr direction;  // A send has it from the start, and a receive once it is matched.
+    std::optional<uint64_t> ticket;
+    absl::Status failure;
+  };
+  using Transfers = std::list<Transfer>;
+
+  absl::StatusOr<Transfers::iterator> Begin(ProcessGroup& group, const Call& call)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Whether its turn has come, or it has failed.
+  bool Advance(Transfer& transfer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Match(Transfer& transfer) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool AcceptOffer(Transfer& transfer, int sender) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckCanMatch(const Transfer& transfer, int peer) const;
+  absl::Status CheckAnyCanMatch(const Transfer& transfer) const;
+  absl::Status CheckDirection(TransferDirection& direction, bool bears_finished_peer)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckWait(TransferDirection& direction, absl::Duration waited);
+  DirectionPtr DirectionOf(const Transfer& transfer, int peer)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Retire(DirectionPtr direction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Move(TransferDirection& direction, const Call& call, uint64_t ticket, Pager* pager);
+  absl::Status End(Transfers::iterator transfer, absl::Status status);
 
   const Settings& settings_;
   Messenger& messenger_;
   MatchQueue& matches_;
+  ConnectionManager& connections_;
   const ClosedGroups& closed_groups_;
-  PeerTable peers_;
 
   Mutex mutex_;
-  std::map<GroupId, std::map<std::pair<Verb, int>, std::shared_ptr<Direction>>> directions_
-      ABSL_GUARDED_BY(mutex_);
+  Transfers transfers_ ABSL_GUARDED_BY(mutex_);
+  std::map<DirectionKey, DirectionPtr> directions_ ABSL_GUARDED_BY(mutex_);
+  // They are destroyed without the lock, since that can wait for the NCCL watchdog.
+  std::vector<DirectionPtr> retired_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ringmend

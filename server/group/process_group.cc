@@ -8,7 +8,7 @@ namespace ringmend {
 // Too many for the eager protocol, so that the warm-up opens the links of large calls too.
 constexpr int64_t kWarmUpElements = 8192;
 
-ProcessGroup::ProcessGroup(GroupId id, Members members, const Settings& settings,
+ProcessGroup::ProcessGroup(GroupId id, Members members, PeerTable peers, const Settings& settings,
                            Messenger& messenger, ConnectionManager& connections,
                            NcclCommFactory& nccl, PointToPoint& point_to_point,
                            FlightRecorder& recorder, PolicyFactory make_policy)
@@ -21,6 +21,7 @@ ProcessGroup::ProcessGroup(GroupId id, Members members, const Settings& settings
       recorder_(recorder),
       waiter_([this](absl::Duration waited) { return policy_->CheckWait(waited); }),
       members_(std::move(members)),
+      peers_(std::move(peers)),
       policy_(make_policy(*this)) {}
 
 Members ProcessGroup::members() const {
@@ -31,6 +32,19 @@ Members ProcessGroup::members() const {
 void ProcessGroup::SetMembers(Members members) {
   const MutexLock lock(members_mutex_);
   members_ = std::move(members);
+}
+
+PeerTable ProcessGroup::peers() const {
+  const MutexLock lock(members_mutex_);
+  return peers_;
+}
+
+void ProcessGroup::UpdatePeers(const PeerTable& members) {
+  std::vector<PeerInfo> merged;
+  const MutexLock lock(members_mutex_);
+  std::ranges::set_union(*members, *peers_, std::back_inserter(merged), {}, &PeerInfo::rank,
+                         &PeerInfo::rank);
+  peers_ = std::make_shared<const std::vector<PeerInfo>>(std::move(merged));
 }
 
 std::optional<FlightRecorder::Entry> ProcessGroup::PendingEntry() const {
@@ -62,6 +76,15 @@ absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   if (absl::IsResourceExhausted(outcome.status())) policy_->Fail(outcome.status()).IgnoreError();
   recorder_.Record(id_, begun(), call, start, outcome.status().code());
   return outcome;
+}
+
+absl::Status ProcessGroup::PostTransfer(const Call& call) {
+  RINGMEND_TRY(policy_->CheckSupported(call));
+  return CatchExhaustion([&] { return point_to_point_.Post(*this, call); });
+}
+
+std::vector<PendingTransfer> ProcessGroup::AwaitPostedTransfers() {
+  return point_to_point_.AwaitPosted(*this);
 }
 
 absl::StatusOr<Outcome> ProcessGroup::RunCollective(const Call& call, Pager* pager,
@@ -121,7 +144,7 @@ void ProcessGroup::Abort(const absl::Status& cause) {
 void ProcessGroup::Close() {
   const MutexLock lock(call_mutex_);
   communicators_.reset();
-  connections_.Discard(static_cast<uint64_t>(id_));
+  connections_.Discard({id_, 0}, {id_, UINT64_MAX});
   point_to_point_.CloseLinks(id_);
 }
 

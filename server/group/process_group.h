@@ -21,13 +21,16 @@ class ProcessGroup {
  public:
   using PolicyFactory = absl::FunctionRef<std::unique_ptr<FailurePolicy>(ProcessGroup&)>;
 
-  ProcessGroup(GroupId id, Members members, const Settings& settings, Messenger& messenger,
-               ConnectionManager& connections, NcclCommFactory& nccl, PointToPoint& point_to_point,
-               FlightRecorder& recorder, PolicyFactory make_policy);
+  ProcessGroup(GroupId id, Members members, PeerTable peers, const Settings& settings,
+               Messenger& messenger, ConnectionManager& connections, NcclCommFactory& nccl,
+               PointToPoint& point_to_point, FlightRecorder& recorder, PolicyFactory make_policy);
 
   GroupId id() const { return id_; }
   // Under on-failure=continue, those of the last call that committed.
   Members members() const;
+  // The latest worker of each rank that has been a member of the job, as of that call. A subgroup
+  // keeps the table that its parent had when it was made.
+  PeerTable peers() const;
   Sequence begun() const { return begun_.load(std::memory_order_relaxed); }
   Sequence completed() const { return completed_.load(std::memory_order_relaxed); }
   // "all_reduce (call 7)" while a collective is pending, and otherwise empty.
@@ -38,6 +41,10 @@ class ProcessGroup {
   // Runs a call that CheckCall accepts, on the calling thread. Collectives run one at a time.
   // Sends and receives run beside them, and beside each other.
   absl::StatusOr<Outcome> Run(const Call& call, Pager* pager);
+
+  // See PointToPoint::Post and AwaitPosted.
+  absl::Status PostTransfer(const Call& call);
+  std::vector<PendingTransfer> AwaitPostedTransfers();
 
   // These are for the worker.
 
@@ -65,6 +72,8 @@ class ProcessGroup {
   // Call `sequence` has its final outcome.
   void MarkCompleted(Sequence sequence);
   void SetMembers(Members members);
+  // Puts `members` in place of the entries with their ranks.
+  void UpdatePeers(const PeerTable& members);
 
  private:
   absl::StatusOr<Outcome> RunCollective(const Call& call, Pager* pager,
@@ -87,6 +96,7 @@ class ProcessGroup {
   std::atomic<FlightRecorder::Clock::time_point> start_{};
   mutable Mutex members_mutex_;
   Members members_ ABSL_GUARDED_BY(members_mutex_);
+  PeerTable peers_ ABSL_GUARDED_BY(members_mutex_);
   const std::unique_ptr<FailurePolicy> policy_;
 
   Mutex call_mutex_;  // Held throughout a collective. It guards the two below.

@@ -66,7 +66,7 @@ absl::Status StateSync::AwaitState(const Call& call, Waiter& waiter) {
   waited_.Advance(Uptime(), settings_.failure_timeout);
   return timeout_.Check(waited_.elapsed(), [this] {
     const Members members = MembersOf(*membership_.view());
-    return std::vector<int>(members.begin(), members.end());
+    return LateRanks{{members.begin(), members.end()}};
   });
 }
 

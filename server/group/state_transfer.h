@@ -11,11 +11,11 @@
 #include "collectives/call.h"
 #include "collectives/host/progress_engine.h"
 #include "health/ids.h"
+#include "server/control/channel.h"
 
 namespace ringmend {
 
-// It cannot collide with the links of an epoch, whose channel is the number of the epoch.
-inline constexpr uint64_t kStateTransferChannel = UINT64_MAX;
+inline constexpr Channel kStateTransferChannel{kWorldGroup, UINT64_MAX};
 
 // One end. An error is the waiter's or a LinkFailure, unless it says otherwise. The waiter is
 // restarted whenever a piece has moved.

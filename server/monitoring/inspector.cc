@@ -90,6 +90,9 @@ void InspectionService::Describe(v1::StatusResponse& response) const {
   response.set_failure(std::string(worker_status.failure.message()));
   response.set_epoch(static_cast<uint64_t>(worker_status.epoch));
 
+  for (const std::string& recovery : worker_status.trainer.recoveries)
+    response.add_recoveries(recovery);
+
   // Ranks that have not replied are not asked again, so a frozen one delays the answer only once.
   std::set<int> unresponsive;
   for (const PeerHealth::Entry& entry : control_.prober().Health().ranks) {
@@ -134,7 +137,7 @@ void InspectionService::Describe(const ProcessGroup& process_group, const CallPr
     if (!progress.contains(rank)) {
       unresponsive.insert(rank);
       group.add_unanswered(rank);
-    } else if (progress[rank].begun < latest) {
+    } else if (progress[rank].IsLateFor(latest)) {
       group.add_late(rank);
       v1::StatusResponse::Late& late = *response.add_late();
       late.set_group(group.id());
@@ -142,15 +145,18 @@ void InspectionService::Describe(const ProcessGroup& process_group, const CallPr
       late.set_waited_seconds(absl::ToDoubleSeconds(waited));
       late.set_host(progress[rank].host);
       late.set_pid(progress[rank].pid);
+      late.set_stack(progress[rank].stack);
     }
   }
 }
 
 MetricsSnapshot InspectionService::Measure() const {
   const PeerHealth health = control_.prober().Health();
+  const WorkerStatus worker_status = worker_status_();
   MetricsSnapshot snapshot{.calls = recorder_.totals(),
                            .losses = health.losses,
-                           .epoch = static_cast<uint64_t>(worker_status_().epoch)};
+                           .epoch = static_cast<uint64_t>(worker_status.epoch),
+                           .trainer = worker_status.trainer};
   for (const PeerHealth::Entry& entry : health.ranks) {
     if (IsIn(entry.state)) ++snapshot.members;
     if (entry.round_trip) snapshot.round_trip[entry.rank] = *entry.round_trip;

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "server/control/control_plane.h"
 #include "server/group/process_group.h"
+#include "server/monitoring/trainer_reports.h"
 
 namespace ringmend {
 
@@ -18,6 +19,7 @@ struct WorkerStatus {
   absl::Status failure;
   bool left = false;
   Epoch epoch{1};
+  TrainerReports::State trainer;
 };
 
 class Inspector {

@@ -51,7 +51,19 @@ class Collector final : public prometheus::Collectable {
     Add(members, snapshot.members);
     Add(losses, snapshot.losses);
     Add(epoch, snapshot.epoch);
-    return {seconds,
+    MetricFamily recoveries{"ringmend_recoveries_total",
+                            "Times that an elastic trainer has recovered.", MetricType::Counter};
+    MetricFamily recovery_seconds{"ringmend_recovery_seconds_total",
+                                  "Time that those recoveries took.", MetricType::Counter};
+    MetricFamily recovery_step{"ringmend_recovery_step", "The step at which the last one went on.",
+                               MetricType::Gauge};
+    Add(recoveries, snapshot.trainer.recovery_count);
+    Add(recovery_seconds, 0).counter.value = snapshot.trainer.recovery_seconds;
+    Add(recovery_step, 0).gauge.value = static_cast<double>(snapshot.trainer.recovery_step);
+    return {recoveries,
+            recovery_seconds,
+            recovery_step,
+            seconds,
             bytes,
             failures,
             members,

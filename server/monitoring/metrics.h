@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "server/config/settings.h"
 #include "server/group/flight_recorder.h"
+#include "server/monitoring/trainer_reports.h"
 
 namespace ringmend {
 
@@ -21,6 +22,7 @@ struct MetricsSnapshot {
   uint64_t members = 0;
   uint64_t losses = 0;
   uint64_t epoch = 0;
+  TrainerReports::State trainer;
 };
 
 // Serves `settings.metrics` until the result is destroyed. `read` runs on threads of its own.

@@ -17,6 +17,9 @@
 
 namespace ringmend {
 
+// The version of peer.proto, and of what travels on links.
+inline constexpr uint32_t kPeerProtocol = 2;
+
 enum class Traffic : uint8_t { kMessages, kTensors };
 
 // Fails if this process is nearly out of descriptors. gRPC aborts if it cannot get those that it

@@ -158,6 +158,7 @@ absl::Status PeerServer::Open() {
   Incoming<v1::ProbeRequest, v1::ProbeResponse>::Await(*this, &Service::RequestProbe);
   Incoming<v1::PostRequest, v1::PostResponse>::Await(*this, &Service::RequestPost);
   Incoming<v1::ProgressRequest, v1::ProgressResponse>::Await(*this, &Service::RequestProgress);
+  Incoming<v1::AssignRequest, v1::AssignResponse>::Await(*this, &Service::RequestAssign);
   hub_.Serve();
   return absl::OkStatus();
 }

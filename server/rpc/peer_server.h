@@ -29,6 +29,7 @@ class PeerServer {
     virtual grpc::Status Handle(const v1::PostRequest& request, v1::PostResponse& response) = 0;
     virtual grpc::Status Handle(const v1::ProgressRequest& request,
                                 v1::ProgressResponse& response) = 0;
+    virtual grpc::Status Handle(const v1::AssignRequest& request, v1::AssignResponse& response) = 0;
     // How to refuse a hello that lacks the token.
     virtual grpc::Status Refuse(const v1::HelloRequest& request, const grpc::Status& denial) = 0;
     virtual void Connect(const LinkHello& hello, std::unique_ptr<Link> link) = 0;

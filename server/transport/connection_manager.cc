@@ -135,16 +135,13 @@ Placement ConnectionManager::Place(const Members& members,
                       .index = static_cast<size_t>(IndexOf(members, settings_.rank)),
                       .hosts = std::vector<int>(members.size()),
                       .shm = UsesShm()};
-  // Hosts are numbered by their lowest rank, whatever their ids are in this run.
+  // Hosts are numbered by their lowest member, whatever their ids are in this run.
   std::map<absl::string_view, int> lowest;
-  for (const PeerInfo& peer : peers) {
-    int& rank = lowest.try_emplace(peer.host, ToInt(peer.rank)).first->second;
-    rank = std::min(rank, ToInt(peer.rank));
-  }
   int local_ranks = 0;
   for (const PeerInfo& peer : peers) {
     const int index = IndexOf(members, ToInt(peer.rank));
-    if (index >= 0) placement.hosts[index] = lowest[peer.host];
+    if (index >= 0)
+      placement.hosts[index] = lowest.try_emplace(peer.host, ToInt(peer.rank)).first->second;
     if (MachineOf(peer) == MachineOf(own_)) ++local_ranks;
   }
   placement.pipeline = PipelineOf(placement, settings_);
@@ -152,8 +149,8 @@ Placement ConnectionManager::Place(const Members& members,
   return placement;
 }
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& peer,
-                                                              uint64_t channel, Waiter& waiter) {
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& peer, Channel channel,
+                                                              Waiter& waiter) {
   control_->prober().Watch(peer.rank);
   auto link =
       own_.rank < peer.rank ? Dial(peer, channel, waiter) : AwaitIncoming(peer, channel, waiter);
@@ -166,7 +163,7 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& pe
 }
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::AwaitIncoming(const PeerInfo& peer,
-                                                                       uint64_t channel,
+                                                                       Channel channel,
                                                                        Waiter& waiter) {
   std::unique_ptr<Link> link;
   absl::Status descriptors;
@@ -191,23 +188,18 @@ void ConnectionManager::AddIncoming(const LinkHello& hello, std::unique_ptr<Link
   if (kind == "grpc") watchdog_.WatchIncoming(AddressOf(settings_.listen).port);
   {
     const MutexLock lock(mutex_);
-    if (!discarded_.contains(hello.channel)) incoming_[{hello.channel, hello.from}].swap(link);
+    const Channel channel{GroupId{hello.group}, hello.channel};
+    if (!is_closed_(channel.group)) incoming_[{channel, hello.from}].swap(link);
   }
   wait_queue_.Wake();
 }
 
-void ConnectionManager::Discard(uint64_t channel) {
+void ConnectionManager::Discard(Channel first, Channel last) {
   const MutexLock lock(mutex_);
-  discarded_.insert(channel);
-  std::erase_if(incoming_, [channel](const auto& entry) { return entry.first.first == channel; });
+  incoming_.erase(incoming_.lower_bound({first, 0}), incoming_.upper_bound({last, INT64_MAX}));
 }
 
-void ConnectionManager::DiscardBefore(uint64_t channel) {
-  const MutexLock lock(mutex_);
-  std::erase_if(incoming_, [channel](const auto& entry) { return entry.first.first < channel; });
-}
-
-absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(uint64_t channel, Waiter& waiter,
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(Channel channel, Waiter& waiter,
                                                                 int& from) {
   std::unique_ptr<Link> link;
   bool slept = false;
@@ -223,9 +215,10 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(uint64_t channel
   return link;
 }
 
-absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(const PeerInfo& peer,
-                                                              uint64_t channel, Waiter& waiter) {
-  const LinkHello hello{channel, settings_.rank, peer.secret};
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(const PeerInfo& peer, Channel channel,
+                                                              Waiter& waiter) {
+  const LinkHello hello{channel.number, settings_.rank, peer.secret,
+                        static_cast<uint64_t>(channel.group)};
   if (UsesShm() && peer.host == own_.host) {
     auto link = DialShm(peer.shm_socket, hello);
     // Running out of files or memory is this worker's own error, and no fault of the link.

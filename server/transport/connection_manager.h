@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -15,6 +16,7 @@
 #include "collectives/acceptor.h"
 #include "collectives/host/algorithm_selector.h"
 #include "server/config/settings.h"
+#include "server/control/channel.h"
 #include "server/control/control_plane.h"
 #include "server/transport/link_watchdog.h"
 #include "server/transport/wait_queue.h"
@@ -30,8 +32,9 @@ class ConnectionManager {
     std::atomic<int64_t> slept = 0;      // See Link.
   };
 
-  explicit ConnectionManager(const Settings& settings)
-      : settings_(settings), traffic_(settings.peers.size()) {}
+  // Links that come for a group that `is_closed` are closed at once.
+  ConnectionManager(const Settings& settings, std::function<bool(GroupId)> is_closed)
+      : settings_(settings), is_closed_(std::move(is_closed)), traffic_(settings.peers.size()) {}
 
   const Traffic& traffic(int rank) const { return traffic_[rank]; }
 
@@ -45,32 +48,29 @@ class ConnectionManager {
 
   // Fails if `transport` cannot connect this worker to one of `peers`.
   absl::Status CheckTransport(const std::vector<PeerInfo>& peers) const;
-  // `peers` are those of the whole job, in any order, and must include every member's.
+  // `peers` are those of the whole job, in rank order, and must include every member's.
   Placement Place(const Members& members, const std::vector<PeerInfo>& peers) const;
 
   // Both ends name the same `channel`. An error is the waiter's, a LinkFailure or
   // RESOURCE_EXHAUSTED.
-  absl::StatusOr<std::unique_ptr<Link>> Open(const PeerInfo& peer, uint64_t channel,
-                                             Waiter& waiter);
+  absl::StatusOr<std::unique_ptr<Link>> Open(const PeerInfo& peer, Channel channel, Waiter& waiter);
   void AddIncoming(const LinkHello& hello, std::unique_ptr<Link> link);
-  // Closes the incoming links of a channel that no call will use any more, and any that come later.
-  void Discard(uint64_t channel);
-  // Closes the incoming links of lower channels, which no call will ask for any more.
-  void DiscardBefore(uint64_t channel);
+  // Closes the incoming links of the channels from `first` to `last`, which no call will ask for.
+  void Discard(Channel first, Channel last);
 
   // For a link whose dialler is not known in advance. Accept sleeps once at most, and returns null
   // if no link has come.
-  absl::StatusOr<std::unique_ptr<Link>> Dial(const PeerInfo& peer, uint64_t channel,
-                                             Waiter& waiter);
-  absl::StatusOr<std::unique_ptr<Link>> Accept(uint64_t channel, Waiter& waiter, int& from);
+  absl::StatusOr<std::unique_ptr<Link>> Dial(const PeerInfo& peer, Channel channel, Waiter& waiter);
+  absl::StatusOr<std::unique_ptr<Link>> Accept(Channel channel, Waiter& waiter, int& from);
 
  private:
   bool UsesShm() const;
   absl::Status ListenForShm(const LinkSink& sink);
-  absl::StatusOr<std::unique_ptr<Link>> AwaitIncoming(const PeerInfo& peer, uint64_t channel,
+  absl::StatusOr<std::unique_ptr<Link>> AwaitIncoming(const PeerInfo& peer, Channel channel,
                                                       Waiter& waiter);
 
   const Settings& settings_;
+  const std::function<bool(GroupId)> is_closed_;
   std::vector<Traffic> traffic_;  // By rank.
   PeerInfo own_;
   ControlPlane* control_ = nullptr;
@@ -79,8 +79,7 @@ class ConnectionManager {
 
   Mutex mutex_;
   // By channel and dialler.
-  std::map<std::pair<uint64_t, int64_t>, std::unique_ptr<Link>> incoming_ ABSL_GUARDED_BY(mutex_);
-  std::set<uint64_t> discarded_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<Channel, int64_t>, std::unique_ptr<Link>> incoming_ ABSL_GUARDED_BY(mutex_);
   std::set<Incarnation> without_tcp_ ABSL_GUARDED_BY(mutex_);
 
   std::unique_ptr<Acceptor> shm_;

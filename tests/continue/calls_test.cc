@@ -3,12 +3,11 @@
 #include <gtest/gtest.h>
 
 #include <functional>
-#include <optional>
 #include <thread>
 #include <vector>
 
 #include "ringmend/ringmend.h"
-#include "tests/continue/survivors.h"
+#include "tests/continue/embedded_job.h"
 
 namespace ringmend::test {
 namespace {
@@ -17,27 +16,7 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-class Calls : public testing::Test {
- protected:
-  void Start(const SettingTexts& settings = {}) {
-    job_.emplace(ClusterOptions{.ranks = 3, .settings = Continuing(settings)});
-    Together({0, 1, 2}, [&](int rank) { Join(rank); });
-  }
-  void Join(int rank) { groups_[rank] = Init(job_->SettingsOf(rank)).value(); }
-  void Lose(int rank) {
-    group(rank).Abort("the test said so");
-    groups_[rank].reset();
-  }
-  Group& group(int rank) { return groups_[rank].value(); }
-
-  static void Together(const std::vector<int>& ranks, const std::function<void(int)>& body) {
-    std::vector<std::jthread> threads;
-    for (const int rank : ranks) threads.emplace_back(body, rank);
-  }
-
-  std::optional<Cluster> job_;
-  std::vector<std::optional<Group>> groups_{3};
-};
+using Calls = EmbeddedJob;
 
 TEST_F(Calls, AverageDividesByThoseWhoTookPart) {
   Start();
@@ -220,17 +199,6 @@ TEST_F(Calls, MinWorkersStopsTheJob) {
     EXPECT_THAT(std::string(status.message()), HasSubstr("2 of the 3 workers that min-workers"));
     EXPECT_THAT(LostRanks(status), ElementsAre(2));
   });
-}
-
-TEST_F(Calls, RefusesWhatCannotBeRunAgain) {
-  Start();
-  std::vector<int> value = {1};
-  for (const absl::Status& status :
-       {group(0).Send(value, 1).status(), group(0).Recv(value, 1).status(),
-        group(0).Subgroup({0, 1}).status()}) {
-    EXPECT_TRUE(absl::IsInvalidArgument(status)) << status;
-    EXPECT_THAT(std::string(status.message()), HasSubstr("on-failure=continue"));
-  }
 }
 
 TEST_F(Calls, AReplacementBeginsWithSyncAndGetsTheEldestMembersState) {

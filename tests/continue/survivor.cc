@@ -3,8 +3,9 @@
 //
 //   test_survivor [ELEMENTS OF STATE]
 //
-// It prints "pid N", then "in" once it is a member, and "step N: MEMBERS" for each step. A failed
-// call prints "failed: CODE [RANKS] MESSAGE" and exits with 1. A wrong result exits with 3.
+// It prints "pid N", then "in" once it is a member, and "step N: MEMBERS" for each step, and a like
+// line for each subgroup. A failed call prints "failed: CODE [RANKS] MESSAGE" and exits with 1. A
+// wrong result exits with 3.
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +13,7 @@
 #include <csignal>
 #include <cstdint>
 #include <iostream>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -77,6 +79,69 @@ void GatherRanks(Group& group) {
   }
 }
 
+// Two subgroups that overlap, and a third that aborts. Each leaves out every third rank.
+class Subgroups {
+ public:
+  // They are made again whenever the last sync has admitted anyone.
+  void Update(Group& job, bool is_new) {
+    std::vector<int> any_new = {is_new ? 1 : 0};
+    Checked(job.AllReduce(any_new));
+    if (any_new[0] == 0) return;
+    groups_.clear();
+    for (int which = 0; which < 3; ++which) {
+      std::vector<int> ranks;
+      std::ranges::copy_if(job.members(), std::back_inserter(ranks),
+                           [&](int rank) { return rank % 3 != which; });
+      if (job.rank() % 3 != which)
+        groups_.emplace(which, Checked(job.Subgroup(ranks, {which < 2})));
+    }
+  }
+
+  // The calls of all of them run at once.
+  void Sum(uint64_t step, uint64_t history) {
+    std::map<int, std::vector<uint64_t>> values;
+    std::map<int, Work> pending;
+    for (auto& [which, group] : groups_) {
+      values[which].assign(kSizes[(step + which) % 2], SeedOf(group.rank(), history));
+      pending.emplace(which, group.AllReduceAsync(values[which]));
+    }
+    for (auto& [which, work] : pending) {
+      const absl::StatusOr<Outcome> outcome = work.Wait();
+      if (which == 2 && absl::IsUnavailable(outcome.status())) continue;
+      const Members members = Checked(outcome).members;
+      uint64_t sum = 0;
+      for (const int rank : members) sum += SeedOf(rank, history);
+      Require(std::ranges::count(values[which], sum) == std::ssize(values[which]), "subgroup sum");
+      Print(absl::StrCat("step ", step, " of subgroup ", which, ": ", absl::StrJoin(members, ",")));
+    }
+  }
+
+ private:
+  std::map<int, Group> groups_;
+};
+
+// Each member sends to the next. A transfer may fail only for the loss of its own peer.
+void PassOn(Group& group, uint64_t history) {
+  const Members members = group.members();
+  if (members.size() == 1) return;
+  const int next = members[(group.index() + 1) % members.size()];
+  const int previous = members[(group.index() + members.size() - 1) % members.size()];
+  const std::vector<uint64_t> sent(kSizes[1], SeedOf(group.rank(), history));
+  std::vector<uint64_t> received(sent.size());
+  const Work send = group.SendAsync(sent, next);
+  const auto succeeded = [](const absl::StatusOr<Outcome>& outcome, int peer) {
+    if (absl::IsUnavailable(outcome.status()) && LostRanks(outcome.status()) == std::vector{peer})
+      return false;
+    Checked(outcome);
+    return true;
+  };
+  if (succeeded(group.Recv(received, previous), previous)) {
+    Require(std::ranges::count(received, SeedOf(previous, history)) == std::ssize(received),
+            "message");
+  }
+  succeeded(send.Wait(), next);
+}
+
 int Main(size_t state_size) {
   std::signal(SIGUSR1, [](int) { asked_to_stop = 1; });
   Print(absl::StrCat("pid ", getpid()));
@@ -86,6 +151,7 @@ int Main(size_t state_size) {
   std::array<uint64_t, 2> progress{};
   auto& [step, history] = progress;
   std::vector<uint64_t> state(state_size);
+  Subgroups subgroups;
   for (bool first = true, stop = false; !stop; first = false, ++step) {
     state[step % state_size] = history;
     state.back() = step;
@@ -95,6 +161,9 @@ int Main(size_t state_size) {
       Require(state.back() == step, "state");
       Print("in");
     }
+    subgroups.Update(group, first);
+    subgroups.Sum(step, history);
+    if (step % 4 == 2) PassOn(group, history);
     const size_t size = step % 64 == 63 ? kPagedSize : kSizes[step % 2];
     const std::span values(step % 4 == 1 ? static_cast<uint64_t*>(shared.data()) : own.data(),
                            size);

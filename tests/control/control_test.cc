@@ -230,7 +230,7 @@ TEST(Control, DeliversAMessageThatIsSentTwiceOnce) {
   ASSERT_TRUE(job.Form());
   for (const int number : {1, 1, 0, 2, 1, 0, 3}) {
     v1::PostRequest request;
-    request.mutable_message()->mutable_envelope()->set_nccl_id(std::to_string(number));
+    request.mutable_message()->mutable_envelope()->set_body(std::to_string(number));
     request.set_number(number);
     request.set_oldest_number(number == 2 ? 2 : 0);
     EXPECT_TRUE(

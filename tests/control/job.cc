@@ -77,7 +77,7 @@ void Node::OnGroupFailed(GroupId group, const absl::Status& cause) {
 }
 
 void Node::OnMessage(Rank from, PeerMessage message) {
-  Record(absl::StrCat(ToInt(from), " wrote ", std::get<Envelope>(message).nccl_id));
+  Record(absl::StrCat(ToInt(from), " wrote ", std::get<Envelope>(message).body));
 }
 
 void Node::OnLink(const LinkHello& /*hello*/, std::unique_ptr<Link> link) {

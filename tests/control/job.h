@@ -18,7 +18,7 @@ testing::AssertionResult Says(const absl::Status& status, absl::StatusCode code,
 
 // A message that a Node records as "RANK wrote TEXT".
 inline Envelope Text(std::string text) {
-  return {.kind = Envelope::Kind::kNcclId, .nccl_id = std::move(text)};
+  return {.kind = Envelope::Kind::kNcclId, .body = std::move(text)};
 }
 
 // One ControlPlane, which starts to join at once, and all that it is told.
@@ -47,6 +47,9 @@ class Node : private ControlPlane::Listener {
   void OnMessage(Rank from, PeerMessage message) override;
   void OnLink(const LinkHello& hello, std::unique_ptr<Link> link) override;
   // Its own rank.
+  absl::StatusOr<RankAssignment> AssignRanks(int /*count*/) override {
+    return absl::UnavailableError("it has no membership");
+  }
   CallProgress ProgressIn(GroupId /*group*/) override { return {Sequence(settings_.rank)}; }
   void Record(std::string event);
 

@@ -106,8 +106,9 @@ TEST_F(SharedMemory, IsLeftToTheOthersByARankThatCannotMakeIt) {
   EXPECT_TRUE(job.trainer(0).NeverPrinted("will use tcp"));
 }
 
+// With fewer than these, the dynamic loader may fail first.
 TEST(Descriptors, TooFewToStartAreAnError) {
-  for (const int limit : {4, 5, 6, 7, 8, 9, 12}) {
+  for (const int limit : {5, 6, 7, 8, 9, 12}) {
     Cluster job({.ranks = 1,
                  .hosting = Hosting::kEmbedded,
                  .wrapper = {"prlimit", absl::StrCat("--nofile=", limit)}});

@@ -45,7 +45,12 @@ TEST_P(Memory, ARankThatCannotStartAThreadSaysSoAndLeaves) {
 
 TEST(StagingMemory, ARankWithoutRoomForAStridedCallSaysSoAndLeaves) {
   Cluster job({.ranks = 2, .hosting = Hosting::kEmbedded, .settings = kNoVerdictOnSilence});
-  job.Start({"init", "barrier", "1: pause", "broadcast shape=50000 strided"});
+  // With one arena, the allocator has no address space in reserve for other threads.
+  for (const int rank : {0, 1}) {
+    job.StartTrainer(rank,
+                     {Trainer(), "init", "barrier", "1: pause", "broadcast shape=50000 strided"},
+                     {{"MALLOC_ARENA_MAX", "1"}});
+  }
   ASSERT_TRUE(job.trainer(1).Prints("paused"));
   LimitMemory(job.trainer(1));
   job.trainer(1).Signal(SIGUSR1);
@@ -82,6 +87,34 @@ TEST(Descriptors, LinksForASubgroupThatWasClosedUnusedAreClosed) {
   ASSERT_TRUE(job.trainer(1).Prints("paused", 2));
   EXPECT_LT(OpenFiles(job.trainer(1)), before + 10);
 }
+
+int Threads(const Process& process) {
+  const std::filesystem::directory_iterator tasks(absl::StrCat("/proc/", process.pid(), "/task"));
+  return static_cast<int>(std::distance(begin(tasks), end(tasks)));
+}
+
+using PendingTransfers = testing::TestWithParam<Hosting>;
+
+TEST_P(PendingTransfers, TakeNoThreadEach) {
+  Cluster job({.ranks = 2, .hosting = GetParam()});
+  Command script = {"init", "barrier", "pause"};
+  for (int tag = 0; tag < 256; ++tag)
+    script.push_back(absl::StrCat("0: send to=1 async tag=", tag));
+  script.push_back("pause");
+  for (int tag = 255; tag >= 0; --tag)
+    script.push_back(absl::StrCat("1: recv from=0 async tag=", tag));
+  job.Start(script + Command{"wait", "pause"});
+  ASSERT_TRUE(job.AllPrint("paused"));
+  const int before = Threads(job.trainer(0)) + Threads(job.worker(0));
+  for (const int pauses : {2, 3}) {
+    for (const int rank : {0, 1}) job.trainer(rank).Signal(SIGUSR1);
+    for (const int rank : {0, 1}) ASSERT_TRUE(job.trainer(rank).Prints("paused", pauses));
+    for (const int rank : {0, 1})
+      EXPECT_LT(Threads(job.trainer(rank)) + Threads(job.worker(rank)), before + 64);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, PendingTransfers, kBothHostings, testing::PrintToStringParamName());
 
 TEST(Output, AFullPipeOnStandardErrorBlocksNoRank) {
   const TempDir dir;

@@ -366,7 +366,9 @@ TEST_F(Plain, IsToldWhenItsDaemonIsStopped) {
   job_->daemon(0).Signal(SIGTERM);
   EXPECT_FALSE(clients_[0]->AwaitEnd().ok());
   EXPECT_TRUE(job_->daemon(0).Exits(1));
-  EXPECT_FALSE(pending.get().status.ok());
+  const grpc::Status status = pending.get().status;
+  // The call may also come after the daemon has stopped.
+  EXPECT_THAT(status.error_code(), testing::AnyOf(grpc::ABORTED, grpc::UNAVAILABLE));
 }
 
 }  // namespace

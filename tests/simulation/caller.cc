@@ -9,14 +9,21 @@
 namespace ringmend::simulation {
 
 Caller::Caller(World& world, Checker& checker, Node& node, GroupId group, std::vector<int> known)
-    : world_(world), checker_(checker), node_(node), machine_(node.machine()), group_(group), known_(std::move(known)) {}
+    : world_(world),
+      checker_(checker),
+      node_(node),
+      machine_(node.machine()),
+      group_(group),
+      known_(std::move(known)) {}
 
 void Caller::Act() {
   if (ended_ || world_.now() < idle_until_) return;
   if (!pending_) Issue();
   if (phase_ == Phase::kIdle) return Advance(absl::OkStatus());
   const bool open = machine_.view() == attempt_.view && !machine_.out();
-  if (machine_.MayRun(group_, attempt_.view->epoch) || (open && world_.Breaks(Mutation::kWorkAfterReporting))) return Work();
+  if (machine_.MayRun(group_, attempt_.view->epoch) ||
+      (open && world_.Breaks(Mutation::kWorkAfterReporting)))
+    return Work();
   Advance(absl::AbortedError("the epoch is over"));
 }
 
@@ -44,7 +51,8 @@ void Caller::OnDecision(Sequence cut, const absl::Status& failure) {
 
 void Caller::Issue() {
   const Sequence call = Next(returned_);
-  const bool is_new = group_ == kWorldGroup && returned_ == Sequence{} && !machine_.view()->Has(self());
+  const bool is_new =
+      group_ == kWorldGroup && returned_ == Sequence{} && !machine_.view()->Has(self());
   const bool syncs = Syncs(call) || suspended_ || is_new;
   tensor_ = InputOf(self(), group_, call);
   pending_.emplace(CallInfo{.group = group_,
@@ -98,7 +106,8 @@ bool Caller::Perform(PendingCall::Action action) {
       End();
       break;
     case Action::kSuspended:
-      if (tensor_ != InputOf(self(), group_, Next(returned_))) checker_.ReportViolation(self(), "was suspended with a changed input");
+      if (tensor_ != InputOf(self(), group_, Next(returned_)))
+        checker_.ReportViolation(self(), "was suspended with a changed input");
       pending_.reset();
       (group_ == kWorldGroup ? suspended_ : ended_) = true;
       break;
@@ -144,7 +153,8 @@ void Caller::BeginVote() {
   round_->prepared[ToInt(self().rank)] = true;
   phase_ = Phase::kVoting;
   cursor_ = 0;
-  if (world_.Breaks(Mutation::kReturnWhenPrepared)) machine_.AllPrepared(group_, attempt_.view->epoch);
+  if (world_.Breaks(Mutation::kReturnWhenPrepared))
+    machine_.AllPrepared(group_, attempt_.view->epoch);
 }
 
 void Caller::End() {
@@ -275,7 +285,8 @@ void Caller::Donate() {
 void Caller::EndExchange(const absl::Status& result) {
   if (result.ok()) held_ = attempt_.call;
   if (round_->admitting.value_or(false)) pending_->SetLearners(served_);
-  if (result.ok() && world_.Breaks(group_ == kWorldGroup ? Mutation::kWorkAfterReporting : Mutation::kSubgroupVoteAfterReporting))
+  if (result.ok() && world_.Breaks(group_ == kWorldGroup ? Mutation::kWorkAfterReporting
+                                                         : Mutation::kSubgroupVoteAfterReporting))
     round_->prepared[ToInt(self().rank)] = true;
   Advance(result);
 }

@@ -66,7 +66,7 @@ class Caller {
   bool suspended_ = false;  // Its next call must be a sync.
 
   std::optional<PendingCall> pending_;
-  std::vector<int> known_;      // The members as its program knows them, which may be out of date.
+  std::vector<int> known_;  // The members as its program knows them, which may be out of date.
   std::map<int, Epoch> joined_;
   Phase phase_ = Phase::kIdle;  // Of the action that is under way.
   absl::Status broken_;         // The link failure that ends that action.

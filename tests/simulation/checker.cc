@@ -43,7 +43,8 @@ void Checker::CheckDecision(const Member& witness, const View& before, const Vie
   for (const Member& member : view.members) {
     if (member.since != view.epoch) continue;
     ++admitted;
-    if (present[domain_of(member.rank)] < domain_size_) ReportViolation(witness, "saw a part of a domain admitted");
+    if (present[domain_of(member.rank)] < domain_size_)
+      ReportViolation(witness, "saw a part of a domain admitted");
   }
   if (admitted >= before.members.size() && std::cmp_greater(admitted, domain_size_))
     ReportViolation(witness, "saw newcomers outnumber the members");
@@ -58,7 +59,8 @@ void Checker::CheckDecision(const Member& witness, const View& before, const Vie
   }
 }
 
-void Checker::Returned(const Member& member, GroupId group, const Step& step, bool ran_empty, uint64_t tensor, uint64_t state) {
+void Checker::Returned(const Member& member, GroupId group, const Step& step, bool ran_empty,
+                       uint64_t tensor, uint64_t state) {
   if (group == kWorldGroup) last_call_ = std::max(last_call_, step.call);
   auto report = [&](const char* what) {
     ReportViolation(member, absl::StrCat("returned ", what, " from call ", Number(step.call)));

@@ -13,7 +13,8 @@ constexpr int kTimeoutSteps = kTimeoutTicks * kStepsPerTick;
 constexpr int kLongestRecovery = 20 * kTimeoutTicks;
 
 ViewPtr FirstView(JobShape shape, Mutation mutation) {
-  View view{.epoch = Epoch{1}, .domain_size = mutation == Mutation::kIgnoreDomains ? 1 : shape.domain_size};
+  View view{.epoch = Epoch{1},
+            .domain_size = mutation == Mutation::kIgnoreDomains ? 1 : shape.domain_size};
   for (int rank = 0; rank < shape.founders; ++rank) {
     view.members.push_back({Rank{rank}, Incarnation{static_cast<uint64_t>(rank)}, view.epoch});
   }
@@ -23,7 +24,9 @@ ViewPtr FirstView(JobShape shape, Mutation mutation) {
 }  // namespace
 
 Job::Job(uint64_t seed, JobShape shape, Mutation mutation)
-    : world_(seed, shape, mutation), first_view_(FirstView(shape, mutation)), checker_(first_view_, shape.domain_size) {
+    : world_(seed, shape, mutation),
+      first_view_(FirstView(shape, mutation)),
+      checker_(first_view_, shape.domain_size) {
   for (const Member& member : first_view_->members) Start(member.rank, first_view_);
 }
 
@@ -137,7 +140,8 @@ void Job::InjectNetworkFault(Node& node) {
 // A replacement starts from the view of any peer that answers.
 void Job::Restart(Rank rank) {
   const Node* peer = world_.At(Rank{world_.random().Below(world_.ranks())});
-  if (peer != nullptr && peer->awake() && !peer->machine().out()) Start(rank, peer->machine().view());
+  if (peer != nullptr && peer->awake() && !peer->machine().out())
+    Start(rank, peer->machine().view());
 }
 
 bool Job::AllLiving(const std::function<bool(const Node&)>& holds) {
@@ -152,7 +156,9 @@ bool Job::Recovered() {
   std::map<int, int> living;
   for (const auto& node : nodes_) living[view.DomainOf(node->self().rank)] += node->alive() ? 1 : 0;
   return AllLiving([&](const Node& node) {
-    if (!view.Has(node.self()) && !node.machine().out() && living[view.DomainOf(node.self().rank)] < view.domain_size) return true;
+    if (!view.Has(node.self()) && !node.machine().out() &&
+        living[view.DomainOf(node.self().rank)] < view.domain_size)
+      return true;
     return node.machine().ActiveEpoch() == view.epoch &&
            std::ranges::all_of(view.members,
                                [&](const Member& member) { return world_.Find(member); });
@@ -189,11 +195,13 @@ void Job::CheckSubgroupsProgress() {
   const auto progressed = [&](const Node& node) {
     return std::ranges::all_of(node.callers(), [&](const auto& entry) {
       const auto found = before.find({&node, entry.first});
-      return found == before.end() || entry.second.ended() || entry.second.returned() > found->second;
+      return found == before.end() || entry.second.ended() ||
+             entry.second.returned() > found->second;
     });
   };
   if (!RunUntil(kLongestRecovery, [&] { return AllLiving(progressed); }))
-    checker_.ReportViolation(first_view_->members[0], "saw a subgroup stall once the faults had stopped");
+    checker_.ReportViolation(first_view_->members[0],
+                             "saw a subgroup stall once the faults had stopped");
 }
 
 void Job::Finish() {

@@ -16,7 +16,8 @@ bool IsIn(uint64_t which, int rank) { return static_cast<uint64_t>(rank) % 3 != 
 Node::Node(World& world, Checker& checker, Member self, ViewPtr view, bool lends)
     : world_(world),
       checker_(checker),
-      machine_(std::move(self), std::move(view), kTimeoutTicks, [this](GroupId group) { return HasClosed(group); }),
+      machine_(std::move(self), std::move(view), kTimeoutTicks,
+               [this](GroupId group) { return HasClosed(group); }),
       lends_(lends),
       tick_phase_(world.random().Below(kStepsPerTick)) {
   std::vector<int> known;
@@ -72,7 +73,8 @@ void Node::RemakeSubgroups() {
     const GroupId group{static_cast<uint64_t>(joined_by) * kSubgroups + which};
     if (callers_.contains(group) || HasClosed(group)) continue;
     // That includes any that it was too slow to make.
-    for (uint64_t old = kSubgroups + which; GroupId{old} < group; old += kSubgroups) Close(GroupId{old});
+    for (uint64_t old = kSubgroups + which; GroupId{old} < group; old += kSubgroups)
+      Close(GroupId{old});
     machine_.OpenSubgroup(group, ranks, joined_by);
     callers_.try_emplace(group, world_, checker_, *this, group, known);
   }
@@ -90,7 +92,8 @@ Caller* Node::CallerOf(GroupId group) {
 }
 
 Caller& Node::AnyCaller() {
-  return std::next(callers_.begin(), world_.random().Below(static_cast<int>(callers_.size())))->second;
+  return std::next(callers_.begin(), world_.random().Below(static_cast<int>(callers_.size())))
+      ->second;
 }
 
 void Node::Freeze(int steps) {
@@ -143,7 +146,8 @@ void Node::Flush() {
 void Node::Tamper(Report& report, Node& coordinator) {
   // With every other report raised to the coordinator's, the minimum is the higher one.
   const auto raise = [&](GroupId group, CallReport& calls) {
-    if (const Caller* caller = coordinator.CallerOf(group)) calls.prepared = std::max(calls.prepared, caller->held());
+    if (const Caller* caller = coordinator.CallerOf(group))
+      calls.prepared = std::max(calls.prepared, caller->held());
   };
   if (world_.Breaks(Mutation::kCutAtMaximum)) raise(kWorldGroup, report.calls);
   for (SubgroupReport& subgroup : report.subgroups) {

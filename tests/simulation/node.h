@@ -1,4 +1,5 @@
-// One simulated worker: the production Membership, its failure detector, and a Caller for each group.
+// One simulated worker: the production Membership, its failure detector, and a Caller for each
+// group.
 #pragma once
 
 #include <cstdint>

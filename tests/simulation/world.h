@@ -55,8 +55,8 @@ enum class Mutation : uint8_t {
 };
 
 struct JobShape {
-  int ranks = 0;           // The most that it can have.
-  int founders = ranks;    // The others join later.
+  int ranks = 0;         // The most that it can have.
+  int founders = ranks;  // The others join later.
   int domain_size = 1;
   bool subgroups = false;  // Callers also make calls in two subgroups that overlap.
 };

@@ -27,6 +27,12 @@ struct CallOptions {
   std::optional<absl::Duration> timeout;
 };
 
+struct SubgroupOptions {
+  // Whether it goes on when it loses a member. By default it does if its parent does. If not, it
+  // keeps no undo copy and has no commit round, and a loss fails it for good. The job goes on.
+  std::optional<bool> continues;
+};
+
 // As the source of Recv: whichever member sends first. Such a receive has no order with respect to
 // a pending one from a named rank.
 inline constexpr int kAnyRank = -1;
@@ -89,7 +95,7 @@ class Group {
   Members members() const;
   int index() const;  // This rank's position in members().
   int size() const;
-  bool continues() const;  // Whether on-failure is `continue`.
+  bool continues() const;  // Whether it goes on when it loses a member.
 
   // These three work in place, on one tensor or on a list of any mix of types.
   absl::StatusOr<Outcome> AllReduce(TensorList tensors, ReduceOp op = ReduceOp::kSum,
@@ -113,7 +119,8 @@ class Group {
                                    CallOptions options = {});
   absl::StatusOr<Outcome> Barrier(CallOptions options = {});
   // Admits the replacements that are waiting, and is their first call. Their `state` is filled with
-  // that of the longest-standing member. For everyone else it is a barrier.
+  // that of the longest-standing member. For everyone else it is a barrier. `state` may mix host
+  // and GPU tensors. Only the group that Init or Connect returned admits anyone.
   absl::StatusOr<Outcome> Sync(TensorList state, CallOptions options = {});
 
   // A send is done once its receiver has taken it. Messages with one peer and tag keep their
@@ -139,7 +146,11 @@ class Group {
 
   // A group of some members, with its own order of calls. Each of `ranks` calls this, and no one
   // else. It waits for no one: the n-th subgroup of the same ranks is the same group on each.
+  //
+  // Under on-failure=continue it never gains a member. After a Sync that admits one of `ranks`,
+  // make it again.
   absl::StatusOr<Group> Subgroup(std::vector<int> ranks);
+  absl::StatusOr<Group> Subgroup(std::vector<int> ranks, SubgroupOptions options);
 
   // A tensor in shared memory, which saves copies between workers on one host.
   absl::StatusOr<Buffer> Empty(Shape shape, DType dtype = DType::kFloat32);

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 from ringmend import _core
 from ringmend._core import Outcome, Verb, Work
 from ringmend._errors import Error, MismatchError, TimeoutError
+from ringmend._stack import StackReporter, printable
 from ringmend._state import State
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Group:
         self._native = native
         self._run = native.run
         self._root = root or self
+        self._stack_reporter = None if root else StackReporter(native.report_stack)
         _open_groups.append(self)
 
     @property
@@ -78,8 +80,13 @@ class Group:
 
     @property
     def continues(self) -> bool:
-        """Whether on-failure is "continue". Then `members` is that of the latest outcome."""
+        """Whether it goes on after a loss. Then `members` is that of the latest outcome."""
         return self._native.continues
+
+    @property
+    def domain_size(self) -> int:
+        """The `domain-size` setting: how many consecutive ranks leave and join together."""
+        return self._native.domain_size
 
     @overload
     def all_reduce(self, x: Arrays, op: Op = "sum", **kw: Unpack[_Blocking]) -> Outcome: ...
@@ -256,9 +263,20 @@ class Group:
             raise packed.with_names(error) from None
         return packed.result()
 
-    def subgroup(self, ranks: Iterable[int]) -> Group:
-        """A group of some members, with its own order of calls. Only `ranks` call this."""
-        return Group(self._native.subgroup([operator.index(rank) for rank in ranks]), self._root)
+    def subgroup(
+        self, ranks: Iterable[int], *, on_failure: Literal["abort", "continue"] | None = None
+    ) -> Group:
+        """A group of some members, with its own order of calls. Only `ranks` call this.
+
+        It has this group's on-failure unless one is given. With "abort" it runs at full speed, and
+        a loss fails it for good while the job goes on. A subgroup never gains a member: make it
+        again after a `sync` that admits one of `ranks`.
+        """
+        if on_failure not in (None, "abort", "continue"):
+            raise ValueError(f'on_failure must be "abort" or "continue", not {on_failure!r}')
+        continues = self.continues if on_failure is None else on_failure == "continue"
+        indices = [operator.index(rank) for rank in ranks]
+        return Group(self._native.subgroup(indices, continues), self._root)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = "float32") -> NDArray[Any]:
         """A zeroed NumPy array in shared memory, which saves copies. It may outlive the group."""
@@ -274,6 +292,8 @@ class Group:
         Closing the group that `init` or `connect` returned also closes its subgroups.
         """
         if self._native.close():
+            if self._stack_reporter is not None:
+                self._stack_reporter.stop()
             _open_groups[:] = [group for group in _open_groups if self not in (group, group._root)]
 
     def __enter__(self) -> Group:
@@ -288,7 +308,15 @@ class Group:
     def _leave(self, error: BaseException | None) -> None:
         """Leaves the job at once. The other ranks' errors and logs quote `error`."""
         reason = f"it raised {type(error).__name__}: {error}".removesuffix(": ")[:200]
-        self._native.abort(reason.encode(errors="replace").decode())
+        self._native.abort(printable(reason))
+
+    def _evict(self, ranks: Iterable[int], reason: str) -> None:
+        """Asks that `ranks` be evicted from the job, without waiting for it."""
+        self._native.evict(list(ranks), printable(reason))
+
+    def _note(self, text: str, seconds: float | None = None, step: int = 0) -> None:
+        """Records a recovery for `ringmend status` and the launcher. With `seconds` it counts."""
+        self._native.report_recovery(printable(text), seconds, step)
 
     def __repr__(self) -> str:
         return f"<ringmend.Group rank={self.rank} members={self.members}>"

@@ -30,11 +30,12 @@ def init(**settings: object) -> Group:
     Each setting is a keyword, such as `rank=0, peers=["a:7400", "b:7400"], failure_timeout=5`.
     Durations are seconds. One that is left out, or None, comes from its RINGMEND_ variable or has
     its default. Passing other `peers` than the launcher's starts a separate job, with an embedded
-    worker. Returns once every rank has joined.
+    worker. Returns once every rank has joined. With `join="HOST:PORT"`, it takes the lowest free
+    rank of that worker's running job.
     """
     options = _options(settings)
     group = _joined(_core.init(options))
-    if inherited_job() and not options.keys() & {"peers", "cluster"}:
+    if inherited_job() and not options.keys() & {"peers", "cluster", "join"}:
         os.environ[_JOINED_VARIABLE] = inherited_job()
     return group
 

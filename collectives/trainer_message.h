@@ -1,0 +1,27 @@
+// What a trainer tells its worker apart from its calls. None of it is answered.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace ringmend {
+
+struct TrainerMessage {
+  enum class Kind : uint8_t {
+    kStack,     // `text` says where its main thread is.
+    kRecovery,  // `text` describes a recovery from a loss, which took `seconds` and went on at
+                // `step`.
+    kEvict,     // `ranks` are to be evicted, for the reason in `text`.
+  };
+  static constexpr size_t kMaxTextBytes = 1000;
+
+  Kind kind = Kind::kStack;
+  std::string text;
+  std::vector<int> ranks;
+  std::optional<double> seconds;
+  int64_t step = 0;
+};
+
+}  // namespace ringmend

@@ -1,0 +1,58 @@
+// What a worker knows of its trainer, for `ringmend status`, the metrics and late warnings.
+#pragma once
+
+#include <unistd.h>
+
+#include <deque>
+#include <string>
+
+#include "collectives/base/mutex.h"
+#include "collectives/trainer_message.h"
+
+namespace ringmend {
+
+// Thread-safe.
+class TrainerReports {
+ public:
+  struct State {
+    pid_t pid = getpid();  // Zero if it is not known.
+    std::string stack;
+    std::deque<std::string> recoveries;  // The latest ones, oldest first.
+    uint64_t recovery_count = 0;
+    double recovery_seconds = 0;  // Of all of them.
+    int64_t recovery_step = 0;    // Of the last.
+  };
+
+  void SetPid(pid_t pid) {
+    const MutexLock lock(mutex_);
+    state_.pid = pid;
+  }
+
+  void SetStack(std::string stack) {
+    const MutexLock lock(mutex_);
+    state_.stack = std::move(stack);
+  }
+
+  void AddRecovery(const TrainerMessage& message) {
+    const MutexLock lock(mutex_);
+    if (state_.recoveries.size() == kRecoveriesKept) state_.recoveries.pop_front();
+    state_.recoveries.push_back(message.text);
+    if (!message.seconds) return;
+    ++state_.recovery_count;
+    state_.recovery_seconds += *message.seconds;
+    state_.recovery_step = message.step;
+  }
+
+  State state() const {
+    const MutexLock lock(mutex_);
+    return state_;
+  }
+
+ private:
+  static constexpr size_t kRecoveriesKept = 20;
+
+  mutable Mutex mutex_;
+  State state_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ringmend
