@@ -43,7 +43,7 @@ void Caller::TimeOut() {
 }
 
 void Caller::OnDecision(Sequence cut, const absl::Status& failure) {
-  if (cut > held_ && (group_ == kWorldGroup || held_ != Sequence{} || attempt_.view)) {
+  if (cut > held_) {
     checker_.ReportViolation(self(), "lacks the result of a call that stands");
   }
   if (!failure.ok()) held_ = Next(cut);

@@ -133,6 +133,7 @@ void Node::Flush() {
     if (!view->Has(self())) continue;
     callers_.at(kWorldGroup).OnDecision(view->cut, view->failure);
     for (const SubgroupChange& change : view->subgroups) {
+      if (!std::ranges::binary_search(change.members, self().rank)) continue;
       if (Caller* caller = CallerOf(change.id)) caller->OnDecision(change.cut, change.failure);
     }
   }
