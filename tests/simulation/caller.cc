@@ -183,11 +183,7 @@ void Caller::Work() {
   if (phase_ == Phase::kDonating) return Donate();
   for (int n = 1 + world_.random().Below(2 * world_.ranks()); n > 0 && cursor_ < members.size();
        --n) {
-    const Member& member = members[cursor_];
-    const int rank = ToInt(member.rank);
-    const bool done = phase_ == Phase::kReading  ? Read(member)
-                      : phase_ == Phase::kVoting ? Hear(member, round_->prepared[rank])
-                                                 : Hear(member, !round_->notes[rank].empty());
+    const bool done = Visit(members[cursor_]);
     if (!broken_.ok()) return Advance(std::exchange(broken_, absl::OkStatus()));
     if (!done) return;
     ++cursor_;
@@ -202,12 +198,24 @@ void Caller::Work() {
                                                                : pending_->Reconcile(notes));
   }
   if (AllRanAlike()) {
-    phase_ = Phase::kDonating;
+    // An exchange is not over until the memory that it lent has been read.
+    round_->has_read[ToInt(self().rank)] = true;
+    phase_ = phase_ == Phase::kReading && node_.lends() ? Phase::kFlushing : Phase::kDonating;
+    cursor_ = 0;
     return;
   }
   // Real members compare signatures before they write anything.
   tensor_ = *round_->inputs[ToInt(self().rank)];
   Advance(mismatch);
+}
+
+// Whether this phase is done with `member`.
+bool Caller::Visit(const Member& member) {
+  const int rank = ToInt(member.rank);
+  if (phase_ == Phase::kReading) return Read(member);
+  if (phase_ == Phase::kFlushing) return Hear(member, round_->has_read[rank]);
+  return Hear(member,
+              phase_ == Phase::kVoting ? round_->prepared[rank] : !round_->notes[rank].empty());
 }
 
 bool Caller::AllRanAlike() const {

@@ -37,7 +37,7 @@ class Caller {
   const std::map<int, Epoch>& joined() const { return joined_; }
 
  private:
-  enum class Phase : uint8_t { kIdle, kReading, kDonating, kReconciling, kVoting };
+  enum class Phase : uint8_t { kIdle, kReading, kFlushing, kDonating, kReconciling, kVoting };
 
   void Issue();
   void Advance(absl::Status result);
@@ -47,6 +47,7 @@ class Caller {
   void BeginVote();
   void End();
   void Work();
+  bool Visit(const Member& member);
   bool Read(const Member& member);
   bool AllRanAlike() const;
   void Donate();

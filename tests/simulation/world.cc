@@ -51,6 +51,7 @@ void World::Advance() {
 Round& World::RoundOf(GroupId group, Epoch epoch, Sequence call) {
   Round& round = rounds_[{group, epoch, call}];
   round.inputs.resize(ranks());
+  round.has_read.resize(ranks());
   round.prepared.resize(ranks());
   round.ran_empty.resize(ranks());
   round.notes.resize(ranks());

@@ -66,6 +66,7 @@ class Node;
 // One attempt at one call. Its vectors are indexed by rank.
 struct Round {
   std::vector<std::optional<uint64_t>> inputs;
+  std::vector<bool> has_read;  // The inputs of all members.
   std::vector<bool> prepared;
   std::vector<bool> ran_empty;
   // Set by those that reconcile.
