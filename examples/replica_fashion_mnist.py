@@ -1,6 +1,7 @@
-"""A plain PyTorch loop that outlives its workers. Kill any of them while it runs.
+r"""A plain PyTorch loop that outlives its workers. Kill any of them while it runs.
 
-ringmend run -n 4 --on-failure continue --respawn 10 -- python examples/replica_fashion_mnist.py
+ringmend run -n 4 --on-failure continue --on-timeout evict --respawn 10 -- \
+  python examples/replica_fashion_mnist.py
 
 The data is Zalando Research's Fashion-MNIST, from Debian's package dataset-fashion-mnist.
 """
@@ -16,7 +17,8 @@ from torch import nn
 
 import ringmend.torch
 
-BATCH = 120  # Over all ranks.
+BATCH = 120  # Over all ranks, however many are left.
+SHARES = 4
 STEPS_PER_REPORT = 50
 
 
@@ -37,12 +39,13 @@ def main() -> None:
     print(f"process {os.getpid()} has joined")
     for step in replica.steps(args.steps):
         batch = torch.randint(len(images), [BATCH], generator=torch.Generator().manual_seed(step))
-        share = batch[group.index :: group.size]
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(images[share]), labels[share]).backward()
+        for share in replica.shares(SHARES):
+            rows = batch[share::SHARES]
+            nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
         optimizer.step()
         schedule.step()
-        if step % STEPS_PER_REPORT == 0 and group.index == 0:
+        if step % STEPS_PER_REPORT == 0 and replica.should_save:
             loss = nn.functional.cross_entropy(model(images[:2000]), labels[:2000]).item()
             print(f"step {step}  loss {loss:.4f}  ranks {group.size}")
 

@@ -27,6 +27,7 @@ from torch_jobs import run_torch
 
 import ringmend
 import ringmend.torch
+from ringmend.torch._tensors import broadcast_from_any
 
 
 @pytest.fixture
@@ -179,6 +180,72 @@ def test_ddp_with_survive_averages_over_the_survivors(continuing, last_step):
     expected = train(alone, lambda step: [1, 2] if step > last_step else [0, 1, 2])
     np.testing.assert_array_equal(one, two)
     np.testing.assert_allclose(one, expected, atol=1e-5)
+
+
+def test_survive_does_not_block_backward_on_a_bucket(continuing):
+    """Rank 1 begins its backward pass only once rank 0's has passed all but the first layer."""
+    passed = processes.Event()
+
+    def main(rank):
+        model = network(nn.Linear(31, 31))
+        ddp = ringmend.torch.survive(DistributedDataParallel(model, bucket_cap_mb=1e-6))
+        for step in range(2):  # DDP divides the gradients into buckets after the first.
+            loss = loss_of(ddp, step, [rank])
+            if (step, rank) == (1, 0):
+                model[0].weight.register_hook(lambda _: passed.set())
+            if (step, rank) == (1, 1):
+                assert passed.wait(PATIENCE / 2)
+            loss.backward()
+        return model[0].weight.grad.tolist()
+
+    first, second = run_torch(main, size=2)
+    assert first == second
+
+
+def test_new_groups_and_transfers_outlive_a_loss(continuing):
+    def main(rank):
+        shrinking, pair = dist.new_group([0, 1, 3]), dist.new_group([1, 2])
+        options = ringmend.torch.Options(on_failure="abort")
+        aborting = dist.new_group([2, 3], pg_options=options)
+        if rank >= 2:
+            part = torch.zeros(1)
+            dist.reduce_scatter_single(part, torch.tensor([2.0, 3.0]), group=aborting)
+            assert part == 2 * rank
+        dist.barrier()
+        if rank == 3:
+            die()
+        x = torch.tensor([float(rank)])
+        if rank == 2:
+            with pytest.raises(ringmend.PeerLostError, match="rank 3"):
+                dist.all_reduce(torch.ones(1), group=aborting)
+            with pytest.raises(ringmend.PeerLostError, match="rank 3"):
+                dist.recv(torch.ones(1), 3)
+            dist.recv(x, 1, group=pair)
+        else:
+            dist.all_reduce(x, dist.ReduceOp.AVG, group=shrinking)
+        if rank == 1:
+            dist.send(x, 2, group=pair)
+        dist.barrier()
+        return x.item()
+
+    assert run_torch(main, size=4, killed=[3]) == [0.5, 0.5, 0.5, None]
+    with pytest.raises(ValueError, match="""must be "abort" or None, not 'stop'"""):
+        ringmend.torch.Options(on_failure="stop")
+
+
+def test_a_broadcast_from_any_is_repeated_by_a_rank_that_had_named_a_live_root():
+    def main(group):
+        group.barrier()
+        if group.rank == 0:
+            die()
+        barrier = group.barrier(async_op=True)
+        if group.rank == 1:  # Only this rank learns of the loss before it chooses the root.
+            barrier.wait()
+        x = torch.tensor([group.rank])
+        broadcast_from_any(group, [x])
+        return x.item()
+
+    assert run_ranks(main, killed=[0], on_failure="continue") == [None, 1, 1]
 
 
 def test_ddp_without_survive_and_fsdp_are_refused(continuing):

@@ -11,30 +11,27 @@ from torch._C._distributed_c10d import HashStore, Store
 
 import ringmend
 from ringmend._join import has_joined_inherited_job, inherited_job
+from ringmend.torch._domain import Domain, DomainProcessGroup
 from ringmend.torch._mixed import MixedProcessGroup, create_other_backends
-from ringmend.torch._process_group import ProcessGroup, call_timeout
+from ringmend.torch._process_group import ProcessGroup, call_timeout, on_failure_of
 from ringmend.torch._rendezvous import all_agree, innermost, join_through_store
 
 
-def create_process_group(options: Any, _backend_options: object) -> ProcessGroup:
+def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
     # torch does not pass the backends of the other devices, so they are read from its caller.
     config = sys._getframe(1).f_locals.get("backend_config")
     backends: dict[str, str] = config.get_device_backend_map() if config else {}
 
-    rank, size = options.group_rank, options.group_size
     ranks = list(options.global_ranks_in_group)  # Empty for the default group.
     world = dist.group.WORLD
-    seconds = options.timeout.total_seconds()
-    if ranks and isinstance(world, ProcessGroup):
-        group = world.group.subgroup(ranks)
-    elif not ranks and _is_inherited_job(options.store, rank, size, seconds):
-        group, ranks = _join_inherited_job(rank, size), list(range(size))
+    store, timeout = options.store, call_timeout(options.timeout)
+    result: ProcessGroup
+    if isinstance(backend_options, Domain):
+        result = DomainProcessGroup(backend_options, backend_options.ranks, store, None)
+    elif ranks and isinstance(world, ProcessGroup):
+        result = world.subgroup(ranks, store, timeout, on_failure_of(backend_options))
     else:
-        ranks = ranks or list(range(size))
-        group = join_through_store(options.store, rank, ranks, seconds)
-        if max(ranks) not in group.members:  # The global ranks were too large to be used.
-            ranks = list(range(size))
-    result = ProcessGroup(group, ranks, options.store, call_timeout(options.timeout))
+        result = ProcessGroup(*_join(options, ranks), store, timeout)
 
     torchs_group = getattr(options, "process_group", None)  # Older versions have none.
     if any(name != "ringmend" for name in backends.values()):
@@ -51,6 +48,17 @@ def create_process_group(options: Any, _backend_options: object) -> ProcessGroup
     if torchs_group is not None:
         result.bound_device_id = torchs_group.bound_device_id
     return result
+
+
+def _join(options: Any, ranks: list[int]) -> tuple[ringmend.Group, list[int]]:
+    """Returns the job's group, and the Ringmend rank of each of torch's group ranks."""
+    rank, size, seconds = options.group_rank, options.group_size, options.timeout.total_seconds()
+    if not ranks and _is_inherited_job(options.store, rank, size, seconds):
+        return _join_inherited_job(rank, size), list(range(size))
+    ranks = ranks or list(range(size))
+    group = join_through_store(options.store, rank, ranks, seconds)
+    # The global ranks may have been too large to be used.
+    return group, ranks if max(ranks) in group.members else list(range(size))
 
 
 def _is_inherited_job(store: Store, rank: int, size: int, timeout: float) -> bool:

@@ -1,17 +1,23 @@
 """Averages gradients while the backward pass is still making them."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable
 
 import torch
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._tensors import broadcast_from_any
-
-_BUCKET_BYTES = 4 << 20
+from ringmend.torch._buckets import (
+    Bucket,
+    Reduction,
+    after_backward,
+    gradients_of,
+    make_buckets,
+    scale,
+    zeros_for,
+)
+from ringmend.torch._replica_groups import ReplicaGroups
+from ringmend.torch._shares import SKIP_TOO_LATE, ShareLoop
+from ringmend.torch._tensors import broadcast_from_any, local_part
 
 
 class Averager:
@@ -20,25 +26,70 @@ class Averager:
     It keeps no layout from one pass to the next, so the parameters may change at any time.
     """
 
-    def __init__(self, group: ringmend.Group, parameters: Callable[[], Iterable[Tensor]]) -> None:
-        self._group = group
+    def __init__(self, groups: ReplicaGroups, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        self._groups = groups
         self._list_parameters = parameters
         self._hooked: dict[int, Tensor] = {}  # By id.
         self._new: list[Tensor] = []  # Their initial values may still differ between ranks.
-        self._running: _Reduction | None = None
-        self._abandoned: _Reduction | None = None  # That of a backward pass that raised.
+        self._running: Reduction | None = None
+        self._abandoned: Reduction | None = None  # That of a backward pass that raised.
+        self._shares: ShareLoop | None = None
+        self._abandoned_shares: ShareLoop | None = None  # A loop that was left early.
         self._averaged_in_this_step = False
         self._refresh()
+
+    def shares(self, count: int, overlap: bool) -> Generator[int, None, None]:
+        if self._shares is not None:
+            raise RuntimeError("one loop over shares cannot begin inside another")
+        buckets = self._agree_on_buckets(_is_trained)
+        self._broadcast_new()
+        if self._groups.suspended:
+            for bucket in buckets:
+                gradients_of(bucket)
+            return
+        trained = {id(parameter) for bucket in buckets for parameter in bucket}
+        loop = self._shares = ShareLoop(self._groups, buckets, count, overlap)
+        self._groups.passes_running += 1
+        try:
+            yield from loop
+        except GeneratorExit:
+            self._abandoned_shares = loop
+            raise
+        finally:
+            self._groups.passes_running -= 1
+            self._shares = None
+            loop.restore_gradients()
+        if any(
+            x.requires_grad and x.grad is not None and id(x) not in trained for x in self._refresh()
+        ):
+            raise RuntimeError(
+                "a parameter was added or unfrozen inside the loop over shares, so its gradient "
+                "is not averaged: do that before the loop"
+            )
+
+    def skip(self) -> None:
+        """Takes part in the other ranks' backward pass, with no gradient of its own."""
+        if self._shares is not None:
+            self._shares.skip()
+            return
+        if self._abandoned is not None:
+            raise RuntimeError(SKIP_TOO_LATE)
+        buckets = self._agree_on_buckets(_is_trained)
+        self._finish(Reduction(self._groups.peers, buckets, lambda i: (zeros_for(buckets[i]), 0)))
 
     def before_optimizer_step(self) -> None:
         """Averages gradients that no hook saw: those of new parameters, or assigned ones."""
         if self._running is not None:  # The optimizer is stepped from inside backward.
             return
+        if self._shares is not None or self._abandoned_shares is not None:
+            raise RuntimeError("optimizer.step() must wait until the loop over shares has ended")
         self._fail_abandoned()
-        self._refresh()
+        parameters = self._refresh()
         if self._new or not self._averaged_in_this_step:
-            self._begin(lambda parameter: parameter.requires_grad and parameter.grad is not None)
-            self._finish()
+            self._finish(self._begin(lambda x: x.requires_grad and x.grad is not None))
+        if self._groups.suspended:  # Its gradients are wrong, so its weights stay as they are.
+            for parameter in parameters:
+                parameter.grad = None
 
     def end_step(self) -> None:
         """Makes the calls that are left of a step."""
@@ -68,127 +119,97 @@ class Averager:
         return parameters
 
     def _broadcast_new(self) -> None:
-        if self._new:
-            # Writing to `data` leaves valid the graphs that have saved these parameters.
-            broadcast_from_any(self._group, [parameter.data for parameter in self._new])
+        if self._new and not self._groups.suspended:
+            with self._groups.noting_suspension():
+                # Writing to `data` leaves valid the graphs that have saved these parameters.
+                broadcast_from_any(self._groups.peers, [local_part(x).data for x in self._new])
             self._new = []
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if self._running is None:
-            self._begin(lambda parameter: parameter.requires_grad)
-            self._finish_after_backward()
-        assert self._running is not None
-        self._running.mark_ready(parameter)
+        if self._groups.suspended:
+            return
+        with self._groups.noting_suspension():
+            if self._shares is not None:
+                self._shares.on_gradient(parameter)
+                return
+            if self._running is None:
+                self._running = self._begin(_is_trained)
+                after_backward(self._end_backward, self._abandon)
+            if self._running.has_started(parameter):
+                raise RuntimeError(
+                    "a gradient changed while it was being averaged; if activation checkpoints "
+                    "share a parameter, make them with use_reentrant=False"
+                )
+            if not self._groups.suspended:
+                self._running.mark_ready(parameter)
 
-    def _begin(self, is_trained: Callable[[Tensor], bool]) -> None:
-        """Starts a reduction of the parameters that are trained on any rank."""
+    def _agree_on_buckets(self, is_trained: Callable[[Tensor], bool]) -> list[Bucket]:
+        """The buckets of the parameters that are trained on any rank."""
         self._fail_abandoned()
         parameters = self._refresh()
         trained = bytearray(map(is_trained, parameters))
-        self._group.all_reduce(trained, "max")
-        chosen = [parameter for parameter, flag in zip(parameters, trained, strict=True) if flag]
-        self._running = _Reduction(self._group, chosen)
+        if not self._groups.suspended:
+            with self._groups.noting_suspension():
+                self._groups.job.all_reduce(trained, "max")
         self._averaged_in_this_step = True
+        return make_buckets([x for x, flag in zip(parameters, trained, strict=True) if flag])
 
-    def _finish_after_backward(self) -> None:
-        def finish() -> None:
-            on_drop.detach()
-            self._finish()
+    def _begin(self, is_trained: Callable[[Tensor], bool]) -> Reduction:
+        buckets = self._agree_on_buckets(is_trained)
+        return Reduction(self._groups.peers, buckets, lambda i: (gradients_of(buckets[i]), 1))
 
-        # When a pass raises, the engine drops its callbacks unrun before backward() returns. That
-        # is the only sign of it that torch gives.
-        on_drop = weakref.finalize(finish, self._abandon)
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.queue_callback(finish)
-
-    def _finish(self) -> None:
+    def _end_backward(self) -> None:
         reduction, self._running = self._running, None
         assert reduction is not None
-        failed_rank = reduction.finish(failed=False)
+        self._finish(reduction)
+
+    def _finish(self, reduction: Reduction) -> None:
+        failed_rank = self._reduce(reduction, failed=False)
         if failed_rank is not None:
             raise ringmend.Error(
                 f"backward() raised on rank {failed_rank}, so no rank has this step's gradients"
             )
         self._broadcast_new()
 
+    def _reduce(self, reduction: Reduction, failed: bool) -> int | None:
+        """Reduces the remaining buckets. Returns a rank whose pass has `failed`, if any has."""
+        if self._groups.suspended:
+            reduction.drain()
+            return None
+        job = self._groups.job
+        with self._groups.noting_suspension():
+            results = reduction.finish(failed)
+            failed_rank = torch.tensor([job.rank if failed else -1], device="cpu")
+            job.all_reduce(failed_rank, "max")
+            if failed_rank >= 0:
+                return int(failed_rank)
+            for position, (gradients, members, batches) in results.items():
+                bucket = reduction.buckets[position]
+                if batches == 0:  # Every rank has skipped.
+                    gradients_of(bucket)
+                elif batches < len(members):
+                    scale(gradients, len(members) / batches)
+                    for parameter, gradient in zip(bucket, gradients, strict=True):
+                        parameter.grad = gradient
+        return None
+
     def _abandon(self) -> None:
-        """Waits for the buckets in flight, so that nothing writes to a gradient later."""
         self._abandoned, self._running = self._running, None
         assert self._abandoned is not None
-        with contextlib.suppress(ringmend.Error):  # backward() is already raising an error.
-            self._abandoned.wait()
+        self._abandoned.drain()
 
     def _fail_abandoned(self) -> None:
-        """Makes backward() raise on the other ranks too, now that this one has gone on.
+        """Makes backward() or shares() raise on the other ranks too, now that this one has gone on.
 
         It is not done at once, because the others can finish their step if this rank exits instead.
         """
         abandoned, self._abandoned = self._abandoned, None
         if abandoned is not None:
-            abandoned.finish(failed=True)
+            self._reduce(abandoned, failed=True)
+        loop, self._abandoned_shares = self._abandoned_shares, None
+        if loop is not None:
+            loop.fail()
 
 
-class _Reduction:
-    """The all-reduces of one backward pass: one for each bucket, started in a fixed order."""
-
-    def __init__(self, group: ringmend.Group, parameters: Sequence[Tensor]) -> None:
-        self._group = group
-        self._buckets: list[list[Tensor]] = []
-        self._bucket_of: dict[int, int] = {}  # By the id of a parameter.
-        filled = _BUCKET_BYTES
-        for parameter in reversed(parameters):
-            if filled >= _BUCKET_BYTES:
-                self._buckets.append([])
-                filled = 0
-            filled += parameter.nbytes
-            self._buckets[-1].append(parameter)
-            self._bucket_of[id(parameter)] = len(self._buckets) - 1
-        self._not_ready = [set(map(id, bucket)) for bucket in self._buckets]
-        self._started = 0
-        self._pending: list[ringmend.Work] = []
-
-    def mark_ready(self, parameter: Tensor) -> None:
-        bucket = self._bucket_of.get(id(parameter))
-        if bucket is None:  # It is no longer part of the model.
-            return
-        if bucket < self._started:
-            raise RuntimeError(
-                "a gradient changed while it was being averaged; if activation checkpoints share "
-                "a parameter, make them with use_reentrant=False"
-            )
-        self._not_ready[bucket].discard(id(parameter))
-        while self._started < len(self._buckets) and not self._not_ready[self._started]:
-            self._start_next(_gradient_of)
-
-    def finish(self, failed: bool) -> int | None:
-        """Reduces the remaining buckets. Returns a rank whose pass has `failed`, if any has."""
-        failed_rank = torch.tensor([self._group.rank if failed else -1], device="cpu")
-        try:
-            while self._started < len(self._buckets):
-                self._start_next(torch.zeros_like if failed else _gradient_of)
-            self._pending.append(self._group.all_reduce(failed_rank, "max", async_op=True))
-        finally:
-            self.wait()
-        return int(failed_rank) if failed_rank >= 0 else None
-
-    def wait(self) -> None:
-        """Waits for every pending call, even after one has failed, and raises the first error."""
-        errors = []
-        while self._pending:
-            try:
-                self._pending.pop(0).wait()
-            except BaseException as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-
-    def _start_next(self, tensor_for: Callable[[Tensor], Tensor]) -> None:
-        tensors = [tensor_for(parameter) for parameter in self._buckets[self._started]]
-        self._pending.append(self._group.all_reduce(tensors, "avg", async_op=True))
-        self._started += 1
-
-
-def _gradient_of(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:  # Another rank may have used it.
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad.detach()
+def _is_trained(parameter: Tensor) -> bool:
+    return parameter.requires_grad

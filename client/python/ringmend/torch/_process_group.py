@@ -3,11 +3,12 @@
 It is written in Python because a C++ backend would be tied to one build of torch.
 """
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,7 @@ from ringmend.torch._tensors import broadcast_from_any, export, movable, reducti
 from ringmend.torch._work import Transfer, Work
 
 _TRANSFERS = (Verb.SEND, Verb.RECV)
-_REDUCING = (Verb.ALL_REDUCE, Verb.REDUCE, Verb.REDUCE_SCATTER)
+REDUCING = (Verb.ALL_REDUCE, Verb.REDUCE, Verb.REDUCE_SCATTER)
 # What a blocking call returns. Its caller only ever waits for it.
 _DONE = Work()
 
@@ -71,6 +72,28 @@ def call_timeout(timeout: timedelta) -> float | None:
     if timeout == dist.constants.default_pg_timeout and os.environ.get("RINGMEND_TIMEOUT"):
         return None
     return timeout.total_seconds()
+
+
+@dataclasses.dataclass
+class Options:
+    """The `pg_options` of a new group.
+
+    In a job with on-failure=continue, a group with `on_failure="abort"` fails for good when it
+    loses a member, and runs as fast as in a job with on-failure=abort.
+    """
+
+    __module__ = "ringmend.torch"
+
+    on_failure: Literal["abort"] | None = None
+    _timeout = None  # DeviceMesh reads it.
+
+    def __post_init__(self) -> None:
+        if self.on_failure not in ("abort", None):
+            raise ValueError(f'on_failure must be "abort" or None, not {self.on_failure!r}')
+
+
+def on_failure_of(options: object) -> Literal["abort"] | None:
+    return options.on_failure if isinstance(options, Options) else None
 
 
 class _SplitSource(c10d.Backend):
@@ -127,7 +150,7 @@ class ProcessGroup(dist.ProcessGroup):
 
         `result` is what Work.result returns, where the caller's tensors differ from `out`.
         """
-        is_sum = self._continues and op == "sum" and verb in _REDUCING
+        is_sum = self._continues and op == "sum" and verb in REDUCING
         if is_sum and verb is Verb.ALL_REDUCE and in_backward():
             _refuse_summed_gradients(x)
         self._completer.wait_for_callbacks()
@@ -151,7 +174,7 @@ class ProcessGroup(dist.ProcessGroup):
         result = result or out or x
         if self._checks_for_nan:
             check_for_nan(verb, x, is_root=peer == self.group.rank)
-        if verb not in _REDUCING:
+        if verb not in REDUCING:
             out, x = movable(out), movable(x)
         if x[0].is_cuda if x else out and out[0].is_cuda:
             call = run_on_gpu(self._run, verb, out, x, *options)
@@ -303,7 +326,8 @@ class ProcessGroup(dist.ProcessGroup):
         if self._continues:
             raise ringmend.Error(
                 "under on-failure=continue torch has no reduce_scatter: FSDP shards the model, so "
-                "a lost rank is lost state; use on-failure=abort, and restart from a checkpoint"
+                "a lost rank is lost state; shard over ringmend.torch.domain_mesh(), or make the "
+                'group with pg_options=ringmend.torch.Options(on_failure="abort")'
             )
         op, parts = reduction(opts, parts, in_place=False)
         return self._call(Verb.REDUCE_SCATTER, [output], parts, opts, op)
@@ -398,6 +422,18 @@ class ProcessGroup(dist.ProcessGroup):
     def _get_sequence_number_for_group(self) -> int:
         return self._sequence
 
+    def subgroup(
+        self,
+        group_ranks: list[int],
+        store: c10d.Store,
+        timeout: float | None,
+        on_failure: Literal["abort"] | None = None,
+    ) -> "ProcessGroup":
+        ranks = [self._rank_of(rank) for rank in group_ranks]
+        return ProcessGroup(
+            self.group.subgroup(ranks, on_failure=on_failure), ranks, store, timeout
+        )
+
     def split_group(
         self,
         ranks: Sequence[int],
@@ -410,10 +446,9 @@ class ProcessGroup(dist.ProcessGroup):
         """The group of the group ranks `ranks`, or None on a rank that is not among them."""
         if self.rank() not in ranks:
             return None
-        members = [self._rank_of(rank) for rank in ranks]
         store = c10d.PrefixStore(f"{group_name}/", self._store)
         seconds = self._timeout if timeout is None else call_timeout(timeout)
-        split = ProcessGroup(self.group.subgroup(members), members, store, seconds)
+        split = self.subgroup(list(ranks), store, seconds, on_failure_of(opts))
         split._name = group_name or f"{self._name}:split:{list(ranks)}"
         split._description = group_desc or f"{self._description}:split"
         return split

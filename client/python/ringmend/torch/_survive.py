@@ -29,8 +29,10 @@ def survive(ddp: DistributedDataParallel) -> DistributedDataParallel:
 def _average(group: ProcessGroup, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     options = AllreduceOptions()
     options.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
-    future = group.allreduce([bucket.buffer()], options).get_future()
-    averaged: torch.futures.Future[torch.Tensor] = future.then(lambda done: done.value()[0])
+    gradients = bucket.buffer()
+    # A callback chained with `then` would make the next bucket wait until this one is done.
+    averaged: torch.futures.Future[torch.Tensor]
+    averaged = group.allreduce([gradients], options).future_of(gradients)
     return averaged
 
 

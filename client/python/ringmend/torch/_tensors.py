@@ -9,7 +9,7 @@ from torch._C import _to_dlpack
 
 import ringmend
 from ringmend._core import Verb
-from ringmend.torch._cuda import Tensors
+from ringmend.torch._cuda import Tensors, run_on_gpu
 
 _OPS = {
     dist.ReduceOp.SUM: "sum",
@@ -58,18 +58,52 @@ def reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]
     return "sum", [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor. Importing that class would slow down every program's start."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def run_in_place(
+    group: ringmend.Group,
+    verb: Verb,
+    tensors: Tensors,
+    op: str = "sum",
+    root: int = 0,
+    timeout: float | None = None,
+    async_op: bool = False,
+) -> Any:
+    """Makes a call on tensors that are all on the host, or all on one GPU."""
+    options = (op, root, 0, timeout, async_op)
+    if tensors[0].is_cuda:
+        return run_on_gpu(group._run, verb, (), tensors, *options)
+    return group._run(verb, None, [export(x) for x in tensors], *options)
+
+
 def broadcast_from_any(
     group: ringmend.Group, tensors: Tensors, root: int = 0, timeout: float | None = None
 ) -> None:
     """Broadcasts from `root` or, once that is lost, from the lowest member."""
-    while True:  # Ends, because each retry has fewer members.
-        # A DLPack capsule can be used only once, and cannot name a CUDA stream.
-        exported = [x.detach() if x.is_cuda else export(x) for x in movable(tensors)]
+    for on_gpu in (False, True):
+        if chosen := [x for x in movable(tensors) if x.is_cuda == on_gpu]:
+            _broadcast_from_any(group, chosen, root, timeout)
+
+
+def _broadcast_from_any(
+    group: ringmend.Group, tensors: Tensors, root: int, timeout: float | None
+) -> None:
+    # Each loss fails the call once, also on a rank that knew of it and has named a live root. The
+    # bound ends the errors that repeat, as on a rank that is itself no longer a member.
+    for attempts_left in reversed(range(2 * group.size + 2)):
         members = group.members
         root = root if root in members else members[0]
         try:
-            group._run(Verb.BROADCAST, None, exported, "sum", root, 0, timeout, False)
+            run_in_place(group, Verb.BROADCAST, tensors, root=root, timeout=timeout)
             return
-        except ringmend.PeerLostError:
-            if root in group.members:
+        except ringmend.PeerLostError as error:
+            if not attempts_left or not set(error.ranks).isdisjoint(group.members):
                 raise

@@ -1,23 +1,21 @@
 """What a replacement receives, and how it brings its own model and optimizers to that state."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 import ringmend
+from ringmend.torch._stateful import Stateful
+from ringmend.torch._tensors import is_sharded, local_part
 from ringmend.torch._tree import Encoded, layout_of
 
 # A parameter that is in no module is named by its position in an optimizer. One that was in a
 # module earlier, as the weight of a replaced layer was, has a second prefix before that name.
 _POSITIONAL = "optimizer "
 _FORMER = "former parameter in "
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
 
 
 class TrainingState:
@@ -28,11 +26,15 @@ class TrainingState:
         self.optimizers: list[Any] = [part for part in parts if hasattr(part, "param_groups")]
         self._others = [part for part in parts if not hasattr(part, "param_groups")]
         self._parameters: dict[str, Tensor] = {}
+        self.is_sharded = False
+        self.is_sharded = any(map(is_sharded, self.parameters().values()))
         # Tells a layout that the job has changed from one that a replacement has got wrong.
         self._initial_layouts = _layouts({**self.parameters(), **self._buffers()})
 
     def parameters(self) -> dict[str, Tensor]:
         """Those of the model and of every optimizer, by names that all ranks agree on."""
+        if self.is_sharded:  # From a forward pass on, FSDP's modules may hold whole copies instead.
+            return self._parameters
         named: dict[str, Tensor] = dict(self._model.named_parameters())
         seen = set(map(id, named.values()))
         outside = {
@@ -65,32 +67,58 @@ class TrainingState:
     def _classes(self) -> dict[str, str]:
         return {name: type(module).__name__ for name, module in self._model.named_modules()}
 
-    def tensors(self) -> list[Tensor]:
-        return [x.detach() for x in (*self.parameters().values(), *self._buffers().values())]
+    def first_unsharded_parameter(self) -> str | None:
+        named = self.parameters().items()
+        return next((name for name, x in named if x.requires_grad and not is_sharded(x)), None)
 
-    def capture(self) -> dict[str, Any]:
+    def tensors(self) -> list[Tensor]:
+        named = (*self.parameters().values(), *self._buffers().values())
+        return [local_part(x).detach() for x in named]
+
+    def prepare_scalers(self) -> None:
+        """A GradScaler cannot step before it has scaled, and a rank may get no share to scale."""
+        for other in self._others:
+            if isinstance(other, torch.amp.GradScaler):
+                devices = (x.device for x in self.parameters().values())
+                device = next((x for x in devices if x.type == other._device), "cpu")
+                other.scale(torch.zeros((), device=device))
+
+    def capture_identical(self) -> dict[str, Any]:
+        """The state that is the same on every rank."""
+        parameters = self.parameters()
+        return {
+            "parameters": parameters,
+            # They outlive a step under gradient accumulation, or zero_grad(set_to_none=False).
+            "gradients": [parameter.grad for parameter in parameters.values()],
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+        }
+
+    def capture_rest(self) -> dict[str, Any]:
         parameters = self.parameters()
         names = _names_by_id(parameters)
         return {
             "classes": self._classes(),
             "training": [module.training for module in self._model.modules()],
             "initial_layouts": self._initial_layouts,
-            "parameters": parameters,
             "buffers": self._buffers(),
             "requires_grad": [parameter.requires_grad for parameter in parameters.values()],
-            # They outlive a step under gradient accumulation, or zero_grad(set_to_none=False).
-            "gradients": [parameter.grad for parameter in parameters.values()],
             "groups": [
                 [[names.get(id(x)) for x in group["params"]] for group in optimizer.param_groups]
                 for optimizer in self.optimizers
             ],
-            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
             "others": [other.state_dict() for other in self._others],
         }
 
-    def install(self, received: Encoded) -> None:
-        """Takes on the state that another rank has captured."""
-        state = received.decode(self.capture())
+    def install(self, identical: Encoded, rest: Encoded) -> dict[str, Any]:
+        """Takes on the state that other ranks have captured, and returns it."""
+        if hasattr(self._model, "reset_iter_state"):
+            # FSDP may hold whole parameters from before, or be in a pass that raised.
+            self._model.reset_iter_state()  # type: ignore[operator]
+        sharded = [x for x in self.parameters().values() if is_sharded(x)]
+        state: dict[str, Any] = {
+            **identical.decode(self.capture_identical(), sharded),
+            **rest.decode(self.capture_rest(), sharded),
+        }
         for part in ("optimizers", "others"):
             own = len(self.optimizers if part == "optimizers" else self._others)
             _check_equal(f"the number of {part}", own, len(state[part]))
@@ -123,6 +151,7 @@ class TrainingState:
         # Buckets are made in this order, so it must be the job's too.
         for own_name, name in zip([*self.parameters(), None], [*parameters, None], strict=False):
             _check_equal("the next parameter", own_name, name)
+        return state
 
     def _install_tensor(
         self, name: str, own: Tensor | None, value: Tensor, is_buffer: bool
@@ -131,6 +160,9 @@ class TrainingState:
         if name.startswith(_FORMER):
             return nn.Parameter(value, requires_grad=False)
         layout = None if own is None else layout_of(own)
+        if self.is_sharded and not is_buffer and own is not value:  # It was not filled in place.
+            _check_equal(repr(name), layout, layout_of(value))
+            raise ringmend.MismatchError(f"{name!r} is sharded otherwise than in the job")
         if layout != self._initial_layouts.get(name):
             _check_equal(repr(name), layout, layout_of(value))
         if own is not None:

@@ -82,14 +82,19 @@ class Work(dist.Work):
     @untraced
     def get_future(self) -> Future:
         if self._future is None:
-            future = self._future = Future(self.calls, self._completer)
-            outputs = self.result()
-            if self.calls and in_backward():
-                _raise_from_backward(self.calls, self._completer)
-            self._when_done(
-                lambda error: future.set_exception(error) if error else future.set_result(outputs)
-            )
+            self._future = self.future_of(self.result())
         return self._future
+
+    @untraced
+    def future_of(self, value: object) -> Future:
+        """A future that gets `value` once the calls are done, or else their error."""
+        future = Future(self.calls, self._completer)
+        if self.calls and in_backward():
+            _raise_from_backward(self.calls, self._completer)
+        self._when_done(
+            lambda error: future.set_exception(error) if error else future.set_result(value)
+        )
+        return future
 
     @untraced
     def get_future_result(self) -> Future:

@@ -1,0 +1,144 @@
+"""The all-reduces that average gradients, one for each bucket of parameters."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ringmend
+from ringmend._core import Verb
+from ringmend.torch._future import Call
+from ringmend.torch._tensors import local_part, run_in_place
+
+_BUCKET_BYTES = 4 << 20
+
+Bucket = list[Tensor]
+# Returns this rank's gradients for the bucket at a position, and how many batches they hold.
+Contribution = Callable[[int], tuple[list[Tensor], int]]
+
+
+class Reduced(NamedTuple):
+    """`gradients` is the mean over `members`, who had `batches` batches between them."""
+
+    gradients: list[Tensor]
+    members: list[int]
+    batches: int
+
+
+def make_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
+    """In the order in which backward usually reaches them. Each is on one device."""
+    buckets: list[Bucket] = []
+    filled = _BUCKET_BYTES
+    for parameter in reversed(parameters):
+        if filled >= _BUCKET_BYTES or parameter.device != buckets[-1][0].device:
+            buckets.append([])
+            filled = 0
+        filled += local_part(parameter).nbytes
+        buckets[-1].append(parameter)
+    return buckets
+
+
+def zeros_for(bucket: Bucket) -> list[Tensor]:
+    return [torch.zeros_like(parameter) for parameter in bucket]
+
+
+def gradients_of(bucket: Bucket) -> list[Tensor]:
+    """An unused parameter gets a gradient of zero, since another rank may have used it."""
+    gradients = []
+    for parameter in bucket:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        gradients.append(parameter.grad)
+    return gradients
+
+
+def scale(gradients: list[Tensor], factor: float) -> None:
+    if factor != 1:
+        torch._foreach_mul_([local_part(x).detach() for x in gradients], factor)
+
+
+def after_backward(on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    """Calls one of these before the running backward() returns or raises."""
+
+    def finish() -> None:
+        on_drop.detach()
+        on_success()
+
+    # When a pass raises, the engine drops its callbacks unrun before backward() returns. That is
+    # the only sign of it that torch gives.
+    on_drop = weakref.finalize(finish, on_failure)
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(finish)
+
+
+class Reduction:
+    """Starts the buckets from `first` on, in order, as their gradients become ready."""
+
+    def __init__(
+        self,
+        group: ringmend.Group,
+        buckets: list[Bucket],
+        contribution: Contribution,
+        first: int = 0,
+    ) -> None:
+        self.buckets = buckets
+        self._group = group
+        self._contribution = contribution
+        self._bucket_of = {id(x): i for i, bucket in enumerate(buckets) for x in bucket}
+        self._not_ready = [set(map(id, bucket)) for bucket in buckets]
+        self._started = first
+        self._pending: list[tuple[int, Call, list[Tensor], Tensor]] = []
+        self._reduced: dict[int, Reduced] = {}
+
+    def has_started(self, parameter: Tensor) -> bool:
+        return self._bucket_of.get(id(parameter), self._started) < self._started
+
+    def mark_ready(self, parameter: Tensor) -> None:
+        bucket = self._bucket_of.get(id(parameter))
+        if bucket is None:  # It is no longer part of the model.
+            return
+        self._not_ready[bucket].discard(id(parameter))
+        while self._started < len(self.buckets) and not self._not_ready[self._started]:
+            self._start_next(*self._contribution(self._started))
+
+    def finish(self, failed: bool = False) -> dict[int, Reduced]:
+        """Reduces the remaining buckets, and returns all results by the bucket's position."""
+        try:
+            while self._started < len(self.buckets):
+                if failed:
+                    self._start_next(zeros_for(self.buckets[self._started]), 0)
+                else:
+                    self._start_next(*self._contribution(self._started))
+        finally:
+            self._wait()
+        return self._reduced
+
+    def drain(self) -> None:
+        """Waits for the buckets in flight, so that nothing writes to a gradient later."""
+        with contextlib.suppress(ringmend.Error):  # The next call raises it again.
+            self._wait()
+
+    def _wait(self) -> None:
+        """Waits for every pending call, even after one has failed, and raises the first error."""
+        errors = []
+        while self._pending:
+            bucket, call, gradients, count = self._pending.pop(0)
+            try:
+                members = call.wait().members
+                batches = round(count.item() * len(members))
+                self._reduced[bucket] = Reduced(gradients, members, batches)
+            except BaseException as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _start_next(self, gradients: list[Tensor], batches: int) -> None:
+        # The count travels in the bucket, so it is right for whichever ranks that bucket includes.
+        tensors = [local_part(gradient) for gradient in gradients]
+        count = torch.full([1], batches, dtype=torch.float32, device=tensors[0].device)
+        call = run_in_place(self._group, Verb.ALL_REDUCE, [*tensors, count], "avg", async_op=True)
+        self._pending.append((self._started, call, gradients, count))
+        self._started += 1
