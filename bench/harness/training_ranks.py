@@ -19,8 +19,8 @@ from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 
 from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
 from harness.text import format_number, print_table
@@ -28,6 +28,9 @@ from harness.text import format_number, print_table
 RANKS = 4
 BATCH = 32  # On each rank.
 WARM_UP_STEPS = 10
+# At its defaults torchft can take a minute to recover, so that is timed in the first round only.
+DEFAULTS = "torchft, defaults"
+LIMIT_SECONDS = 10  # For the others to start, and to recover.
 
 # Yields, for each step that it attempts, the number of ranks in its update: 0 if it made none.
 Loop = Callable[[int], Iterator[int]]
@@ -41,7 +44,7 @@ class Step(NamedTuple):
 class Trial(NamedTuple):
     step_seconds: float
     incomplete_steps: int  # Those before the kill that lacked a rank, or made no update.
-    recovery_seconds: float
+    recovery_seconds: float | None
 
 
 def build() -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -96,7 +99,7 @@ class Torchft:
     heartbeat_timeout_ms: int = 5000
     heartbeat_interval_ms: int = 100
     quorum_tick_ms: int = 100
-    gloo_timeout_seconds: int = 60
+    gloo_timeout_ms: int = 60_000
 
     def prepare(self, job: Processes, log: int) -> Loop:
         address = f"127.0.0.1:{job.reserve_port()}"
@@ -117,9 +120,9 @@ class Torchft:
     def loop(self, lighthouse: str, rank: int) -> Iterator[int]:
         torchft = importlib.import_module("torchft")
         model, inner = build()
-        store = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+        store = TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
         manager = torchft.Manager(
-            pg=torchft.ProcessGroupGloo(timedelta(seconds=self.gloo_timeout_seconds)),
+            pg=torchft.ProcessGroupGloo(timedelta(milliseconds=self.gloo_timeout_ms)),
             load_state_dict=model.load_state_dict,
             state_dict=model.state_dict,  # Plain SGD has no state.
             min_replica_size=RANKS - 1,
@@ -132,12 +135,19 @@ class Torchft:
             hostname="localhost",
             heartbeat_interval=timedelta(milliseconds=self.heartbeat_interval_ms),
         )
-        replicated = torchft.DistributedDataParallel(manager, model)
+        # torchft's own DDP wrapper fails an assertion when Gloo reports a lost peer. This does its
+        # work with no copy: one all-reduce of a buffer of which the gradients are views.
+        parameters = list(model.parameters())
+        sizes = [parameter.numel() for parameter in parameters]
+        gradients = torch.zeros(sum(sizes))
+        for parameter, view in zip(parameters, gradients.split(sizes), strict=True):
+            parameter.grad = view.view_as(parameter)
         optimizer = torchft.Optimizer(manager, inner)
         while True:
             before = manager.current_step()
-            optimizer.zero_grad()
-            backward(replicated)
+            optimizer.zero_grad(set_to_none=False)
+            backward(model)
+            manager.allreduce(gradients).wait()
             optimizer.step()
             yield manager.num_participants() if manager.current_step() > before else 0
 
@@ -145,10 +155,9 @@ class Torchft:
 CONTESTANTS: dict[str, Ringmend | Torchft] = {
     "Ringmend": Ringmend(shares=False),
     "Ringmend, with `shares`": Ringmend(shares=True),
-    "torchft, defaults": Torchft(),
+    DEFAULTS: Torchft(),
     **{
-        f"torchft, heartbeat timeout {ms} ms": Torchft(ms, ms // 5, max(1, ms // 30), 1)
-        for ms in (300, 100, 30)
+        f"torchft, timeouts of {ms} ms": Torchft(ms, ms // 5, ms // 30, ms) for ms in (300, 100, 30)
     },
 }
 
@@ -175,9 +184,11 @@ def read_until(
     return True
 
 
-def run_trial(contestant: Ringmend | Torchft, seconds: float, victim: int, log: int) -> Trial:
+def run_trial(name: str, seconds: float, number: int, log: int) -> Trial:
+    victim = number % RANKS
+    limit = TIMEOUT_SECONDS if name == DEFAULTS else LIMIT_SECONDS
     with Processes() as job:
-        loop = contestant.prepare(job, log)
+        loop = CONTESTANTS[name].prepare(job, log)
         steps: dict[Connection, list[Step]] = {}
         processes = []
         for rank in range(RANKS):
@@ -189,7 +200,7 @@ def run_trial(contestant: Ringmend | Torchft, seconds: float, victim: int, log: 
         def is_warm(own: list[Step]) -> bool:
             return sum(step.ranks == RANKS for step in own) >= WARM_UP_STEPS
 
-        if not read_until(steps, is_warm, TIMEOUT_SECONDS):
+        if not read_until(steps, is_warm, limit):
             raise BenchError("the ranks did not begin to train together")
         began = time.monotonic()
         read_until(steps, lambda _: False, seconds)  # It ends anywhere within a step.
@@ -201,12 +212,21 @@ def run_trial(contestant: Ringmend | Torchft, seconds: float, victim: int, log: 
             later = (step for step in own if step.ended > killed)
             return next((step.ended for step in later if step.ranks == RANKS - 1), 0)
 
-        if not read_until(steps, lambda own: recovered_at(own) > 0, TIMEOUT_SECONDS):
-            raise BenchError("the survivors did not finish a step")
+        recovery = None
+        if name != DEFAULTS or number == 0:
+            if not read_until(steps, lambda own: recovered_at(own) > 0, limit):
+                raise BenchError("the survivors did not finish a step")
+            recovery = max(map(recovered_at, steps.values())) - killed
     timed = [step for step in next(iter(steps.values())) if began < step.ended < killed]
     complete = sum(step.ranks == RANKS for step in timed)
-    recovery = max(map(recovered_at, steps.values())) - killed
     return Trial((killed - began) / max(1, complete), len(timed) - complete, recovery)
+
+
+def summarize(trials: list[Trial]) -> list[object]:
+    step = statistics.median(trial.step_seconds for trial in trials)
+    recoveries = [trial.recovery_seconds for trial in trials if trial.recovery_seconds is not None]
+    times = [format_number(x * 1e3) for x in (step, statistics.median(recoveries), max(recoveries))]
+    return [times[0], sum(trial.incomplete_steps for trial in trials), len(recoveries), *times[1:]]
 
 
 def main(packages: str, rounds: int, seconds: float) -> None:
@@ -217,25 +237,26 @@ def main(packages: str, rounds: int, seconds: float) -> None:
     for module in ("torch._dynamo", "torchft", "ringmend.torch"):  # Once, and not in every rank.
         importlib.import_module(module)
     trials: dict[str, list[Trial]] = {name: [] for name in CONTESTANTS}
+    failures: dict[str, str] = {}
     for number in range(rounds):  # The contestants alternate, since the machine's speed varies.
-        for name, contestant in CONTESTANTS.items():
+        for name in [name for name in CONTESTANTS if name not in failures]:
             with tempfile.TemporaryFile("w+") as log:
-                duration = seconds + random.uniform(0, 0.1)
                 try:
-                    trial = run_trial(contestant, duration, number % RANKS, log.fileno())
+                    trial = run_trial(name, seconds + random.uniform(0, 0.1), number, log.fileno())
                 except BenchError as error:
-                    log.seek(0)
-                    sys.exit(f"{log.read()[-4000:]}\n{name}: {error}")
+                    if name == DEFAULTS or isinstance(CONTESTANTS[name], Ringmend):
+                        log.seek(0)
+                        sys.exit(f"{log.read()[-4000:]}\n{name}: {error}")
+                    failures[name] = str(error)
+                    continue
             print(f"{name}: {trial}", file=sys.stderr)
             trials[name].append(trial)
-    rows = []
-    for name, own in trials.items():
-        step_times, incomplete, recoveries = zip(*own, strict=True)
-        times = (statistics.median(step_times), statistics.median(recoveries), max(recoveries))
-        step, *recovery = (format_number(each * 1e3) for each in times)
-        rows.append([name, step, sum(incomplete), *recovery])
-    heading = ["Step (ms)", "Incomplete steps", "SIGKILL to next step (ms)", "Worst (ms)"]
-    print_table([f"{RANKS} ranks, {rounds} kills", *heading], rows)
+    print_table(
+        [f"{RANKS} ranks", "Step (ms)", "Incomplete steps", "Kills", "Recovery (ms)", "Worst (ms)"],
+        [[name, *summarize(own)] for name, own in trials.items() if name not in failures],
+    )
+    for name, reason in failures.items():
+        print(f"Not stable: {name}: {reason}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Divides a step's batch among the members, and divides a lost member's part again."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -179,6 +179,6 @@ def _take_gradients(bucket: Bucket) -> list[Tensor | None]:
     return gradients
 
 
-def _put_gradients(bucket: Bucket, gradients: list[Tensor] | list[Tensor | None]) -> None:
+def _put_gradients(bucket: Bucket, gradients: Sequence[Tensor | None]) -> None:
     for parameter, gradient in zip(bucket, gradients, strict=True):
         parameter.grad = gradient

@@ -109,13 +109,12 @@ class _Decoder:
             return local._make(items)
         return _COLLECTIONS[node["type"]](items)
 
-    def _tensor(self, node: dict[str, Any], local: Any, path: str) -> Tensor:
+    def _tensor(self, node: dict[str, Any], local: Any, path: str) -> Any:
         tensor = self._tensors[node["tensor"]]
         own = local_part(local) if isinstance(local, Tensor) and not local.is_sparse else None
         if own is not None and layout_of(own) == layout_of(tensor):
             own.detach().copy_(tensor)
-            filled: Tensor = local
-            return filled
+            return local
         tensor = tensor.to(node.get("device", "cpu"))
         if "sharding" not in node:
             return tensor
