@@ -1,14 +1,16 @@
 """State that differs between ranks, of which the other ranks keep a copy for a replacement."""
 
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 import ringmend
 from ringmend.torch import _tree
 from ringmend.torch._replica_groups import ReplicaGroups
-from ringmend.torch._stateful import Stateful, global_generators
+from ringmend.torch._stateful import Stateful, global_generators, restore
 
 
 class RankState:
@@ -23,12 +25,19 @@ class RankState:
         self._declared = {f"per_rank[{i}]": part for i, part in enumerate(parts)}
         self._packed: dict[int, dict[str, bytes]] = {}  # By rank, then by the name of the part.
         self._in_lockstep: dict[int, list[str]] = {}  # By rank.
-
-    def _parts(self) -> dict[str, Stateful]:
-        return {**global_generators(), **self._declared}
+        self._generator_cache: dict[str, tuple[bytes, bytes]] = {}  # A fingerprint, and the state.
 
     def _pack(self) -> dict[str, bytes]:
-        return {name: _tree.pack(part.state_dict()) for name, part in self._parts().items()}
+        packed = {name: _tree.pack(part.state_dict()) for name, part in self._declared.items()}
+        for name, generator in global_generators().items():
+            # Most steps leave most generators alone, and packing is much slower than comparing.
+            # The fingerprint is only compared, and never leaves this process.
+            state = generator.state_dict()
+            fingerprint = pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)
+            if self._generator_cache.get(name, [None])[0] != fingerprint:
+                self._generator_cache[name] = fingerprint, _tree.pack(state)
+            packed[name] = self._generator_cache[name][1]
+        return packed
 
     def changes(self) -> bytes:
         """This rank's parts that have changed since the last `exchange`. Empty if none has."""
@@ -57,6 +66,7 @@ class RankState:
 
     def capture(self) -> dict[str, Any]:
         return {
+            "declared": len(self._declared),
             "packed": self._packed,
             "in_lockstep": self._in_lockstep,
             "donor": self._pack(),
@@ -65,18 +75,16 @@ class RankState:
 
     def install(self, state: dict[str, Any]) -> None:
         """Takes on what a donor has captured. A rank that is new to the job keeps its own parts."""
-        parts = self._parts()
-        own, theirs = (
-            sum(name.startswith("per_rank") for name in names) for names in (parts, state["donor"])
-        )
+        own, theirs = len(self._declared), state["declared"]
         if own != theirs:
             raise ringmend.MismatchError(
                 f"the length of per_rank is {own} on this replacement, but {theirs} in the job"
             )
         self._packed, self._in_lockstep = state["packed"], state["in_lockstep"]
         in_lockstep = self._in_lockstep.get(self._rank, state["donor_in_lockstep"])
-        for name, part in parts.items():
+        # The generators come last, because a loader may draw from them while it is restored.
+        for name, part in {**self._declared, **global_generators()}.items():
             source = state["donor"] if name in in_lockstep else self._packed.get(self._rank, {})
             if name in source:
-                part.load_state_dict(_tree.unpack(source[name]).decode(part.state_dict()))
+                restore(part, _tree.unpack(source[name]).decode(part.state_dict()))
         self._packed.pop(self._rank, None)  # So that the next exchange carries every part.

@@ -45,6 +45,13 @@ def as_stateful(value: Any) -> Any:
     )
 
 
+def restore(part: Stateful, state: Any) -> None:
+    part.load_state_dict(state)
+    # StatefulDataLoader puts off restoring until it is used, and then draws from torch's global
+    # generator. This makes it do so now, before that generator is restored.
+    part.state_dict()
+
+
 def _fill(own: Any, received: Any) -> Any:
     """Fills dicts and lists in place, because the program may hold other references to them."""
     if isinstance(own, dict) and isinstance(received, dict):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 import ringmend
-from ringmend.torch._stateful import Stateful
+from ringmend.torch._stateful import Stateful, restore
 from ringmend.torch._tensors import is_sharded, local_part
 from ringmend.torch._tree import Encoded, layout_of
 
@@ -124,7 +124,7 @@ class TrainingState:
             _check_equal(f"the number of {part}", own, len(state[part]))
         # These come first, so that one of them can rebuild a model that has grown.
         for other, other_state in zip(self._others, state["others"], strict=True):
-            other.load_state_dict(other_state)
+            restore(other, other_state)
         classes = self._classes()
         for name in {**state["classes"], **classes}:
             _check_equal(f"module {name!r}", classes.get(name), state["classes"].get(name))
