@@ -111,9 +111,7 @@ class TrainingState:
 
     def install(self, identical: Encoded, rest: Encoded) -> dict[str, Any]:
         """Takes on the state that other ranks have captured, and returns it."""
-        if hasattr(self._model, "reset_iter_state"):
-            # FSDP may hold whole parameters from before, or be in a pass that raised.
-            self._model.reset_iter_state()  # type: ignore[operator]
+        _reset_fsdp(self._model)
         sharded = [x for x in self.parameters().values() if is_sharded(x)]
         state: dict[str, Any] = {
             **identical.decode(self.capture_identical(), sharded),
@@ -184,6 +182,14 @@ class TrainingState:
         else:
             setattr(owner, attribute, parameter)
         return parameter
+
+
+def _reset_fsdp(model: Any) -> None:
+    """FSDP may hold whole parameters from before, or be in a pass that raised."""
+    for module in model.modules():
+        # A module becomes a root in its first forward pass, and cannot be reset before that.
+        if hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
 
 
 def _install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[str, Any]) -> None:
