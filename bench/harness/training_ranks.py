@@ -234,8 +234,10 @@ def main(packages: str, rounds: int, seconds: float) -> None:
     socket.sethostname("localhost")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     sys.path.insert(0, packages)
-    for module in ("torch._dynamo", "torchft", "ringmend.torch"):  # Once, and not in every rank.
-        importlib.import_module(module)
+    # Imported once here, and not in every rank.
+    importlib.import_module("torch._dynamo")
+    importlib.import_module("torchft")
+    importlib.import_module("ringmend.torch")
     trials: dict[str, list[Trial]] = {name: [] for name in CONTESTANTS}
     failures: dict[str, str] = {}
     for number in range(rounds):  # The contestants alternate, since the machine's speed varies.
