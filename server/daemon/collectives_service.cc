@@ -88,8 +88,9 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
   grpc::Status Subgroup(grpc::ServerContext* context, const v1::SubgroupRequest* request,
                         v1::SubgroupResponse* response) override {
     return AnswerWithWorker(*context, request->session(), [&](Worker& worker) {
-      const auto process_group = worker.Subgroup(
-          GroupId{request->parent()}, {request->ranks().begin(), request->ranks().end()});
+      const auto process_group = worker.Subgroup(GroupId{request->parent()},
+                                                 {request->ranks().begin(), request->ranks().end()},
+                                                 worker.settings().on_failure);
       if (process_group.ok()) response->set_group(static_cast<uint64_t>((*process_group)->id()));
       return process_group.status();
     });
