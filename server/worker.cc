@@ -202,6 +202,9 @@ void Worker::Close(GroupId group) {
       subgroup = groups_[group];
       const Members ranks = subgroup_ranks_.extract(group).mapped();
       notice.members.assign(ranks.begin(), ranks.end());
+      const absl::Status cause = subgroup->waiter().status();
+      if (membership_ && !subgroup->policy().continues() && absl::IsUnavailable(cause))
+        notice.cause = cause;
       subgroup_ids_.Close(group);
       closed_groups_.Forget(group);
     }

@@ -125,7 +125,7 @@ std::vector<Probe> Detector::Poll(absl::Duration now) {
     if (ShouldProbe(peer) && IsSuspected(neighbour)) suspects.push_back(peer);
   }
   if (neighbours_stale_) UpdateNeighbours();
-  ForgetOldCloses();
+  ForgetOldGroupNotices();
 
   std::vector<Probe> probes;
   size_t witnesses = 0;
@@ -258,14 +258,16 @@ bool Detector::Record(const Notice& notice, Identity source) {
   return is_new;
 }
 
-// A program may close subgroups without end. Once every neighbour has a notice, and it has had a
-// failure timeout in which to spread, a later neighbour does not need it from here.
-void Detector::ForgetOldCloses() {
+// A program may close and abort subgroups without end. Once every neighbour has a notice, and it
+// has had a failure timeout in which to spread, a later neighbour does not need it from here.
+void Detector::ForgetOldGroupNotices() {
   if (Now() < old_notices_at_ + options_.failure_timeout) return;
   size_t end = std::exchange(old_notices_, log_.size());
   old_notices_at_ = Now();
   for (const auto& [peer, neighbour] : neighbours_) end = std::min(end, neighbour.acknowledged);
-  log_.EraseBefore(end, [](const Notice& notice) { return notice.kind == Notice::Kind::kClosed; });
+  log_.EraseBefore(end, [](const Notice& notice) {
+    return notice.kind == Notice::Kind::kClosed || notice.kind == Notice::Kind::kFailed;
+  });
 }
 
 const Notice* Detector::DepartureOf(Identity worker) const {

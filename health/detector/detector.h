@@ -104,7 +104,7 @@ class Detector {
   Neighbour* EndProbe(Identity peer);
 
   bool Record(const Notice& notice, Identity source);
-  void ForgetOldCloses();
+  void ForgetOldGroupNotices();
   void Receive(const Notice& notice, Identity source);
   std::vector<Notice> NoticesFor(Identity reader, size_t& cursor) const;
 

@@ -236,8 +236,11 @@ void Membership::Depart(const ViewPtr& next) {
     out_ = OwnReasonOr("it was voted out");
   } else if (own->orderly()) {
     graceful_leave_.emplace(next, timeout_ticks_, outbox_);
-    if (own->exit == Exit::kSuspended && !leaving_) return Suspend();
-    out_ = OwnReasonOr(own->reason);
+    const bool suspended = own->exit == Exit::kSuspended;
+    if (suspended && !leaving_ && !next->members.empty()) return Suspend();
+    // It had begun to close, and another member asked for this decision in its place.
+    if (own->exit == Exit::kFinished && !leaving_) leaving_.emplace();
+    out_ = OwnReasonOr(own->reason + (suspended ? ", and no whole domain is left" : ""));
   } else {
     out_ = absl::StrCat("it was voted out: ", own->reason);
   }

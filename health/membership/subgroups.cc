@@ -49,7 +49,10 @@ std::vector<SubgroupReport> Subgroups::Stop() {
 
 void Subgroups::Install(const View& next) {
   for (const SubgroupChange& change : next.subgroups) {
-    if (!std::ranges::binary_search(change.members, self_) || is_closed_(change.id)) continue;
+    if (!std::ranges::binary_search(change.members, self_) || is_closed_(change.id)) {
+      Close(change.id);  // Or later reports would lower the cut of those who stay.
+      continue;
+    }
     View view = Restricted(next, change.members, next.epoch);
     view.epoch = next.epoch;
     view.cut = change.cut;

@@ -87,6 +87,10 @@ DepartureMap Departures(const View& view, const Reports& reports, const std::vec
       if (const Member* member = view.Find(eviction.rank))
         departures.try_emplace(member->rank, Departure{*member, eviction.reason});
     }
+    for (const Rank closed : report.calls.closed) {
+      if (const Member* member = view.Find(closed))
+        departures.try_emplace(closed, Departure{*member, LeaveRequest().reason, Exit::kFinished});
+    }
   }
   return departures;
 }

@@ -111,7 +111,7 @@ struct CallReport {
   absl::Status failure;           // A timeout or mismatch in that call.
   bool evicts_late = false;       // That timeout evicts the ranks that it names, and fails no call.
   std::vector<Rank> unreachable;  // Peers whose link failed.
-  std::vector<Rank> closed;       // Members that closed the subgroup without making that call.
+  std::vector<Rank> closed;       // Members that closed the group without making that call.
 };
 
 struct SubgroupReport {

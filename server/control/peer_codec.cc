@@ -70,6 +70,7 @@ v1::Completed Pack(const CloseNotice& notice) {
     (*message.mutable_calls_by_group())[static_cast<uint64_t>(group)] = static_cast<uint64_t>(call);
   }
   message.mutable_members()->Add(notice.members.begin(), notice.members.end());
+  if (!notice.cause.ok()) *message.mutable_cause() = Pack(notice.cause);
   message.set_closing(notice.pending.has_value());
   for (const PendingTransfer& transfer : notice.pending.value_or(std::vector<PendingTransfer>())) {
     v1::Completed::Transfer& packed = *message.add_pending();
@@ -85,6 +86,7 @@ CloseNotice Unpack(const v1::Completed& message) {
   for (const auto& entry : message.calls_by_group()) {
     notice.completed[GroupId{entry.first}] = Sequence{entry.second};
   }
+  if (message.has_cause()) notice.cause = Unpack(message.cause());
   if (!message.closing()) return notice;
   notice.pending.emplace();
   for (const v1::Completed::Transfer& transfer : message.pending()) {

@@ -24,6 +24,9 @@ struct CloseNotice {
   std::optional<std::vector<PendingTransfer>> pending;
   std::vector<int>
       members;  // Of the one subgroup that it is about, or empty. Others may ignore it.
+  // The loss that had ended that subgroup. Under on-failure=continue this notice can overtake the
+  // decision about the loss, and the rank that closes must not be blamed for it.
+  absl::Status cause;
 };
 
 // What this worker knows of every rank, for `ringmend status` and the metrics.

@@ -21,7 +21,8 @@ absl::Status AbortPolicy::Run(const Call& call, Pager* pager) {
 }
 
 absl::Status AbortPolicy::CheckWait(absl::Duration waited) {
-  RINGMEND_TRY(closed_groups_.CheckNoneClosed(group_.id(), group_.begun(), group_.members()));
+  RINGMEND_TRY(closed_groups_.CheckNoneClosed(group_.id(), group_.begun(), group_.members(),
+                                              group_.peers()));
   return group_.CheckTimeout(waited);
 }
 
@@ -66,8 +67,8 @@ absl::Status AbortPolicy::Fail(const absl::Status& failure) {
 // declared lost. The close is then the first cause, and later collectives report it.
 void AbortPolicy::OnAbort(const absl::Status& cause) {
   if (!absl::IsUnavailable(cause)) return;
-  const absl::Status closed =
-      closed_groups_.CheckNoneClosed(group_.id(), Next(group_.completed()), group_.members());
+  const absl::Status closed = closed_groups_.CheckNoneClosed(group_.id(), Next(group_.completed()),
+                                                             group_.members(), group_.peers());
   const MutexLock lock(mutex_);
   closed_first_.Update(closed);
 }

@@ -8,6 +8,7 @@
 namespace ringmend {
 
 absl::Status ClosedGroups::Entry::Error() const {
+  if (!cause.ok()) return cause;
   const int rank = ToInt(worker.rank);
   return Blaming(
       absl::UnavailableError(absl::StrCat("rank ", rank, " has finished (", address, ")")), {rank});
@@ -16,7 +17,8 @@ absl::Status ClosedGroups::Entry::Error() const {
 void ClosedGroups::Add(const PeerInfo& peer, const CloseNotice& notice) {
   const MutexLock lock(mutex_);
   for (const auto& [group, completed] : notice.completed)
-    entries_.push_back({peer.identity(), peer.address, group, completed, notice.pending});
+    entries_.push_back(
+        {peer.identity(), peer.address, group, completed, notice.pending, notice.cause});
   if (notice.all) entries_.push_back({peer.identity(), peer.address});
 }
 
@@ -52,13 +54,14 @@ bool ClosedGroups::AppliesTo(const Entry& entry, GroupId group) const {
          std::ranges::none_of(entries_, is_exact);
 }
 
-absl::Status ClosedGroups::CheckNoneClosed(GroupId group, Sequence call,
-                                           const Members& members) const {
+absl::Status ClosedGroups::CheckNoneClosed(GroupId group, Sequence call, const Members& members,
+                                           const PeerTable& peers) const {
   const MutexLock lock(mutex_);
   for (const Entry& entry : entries_) {
-    if (entry.completed < call && IndexOf(members, ToInt(entry.worker.rank)) >= 0 &&
-        AppliesTo(entry, group))
-      return entry.Error();
+    const int rank = ToInt(entry.worker.rank);
+    if (entry.completed >= call || IndexOf(members, rank) < 0 || !AppliesTo(entry, group)) continue;
+    const PeerInfo* member = FindPeer(peers, rank);
+    if (member != nullptr && member->identity() == entry.worker) return entry.Error();
   }
   return absl::OkStatus();
 }

@@ -23,8 +23,10 @@ class ClosedGroups {
   size_t size() const;
 
   // UNAVAILABLE if one of `members` closed `group` before it completed `call`. Only the first is
-  // named, since the others may have closed because of the error that it caused.
-  absl::Status CheckNoneClosed(GroupId group, Sequence call, const Members& members) const;
+  // named, since the others may have closed because of the error that it caused. `peers` tells
+  // a member from an earlier worker of its rank.
+  absl::Status CheckNoneClosed(GroupId group, Sequence call, const Members& members,
+                               const PeerTable& peers) const;
   // UNAVAILABLE if `peer` cannot match `transfer`, a call of `own_rank`: it has closed `group`, or
   // is closing it and waits for no such call.
   absl::Status CheckCanMatch(GroupId group, const PeerInfo& peer, const Call& transfer,
@@ -39,6 +41,7 @@ class ClosedGroups {
     std::optional<GroupId> group;  // Without one, every group for which it has no other entry.
     Sequence completed{};
     std::optional<std::vector<PendingTransfer>> pending;
+    absl::Status cause;
     absl::Duration
         valid_from;  // A value of Uptime(). Unless it is zero, other entries take precedence.
   };

@@ -271,11 +271,11 @@ void ContinuePolicy::OnAbort(const absl::Status& cause) {
   membership_.Use([&](Membership& machine) { machine.CloseSubgroup(group_.id()); });
 }
 
-// A member that has closed a subgroup early is treated like a lost one, in that subgroup alone.
+// A member that has closed the group early, or has begun to, is treated like a lost one.
 bool ContinuePolicy::RemoveClosedMember() {
-  if (IsWorld() || !open_epoch_) return false;
+  if (!open_epoch_ || !group_.communicators()) return false;
   const std::vector<int> closed = LostRanks(closed_groups_.CheckNoneClosed(
-      group_.id(), group_.begun(), group_.communicators()->members()));
+      group_.id(), group_.begun(), group_.communicators()->members(), group_.peers()));
   if (closed.empty()) return false;
   membership_.Use([&, epoch = *open_epoch_](Membership& machine) {
     machine.Interrupt(group_.id(), epoch, {.closed = {Rank{closed[0]}}});
@@ -300,7 +300,7 @@ absl::Status ContinuePolicy::CheckEpochWait(absl::Duration waited) {
     membership_.Use([](Membership& machine) { machine.AskForNewerView(); });
   }
   waited_ = waited;
-  if (RemoveClosedMember()) return absl::AbortedError("a member has closed the subgroup");
+  if (RemoveClosedMember()) return absl::AbortedError("a member has closed the group");
   return group_.CheckTimeout(waited_before_ + waited);
 }
 

@@ -260,7 +260,7 @@ absl::Status PointToPoint::End(Transfers::iterator transfer, absl::Status status
     if (status.ok()) {
       ++direction->serving;
     } else if (policy.continues() && direction && direction->failure.ok() && !is_contained) {
-      direction->failure = status;
+      direction->failure = Extended(status, ", in another transfer with the same peer");
       messenger_.PostReliably(direction->peer.rank, {Kind::kTransferFailed, direction->channel, 0,
                                                      static_cast<uint64_t>(status.code()),
                                                      std::string(status.message())});

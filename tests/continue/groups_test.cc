@@ -94,6 +94,25 @@ TEST_F(Subgroups, GoOnWithoutAMemberThatClosesEarly) {
   });
 }
 
+TEST_F(Subgroups, AndTheJobGoOnWithoutAMemberThatIsStuckInClosing) {
+  Start();
+  Together({0, 1, 2}, [&](int rank) {
+    Group all = group(rank).Subgroup({0, 1, 2}).value();
+    if (rank == 2) {
+      std::vector<int> never(2);
+      const Work in_subgroup = all.RecvAsync(absl::MakeSpan(never).first(1), 0);
+      const Work in_job = group(rank).RecvAsync(absl::MakeSpan(never).last(1), 0);
+      const std::jthread closing([&] { all.Close(); });
+      return group(rank).Close();
+    }
+    for (int call = 0; call < 2; ++call) EXPECT_THAT(SumRanks(all), ElementsAre(0, 1));
+    // What rank 2 knows of the subgroup must not count in this decision.
+    std::vector<int> values(1 + rank);
+    EXPECT_TRUE(absl::IsFailedPrecondition(all.AllReduce(values).status()));
+    EXPECT_THAT(SumRanks(group(rank)), ElementsAre(0, 1));
+  });
+}
+
 TEST_F(Subgroups, EndAloneOnAMismatchAndOutliveATimeout) {
   Start();
   Together({0, 1, 2}, [&](int rank) {
@@ -184,6 +203,17 @@ TEST_F(Transfers, GoOnAfterATimeoutAndAMismatch) {
   EXPECT_EQ(group(0).Send(two, 1, 5).status(), absl::OkStatus());
   EXPECT_EQ(right.Wait().status(), absl::OkStatus());
   EXPECT_EQ(received, two);
+}
+
+TEST_F(Domains, NameTheLostRankWhenNoneIsLeft) {
+  Start({{"domain-size", "3"}});
+  Lose(2);
+  Together({0, 1}, [&](int rank) {
+    const absl::Status status = group(rank).Barrier().status();
+    EXPECT_TRUE(absl::IsAborted(status)) << status;
+    EXPECT_THAT(std::string(status.message()),
+                HasSubstr("lost rank 2, and no whole domain is left"));
+  });
 }
 
 TEST_F(Domains, AreSuspendedAndAdmittedTogether) {

@@ -251,7 +251,7 @@ TEST(Control, SendsAMessageAgainIfItsConnectionFails) {
 TEST(Control, FindsWhoIsLate) {
   Job job(4);
   ASSERT_TRUE(job.Form());
-  EXPECT_EQ(job[3].messenger().Late(GroupId{0}, Sequence{2}, Members({0, 1, 2, 3})),
+  EXPECT_EQ(job[3].messenger().Late(GroupId{0}, Sequence{2}, Members({0, 1, 2, 3})).ranks,
             (std::vector{0, 1}));
 }
 

@@ -368,7 +368,8 @@ TEST_F(Plain, IsToldWhenItsDaemonIsStopped) {
   EXPECT_TRUE(job_->daemon(0).Exits(1));
   const grpc::Status status = pending.get().status;
   // The call may also come after the daemon has stopped.
-  EXPECT_THAT(status.error_code(), testing::AnyOf(grpc::ABORTED, grpc::UNAVAILABLE));
+  EXPECT_TRUE(status.error_code() == grpc::ABORTED || status.error_code() == grpc::UNAVAILABLE)
+      << status.error_message();
 }
 
 }  // namespace
