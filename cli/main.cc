@@ -14,7 +14,9 @@
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"
 #include "cli/status.h"
+#include "collectives/base/exhaustion.h"
 #include "collectives/base/interrupt.h"
+#include "collectives/base/resources.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/settings.h"
 #include "server/daemon/daemon.h"
@@ -196,10 +198,14 @@ int Worker(const SettingTexts& texts, const std::string& socket) {
   for (const int signal : {SIGINT, SIGTERM}) sigaddset(&stops, signal);
   sigprocmask(SIG_BLOCK, &stops, nullptr);
   SetInterruptPoll([] { return PendingStopSignal() != 0; });
-  const absl::StatusOr<Settings> settings = ResolveSettings(texts);
-  SetInterruptPoll(nullptr);
-
-  return ReportStatus("worker", settings.ok() ? RunDaemon(*settings, socket) : settings.status());
+  ExplainAborts();
+  const auto run = [&] {
+    const absl::StatusOr<Settings> settings = ResolveSettings(texts);
+    SetInterruptPoll(nullptr);
+    return settings.ok() ? RunDaemon(*settings, socket) : settings.status();
+  };
+  const absl::Status memory = EnsureMemoryReserve();
+  return ReportStatus("worker", memory.ok() ? CatchExhaustion(run) : memory);
 }
 
 // Inside a job, runs one rank of the benchmark. Otherwise launches a job whose ranks each run this
@@ -224,6 +230,8 @@ int Bench(const BenchOptions& options, LaunchOptions launch, bool ranks_given,
 }
 
 int Main(int argc, char** argv) {
+  // CLI11 allocates in functions that may not throw.
+  if (!EnsureMemoryReserve().ok()) throw std::bad_alloc();
   CLI::App app("Collectives for distributed training that never hang on a lost worker.",
                "ringmend");
   app.formatter(std::make_shared<HelpFormatter>());
@@ -292,6 +300,9 @@ int Main(int argc, char** argv) {
 
 int main(int argc, char** argv) try {
   return ringmend::Main(argc, argv);
+} catch (const std::bad_alloc&) {
+  std::cerr << "ringmend: out of memory\n";
+  return EXIT_FAILURE;
 } catch (const std::exception& error) {
   std::cerr << "ringmend: " << error.what() << '\n';
   return EXIT_FAILURE;

@@ -6,6 +6,7 @@
 #include "client/gpu_pager.h"
 #include "client/work_state.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/exhaustion.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/check.h"
 #include "collectives/nccl/plan.h"
@@ -50,6 +51,8 @@ absl::Status Group::Impl::Check(Call& call) const {
 
 absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   RINGMEND_TRY(Check(call));
+  if (absl::Status memory = EnsureMemoryReserve(); !memory.ok())
+    return Queue(std::move(call), memory).Wait();
   const Scheduler::QueueKey key = Scheduler::KeyOf(call);
   GpuLaunchOrder* launch_order =
       GpuLaunchOrder::AppliesTo(call) ? &job_->gpu_launch_order : nullptr;
@@ -67,7 +70,7 @@ absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
 
 Work Group::Impl::Start(Call&& call) {
   const absl::Status checked = Check(call);
-  return Queue(std::move(call), checked);
+  return Queue(std::move(call), checked.ok() ? EnsureMemoryReserve() : checked);
 }
 
 Work Group::Impl::Queue(Call&& call, absl::Status status) {

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "absl/strings/str_join.h"
+#include "collectives/base/exhaustion.h"
 #include "collectives/base/job_event.h"
 #include "server/group/abort_policy.h"
 #include "server/group/continue_policy.h"
@@ -366,6 +367,7 @@ void Worker::OnGroupFailed(GroupId group, const absl::Status& cause) {
 
 void Worker::OnTick() {
   if (sigterm_ && sigterm_->received()) AbortOnSignal("it got SIGTERM");
+  if (!EnsureMemoryReserve().ok()) Abort("it is out of memory");
   const std::shared_ptr<ProcessGroup> world = Find(kWorld);
   const bool usable = world && !world->waiter().aborted() && failure().ok();
   if (!usable && serving_.exchange(false)) control_->SetServing(false);

@@ -47,7 +47,7 @@ foreach(list IN LISTS lists)
   cmake_path(GET list PARENT_PATH folder)
   add_subdirectory(${folder})
   # These mostly wait for other processes, and compile twice as fast without optimization.
-  if(folder MATCHES "^(client|continue|control|layering|scenarios|services|support|worker)$")
+  if(folder MATCHES "^(client|continue|control|exhaustion|layering|scenarios|services|support|worker)$")
     get_directory_property(targets DIRECTORY ${folder} BUILDSYSTEM_TARGETS)
     set_property(TARGET ${targets} APPEND PROPERTY COMPILE_OPTIONS -O0)
   endif()

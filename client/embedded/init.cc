@@ -14,7 +14,9 @@
 #include "client/group_impl.h"
 #include "client/init_with_ranks.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/exhaustion.h"
 #include "collectives/base/job_event.h"
+#include "collectives/base/resources.h"
 #include "ringmend/ringmend.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/settings.h"
@@ -75,15 +77,7 @@ void Renumber(Settings& settings, const std::vector<int>& ranks) {
   settings.rank = ranks[settings.rank];
 }
 
-}  // namespace
-
-absl::StatusOr<Group> Init(const Options& options) {
-  const std::string daemon = Variable("RINGMEND_WORKER");
-  if (!daemon.empty() && !IsSeparateJob(options)) return Connect(daemon, options);
-  return InitWithRanks(options, {});
-}
-
-absl::StatusOr<Group> InitWithRanks(const Options& options, const std::vector<int>& ranks) {
+absl::StatusOr<Group> StartWorker(const Options& options, const std::vector<int>& ranks) {
   // gRPC keeps its threads after its last use, and hangs in a forked child, which lacks them.
   static std::atomic<pid_t> grpc_process = 0;
   if (grpc_process != 0 && grpc_process != getpid()) {
@@ -97,6 +91,7 @@ absl::StatusOr<Group> InitWithRanks(const Options& options, const std::vector<in
   if (!separate) runs_launchers_worker = true;
   EnableJobEvents(runs_launchers_worker);
 
+  ExplainAborts();
   absl::StatusOr<Settings> settings =
       separate ? ResolveForSeparateJob(options) : ResolveSettings(options);
   if (!absl::IsInvalidArgument(settings.status())) grpc_process = getpid();
@@ -105,7 +100,7 @@ absl::StatusOr<Group> InitWithRanks(const Options& options, const std::vector<in
   return Group::Impl::CreateWorld(StartEmbedded(*std::move(settings)));
 }
 
-absl::StatusOr<Group> Connect(std::string_view address, const Options& options) {
+absl::StatusOr<Group> ConnectToDaemon(std::string_view address, const Options& options) {
   if (!address.starts_with(kScheme)) {
     return absl::InvalidArgumentError(
         absl::StrCat("the daemon's address \"", absl::CEscape(std::string(address)),
@@ -115,6 +110,25 @@ absl::StatusOr<Group> Connect(std::string_view address, const Options& options) 
   RINGMEND_ASSIGN(const Settings own, ParseClientSettings(texts));
   return Group::Impl::CreateWorld(
       ConnectDaemon(std::string(address.substr(kScheme.size())), texts, own.join_timeout));
+}
+
+}  // namespace
+
+absl::StatusOr<Group> Init(const Options& options) {
+  RINGMEND_TRY(EnsureMemoryReserve());
+  const std::string daemon = Variable("RINGMEND_WORKER");
+  if (!daemon.empty() && !IsSeparateJob(options)) return Connect(daemon, options);
+  return InitWithRanks(options, {});
+}
+
+absl::StatusOr<Group> InitWithRanks(const Options& options, const std::vector<int>& ranks) {
+  RINGMEND_TRY(EnsureMemoryReserve());
+  return CatchExhaustion([&] { return StartWorker(options, ranks); });
+}
+
+absl::StatusOr<Group> Connect(std::string_view address, const Options& options) {
+  RINGMEND_TRY(EnsureMemoryReserve());
+  return CatchExhaustion([&] { return ConnectToDaemon(address, options); });
 }
 
 }  // namespace ringmend

@@ -6,18 +6,26 @@
 #include <cerrno>
 #include <chrono>
 
+#include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
 
 namespace ringmend {
+
+// Without an eventfd, nothing can end a sleep early, so sleeps are this short.
+constexpr absl::Duration kSleepWithoutEventfd = absl::Milliseconds(5);
 
 Waiter::Waiter(WaitCheck check)
     : check_(std::move(check)),
       eventfd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       longest_sleep_(kInterruptInterval) {
-  if (!eventfd_) Abort(absl::ErrnoToStatus(errno, "cannot make an eventfd"));
+  if (eventfd_) return;
+  Log(-1, absl::ErrnoToStatus(errno, "waits are slower, for lack of an eventfd").message());
+  longest_sleep_ = kSleepWithoutEventfd;
 }
 
-Waiter::Waiter(Background /*tag*/) : Waiter() { longest_sleep_ = absl::Seconds(1); }
+Waiter::Waiter(Background /*tag*/) : Waiter() {
+  if (eventfd_) longest_sleep_ = absl::Seconds(1);
+}
 
 void Waiter::Abort(absl::Status cause) {
   {

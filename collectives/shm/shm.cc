@@ -261,6 +261,8 @@ absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, con
       std::move(listener), secret,
       [sink = std::move(sink)](const LinkHello& hello, Fd socket, Fd file) {
         auto segment = Region::Adopt(std::move(file), Region::Use::kLink);
+        // The dialer does not try again, so a null link fails the call that waits for this one.
+        if (absl::IsResourceExhausted(segment.status())) return sink(hello, nullptr);
         if (!segment.ok() || (*segment)->size() != sizeof(shm::Segment)) return;
         sink(hello, std::make_unique<shm::ShmLink>(std::move(socket), *std::move(segment), 1));
       });

@@ -15,6 +15,7 @@
 #include "collectives/base/fd.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/job_event.h"
+#include "collectives/base/resources.h"
 #include "collectives/base/waiter.h"
 #include "server/daemon/collectives_service.h"
 #include "server/daemon/local_server.h"
@@ -76,9 +77,7 @@ class StopRequest {
 };
 
 // Returns when there is nothing left to serve.
-void ServeUntilDone(TrainerSlot& slot, Worker& worker) {
-  const sigset_t signals = HandledSignals();
-  const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
+void ServeUntilDone(TrainerSlot& slot, Worker& worker, const Fd& signalled) {
   StopRequest stop;
   const absl::Duration limit = slot.settings().failure_timeout;
   absl::Duration deadline = absl::InfiniteDuration();
@@ -120,6 +119,8 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
     setrlimit(RLIMIT_NOFILE, &files);
   }
 
+  const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
+  if (!signalled) return absl::ErrnoToStatus(errno, "cannot make a signalfd");
   TrainerSlot slot(settings);
   std::unique_ptr<LocalServer> local;
   if (!socket.empty()) {
@@ -127,7 +128,7 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   }
   CollectivesService& service = CollectivesService::Make(slot);
   const absl::StatusOr<std::unique_ptr<Worker>> worker =
-      Worker::Start(settings, {service.service()});
+      CatchExhaustion([&] { return Worker::Start(settings, {service.service()}); });
   if (!worker.ok()) {
     slot.SetJoined(worker.status());
     if (slot.claimed()) slot.AwaitReleased(settings.failure_timeout);
@@ -136,9 +137,15 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   (*worker)->SetTrainerPid(0);
   slot.SetWorker(worker->get());
 
-  std::thread joining([&] { slot.SetJoined((*worker)->Join()); });
-  ServeUntilDone(slot, **worker);
-  joining.join();
+  std::thread joining;
+  const absl::Status started = CatchExhaustion([&] {
+    joining =
+        std::thread([&] { slot.SetJoined(CatchExhaustion([&] { return (*worker)->Join(); })); });
+    return absl::OkStatus();
+  });
+  if (!started.ok()) slot.SetJoined(started);
+  ServeUntilDone(slot, **worker, signalled);
+  if (started.ok()) joining.join();
 
   absl::Status result = slot.joined().value_or(absl::OkStatus());
   // The worker has logged the cause of a job's failure already.

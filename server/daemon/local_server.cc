@@ -5,6 +5,7 @@
 
 #include <cerrno>
 
+#include "absl/cleanup/cleanup.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/base/resources.h"
 #include "collectives/base/socket.h"
@@ -18,6 +19,7 @@ namespace local = v1::local;
 
 constexpr size_t kMostConnections = 1024;
 constexpr int kReapMilliseconds = 1000;
+constexpr absl::Duration kLongestWithoutDescriptors = absl::Seconds(1);
 
 bool Parse(absl::string_view message, local::Request& request) {
   return request.ParseFromArray(message.data(), static_cast<int>(message.size()));
@@ -76,6 +78,7 @@ LocalServer::~LocalServer() {
 }
 
 void LocalServer::Accept() {
+  absl::Duration give_up = absl::InfiniteDuration();
   for (pollfd fd{.fd = listener_.get(), .events = POLLIN};;) {
     poll(&fd, 1, kReapMilliseconds);
     if (waiter_.aborted()) return;
@@ -86,7 +89,18 @@ void LocalServer::Accept() {
     });
     if (fd.revents == 0) continue;
     Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (!socket && errno != EAGAIN) waiter_.Sleep().IgnoreError();
+    if (socket || errno == EAGAIN) {
+      give_up = absl::InfiniteDuration();
+    } else {
+      const absl::Status cause = absl::ErrnoToStatus(errno, "it cannot accept a connection");
+      give_up = std::min(give_up, Uptime() + kLongestWithoutDescriptors);
+      // A call may be waiting on the connection that stays in the backlog.
+      if (Uptime() > give_up) {
+        slot_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", cause.message()));
+        for (Connection& connection : connections_) connection.messages.HangUp();
+      }
+      waiter_.Sleep().IgnoreError();
+    }
     if (!socket || connections_.size() == kMostConnections) continue;
     Connection& connection = connections_.emplace_back(std::move(socket));
     const absl::Status started = CatchExhaustion([&] {
@@ -138,6 +152,7 @@ void LocalServer::Serve(Connection& connection) {
 }
 
 void LocalServer::ServeTrainer(Connection& connection) {
+  const absl::Cleanup release = [this] { slot_.Release(); };
   const Settings& settings = slot_.settings();
   MessageSocket& messages = connection.messages;
   local::Reply reply;
@@ -181,7 +196,6 @@ void LocalServer::ServeTrainer(Connection& connection) {
   slot_.AbortWorker(absl::StrCat("its trainer was lost: ", end.message()));
   over = true;
   join_reporter.join();
-  slot_.Release();
 }
 
 }  // namespace ringmend

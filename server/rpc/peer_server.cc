@@ -1,5 +1,6 @@
 #include "server/rpc/peer_server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/resource_quota.h>
@@ -9,6 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/resources.h"
 #include "server/rpc/access.h"
 
 namespace ringmend {
@@ -59,6 +61,9 @@ class ReflectionGuard final : public grpc::experimental::ServerInterceptorFactor
 // Enables the health and reflection services, which must be done before a ServerBuilder is made.
 Settings WithStandardServices(Settings settings) {
   [[maybe_unused]] static const bool kEnabled = [] {
+    // Keeps gRPC running even if the constructor throws for lack of threads. Shutting it down would
+    // wait for ever for its own threads, which could not start either.
+    grpc_init();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     return true;
@@ -174,15 +179,18 @@ void PeerServer::Close(absl::Duration limit) {
 }
 
 void PeerServer::Destroy(std::unique_ptr<PeerServer> server, std::shared_ptr<void> services) {
-  std::promise<void> gone;
-  const std::future<void> waited = gone.get_future();
-  std::thread([server = std::move(server), services = std::move(services),
-               gone = std::move(gone)]() mutable {
-    server.reset();
-    services.reset();
-    gone.set_value();
-  }).detach();
-  waited.wait_for(kLongestShutdown);
+  const auto destroy = std::make_shared<std::packaged_task<void()>>(
+      [server = std::move(server), services = std::move(services)]() mutable {
+        server.reset();
+        services.reset();
+      });
+  const std::future<void> gone = destroy->get_future();
+  const auto start = [&] {
+    std::thread([destroy] { (*destroy)(); }).detach();
+    return absl::OkStatus();
+  };
+  if (!CatchExhaustion(start).ok()) (*destroy)();
+  gone.wait_for(kLongestShutdown);
 }
 
 }  // namespace ringmend

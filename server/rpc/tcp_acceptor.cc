@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 
 #include <cerrno>
 #include <system_error>
@@ -85,11 +86,22 @@ void TcpAcceptor::Run(const Handler& handler) {
   pthread_setname_np(pthread_self(), "ringmend-accept");
   std::vector<pollfd> fds;
   for (const Fd& listener : listeners_) fds.push_back({.fd = listener.get(), .events = POLLIN});
+  // It is given up when descriptors run out. A worker that accepted no one would take its peers for
+  // lost, since it would get no message from them.
+  Fd spare;
   for (bool logged = false; !stopping_;) {
+    if (!spare) spare = Fd(eventfd(0, EFD_CLOEXEC));
     if (poll(fds.data(), fds.size(), -1) < 0) absl::SleepFor(kRetryDelay);
     for (const pollfd& fd : fds) {
       if (fd.revents == 0 || stopping_) continue;
-      const int socket = accept4(fd.fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+      const auto accept = [&] {
+        return accept4(fd.fd, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+      };
+      int socket = accept();
+      if (socket < 0 && errno == EMFILE && spare) {
+        spare = Fd();
+        socket = accept();
+      }
       const int error = errno;
       if (socket >= 0) {
         handler(socket);

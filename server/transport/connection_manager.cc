@@ -52,6 +52,13 @@ absl::Status CheckFreeDescriptors() {
   return second ? absl::OkStatus() : absl::ErrnoToStatus(errno, "it cannot accept a link");
 }
 
+// An shm link arrives as null if the file of its memory could not be received or mapped.
+absl::StatusOr<std::unique_ptr<Link>> CheckAccepted(std::unique_ptr<Link> link) {
+  if (link) return link;
+  return absl::ResourceExhaustedError(
+      "it cannot accept a link: Too many open files, or it is out of memory");
+}
+
 Address AddressOf(const std::string& text) { return ParseAddress(text).value_or(Address()); }
 
 }  // namespace
@@ -165,25 +172,28 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& pe
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::AwaitIncoming(const PeerInfo& peer,
                                                                        Channel channel,
                                                                        Waiter& waiter) {
-  std::unique_ptr<Link> link;
+  std::optional<absl::StatusOr<std::unique_ptr<Link>>> link;
   absl::Status descriptors;
   const absl::Duration start = Uptime();
   absl::Duration available = start;
   RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
     const MutexLock lock(mutex_);
-    if (auto node = incoming_.extract({channel, ToInt(peer.rank)})) link = std::move(node.mapped());
+    if (auto node = incoming_.extract({channel, ToInt(peer.rank)})) {
+      link = CheckAccepted(std::move(node.mapped()));
+      return true;
+    }
     // Only after a while, or the check would take the descriptors that the link is about to use.
-    if (link || Uptime() < start + kInterruptInterval) return link != nullptr;
+    if (Uptime() < start + kInterruptInterval) return false;
     descriptors = CheckFreeDescriptors();
     if (descriptors.ok()) available = Uptime();
     return Uptime() - available > kLongestWithoutDescriptors;
   }));
   if (!link) return descriptors;
-  return link;
+  return *std::move(link);
 }
 
 void ConnectionManager::AddIncoming(const LinkHello& hello, std::unique_ptr<Link> link) {
-  const absl::string_view kind = link->kind();
+  const absl::string_view kind = link ? link->kind() : "shm";
   if (kind == "tcp") watchdog_.WatchIncoming(own_.tcp_port);
   if (kind == "grpc") watchdog_.WatchIncoming(AddressOf(settings_.listen).port);
   {
@@ -201,7 +211,7 @@ void ConnectionManager::Discard(Channel first, Channel last) {
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(Channel channel, Waiter& waiter,
                                                                 int& from) {
-  std::unique_ptr<Link> link;
+  absl::StatusOr<std::unique_ptr<Link>> link = nullptr;
   bool slept = false;
   RINGMEND_TRY(wait_queue_.Await(waiter, [&] {
     const MutexLock lock(mutex_);
@@ -209,7 +219,7 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(Channel channel,
     if (found == incoming_.end() || found->first.first != channel)
       return std::exchange(slept, true);
     from = static_cast<int>(found->first.second);
-    link = std::move(incoming_.extract(found).mapped());
+    link = CheckAccepted(std::move(incoming_.extract(found).mapped()));
     return true;
   }));
   return link;

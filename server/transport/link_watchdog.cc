@@ -13,6 +13,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "collectives/base/errors.h"
+#include "collectives/base/resources.h"
 #include "collectives/base/waiter.h"
 
 namespace ringmend {
@@ -72,7 +74,13 @@ void LinkWatchdog::WatchOutgoing(const Address& peer) {
 }
 
 void LinkWatchdog::Start() {
-  if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
+  if (thread_.joinable()) return;
+  const absl::Status started = CatchExhaustion([this] {
+    thread_ = std::thread([this] { Run(); });
+    return absl::OkStatus();
+  });
+  // The next link tries again. Until then only a call's timeout finds a dead connection.
+  if (!started.ok()) Log(-1, absl::StrCat("links are not watched: ", started.message()));
 }
 
 void LinkWatchdog::Run() {

@@ -51,7 +51,7 @@ class Driver:
         values = np.zeros(array.count, np.float32)
         target = c_void_p(values.ctypes.data)
         self.call("cuMemcpyAsync", target, array.pointer, c_size_t(values.nbytes), stream)
-        return values.tolist()
+        return values
 
 
 def main():
@@ -72,7 +72,7 @@ def main():
                 group.all_reduce(x, async_op=True).wait()
             else:
                 group.all_reduce(x)
-            assert driver.read(x, stream) == [3, 3, 3], attributes
+            assert driver.read(x, stream).tolist() == [3, 3, 3], attributes
     print("passed")
 
 

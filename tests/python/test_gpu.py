@@ -41,6 +41,17 @@ def test_dlpack_arrays_are_ordered_on_their_streams(double, flags):
     assert job.stdout.count("passed") == 2
 
 
+@needs_double
+@pytest.mark.parametrize("flags", [["--embedded"], []], ids=["embedded", "daemons"])
+def test_sync_fills_the_gpu_tensors_of_a_replacement(double, flags, tmp_path):
+    flags = [*flags, "--on-failure", "continue", "--respawn", 1]
+    script = ROOT / "tests/gpu/sync_job.py"
+    job = run_command("ringmend", "run", "-n", 3, *flags, "--", sys.executable, script, tmp_path)
+    assert job.returncode == 0
+    assert job.stdout.count("passed") == 3
+    assert "double:" not in job.stdout
+
+
 def test_without_a_gpu_the_error_says_what_is_missing():
     array = runpy.run_path(ROOT / "tests/gpu/dlpack_job.py")["DeviceArray"]
 

@@ -48,6 +48,17 @@ TEST_P(Stop, CloseDoesNotWaitForAFrozenPeer) {
   EXPECT_TRUE(job.AllExit(0, /*except=*/3));
 }
 
+TEST_P(Stop, AGroupThatACallbackDropsIsClosedBeforeTheProcessExits) {
+  Cluster job({.ranks = 2, .hosting = GetParam()});
+  job.StartRank(0, {"init", "drop-on-done"});
+  job.StartRank(1, {"init", "pause", "barrier", "barrier"});
+  ASSERT_TRUE(job.trainer(0).Prints("the callback is set") && job.trainer(1).Prints("paused"));
+  job.trainer(1).Signal(SIGUSR1);
+  EXPECT_TRUE(job.trainer(0).Exits(0));
+  EXPECT_TRUE(job.trainer(1).Prints("failed: UNAVAILABLE [0] rank 0 has finished"));
+  EXPECT_TRUE(job.trainer(1).NeverPrinted("lost"));
+}
+
 INSTANTIATE_TEST_SUITE_P(, Stop, kBothHostings, testing::PrintToStringParamName());
 
 TEST(Sigterm, ToADaemonFailsTheJobAndNamesIt) {

@@ -21,6 +21,7 @@
 //   place                    prints "rank R of N"
 //   fork                     a child that sleeps until it is killed
 //   fork-and-call            a child that tries a call, destroys its group and exits
+//   drop-on-done             starts a barrier whose callback destroys the group, and waits for that
 //   interruptible            SIGINT ends a blocked call, as it does in Python
 //   watch                    after a failure, pause and then see that the tensor is untouched
 //
@@ -34,6 +35,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 #include <iostream>
 #include <map>
 #include <optional>
@@ -134,6 +136,7 @@ class Script {
  private:
   bool RunLocal(const Step& step);
   void CallInChild();
+  void DropGroupInCallback();
   bool Call(const Step& step);
   Work Issue(const Step& step, Group& group, const Tensor& tensor);
   Tensor Allocate(Group& group, const Shape& shape, DType dtype, bool shared);
@@ -191,6 +194,8 @@ bool Script::RunLocal(const Step& step) {
     Print(absl::StrCat("forked ", child));
   } else if (step.verb == "fork-and-call") {
     CallInChild();
+  } else if (step.verb == "drop-on-done") {
+    DropGroupInCallback();
   } else if (step.verb == "interruptible") {
     static volatile std::sig_atomic_t interrupted = 0;
     std::signal(SIGINT, [](int /*signal*/) { interrupted = 1; });
@@ -213,6 +218,17 @@ void Script::CallInChild() {
   int status = 0;
   waitpid(child, &status, 0);
   Print(absl::StrCat("the child's status is ", status));
+}
+
+void Script::DropGroupInCallback() {
+  const auto dropped = std::make_shared<std::promise<void>>();
+  const Work work = group_.value().BarrierAsync();
+  work.OnDone([this, dropped](const absl::StatusOr<Outcome>& /*outcome*/) {
+    group_.reset();
+    dropped->set_value();
+  });
+  Print("the callback is set");
+  dropped->get_future().wait();
 }
 
 Tensor Script::Allocate(Group& group, const Shape& shape, DType dtype, bool shared) {

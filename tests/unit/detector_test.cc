@@ -268,5 +268,25 @@ TEST(Monitor, SendsProbesFlushesNewsAndReportsAVerdict) {
   EXPECT_EQ(reported.get().subject, IdOf(1));
 }
 
+TEST(Detector, ForgetsNoticesOfClosedGroupsOnceTheyHaveSpread) {
+  constexpr int kRanks = 4;
+  constexpr uint64_t kCloses = 400;
+  ProbedJob job(kRanks);
+  size_t most = 0;
+  for (uint64_t number = 1; number <= kCloses; ++number) {
+    job.At(1, [=](Detector& detector) {
+      detector.Announce({Notice::Kind::kClosed, IdOf(1), number});
+    });
+    job.Run(kTimeout / 10);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      job.At(rank,
+             [&most](Detector& detector) { most = std::max(most, detector.retained_notices()); });
+    }
+  }
+  EXPECT_LE(most, 30);  // Those of three failure timeouts.
+  for (const int rank : {0, 2, 3})
+    EXPECT_EQ(job.Subjects(rank, Notice::Kind::kClosed).size(), kCloses);
+}
+
 }  // namespace
 }  // namespace ringmend::test
