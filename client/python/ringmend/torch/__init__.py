@@ -8,12 +8,13 @@ import torch.distributed as dist
 
 from ringmend.torch._create import create_process_group as _create_process_group
 from ringmend.torch._domain import domain_mesh
+from ringmend.torch._elastic import ElasticJob, elastic
 from ringmend.torch._future import wrap_collect_all as _wrap_collect_all
 from ringmend.torch._process_group import Options
 from ringmend.torch._replica import Replica
 from ringmend.torch._survive import survive
 
-__all__ = ["Options", "Replica", "domain_mesh", "survive"]
+__all__ = ["ElasticJob", "Options", "Replica", "domain_mesh", "elastic", "survive"]
 
 
 def _register() -> None:

@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 
 import ringmend
@@ -15,6 +14,7 @@ from ringmend.torch._domain import Domain, DomainProcessGroup
 from ringmend.torch._mixed import MixedProcessGroup, create_other_backends
 from ringmend.torch._process_group import ProcessGroup, call_timeout, on_failure_of
 from ringmend.torch._rendezvous import all_agree, innermost, join_through_store
+from ringmend.torch._resize import ReconfigurableProcessGroup, default_group
 
 
 def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
@@ -23,13 +23,17 @@ def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
     backends: dict[str, str] = config.get_device_backend_map() if config else {}
 
     ranks = list(options.global_ranks_in_group)  # Empty for the default group.
-    world = dist.group.WORLD
+    world = default_group()
     store, timeout = options.store, call_timeout(options.timeout)
+    if getattr(options, "enable_reconfigure", False):
+        return ReconfigurableProcessGroup(store, options.group_rank, options.group_size, timeout)
     result: ProcessGroup
     if isinstance(backend_options, Domain):
         result = DomainProcessGroup(backend_options, backend_options.ranks, store, None)
     elif ranks and isinstance(world, ProcessGroup):
         result = world.subgroup(ranks, store, timeout, on_failure_of(backend_options))
+    elif isinstance(backend_options, ringmend.Group):  # From `elastic`.
+        result = ProcessGroup(backend_options, backend_options.members, store, timeout)
     else:
         result = ProcessGroup(*_join(options, ranks), store, timeout)
 

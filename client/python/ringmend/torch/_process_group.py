@@ -466,3 +466,13 @@ class ProcessGroup(dist.ProcessGroup):
         else:
             self.group._native.abort_subgroup()
         self.shutdown()
+
+    @property
+    def supports_shrinking(self) -> bool:
+        # The groups of an elastic function are of a subclass, and `elastic` resizes them itself.
+        return type(self.group) is ringmend.Group
+
+    def shrink(self, ranks_to_exclude: list[int], *_: object) -> c10d.Backend:
+        from ringmend.torch._resize import shrink  # That module imports this one.
+
+        return shrink(self, ranks_to_exclude)

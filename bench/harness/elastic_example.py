@@ -1,0 +1,251 @@
+"""Measures examples/elastic_gpt2.py. As a program, it is one rank that reports on its steps."""
+
+import importlib.util
+import itertools
+import json
+import os
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from harness.processes import RINGMEND, BenchError, Processes
+from harness.text import KIB, MIB, print_table
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+RANKS = 4
+_MARK = "event "
+Event = dict[str, Any]
+
+
+class Run:
+    """A launcher's output. Times are on the clock of time.monotonic()."""
+
+    def __init__(self, launcher: "subprocess.Popen[bytes]") -> None:
+        self.log: list[str] = []
+        self.events: list[Event] = []
+        self._launcher = launcher
+
+    def __iter__(self) -> Iterator[Event]:
+        assert self._launcher.stdout is not None
+        for line in self._launcher.stdout:
+            self.log.append(line.decode(errors="replace"))
+            for text in re.findall(_MARK + r"(\{.*?\})", self.log[-1]):
+                self.events.append(json.loads(text))
+                yield self.events[-1]
+        if self._launcher.wait() != 0:
+            raise BenchError("the job failed:\n" + "".join(self.log))
+
+    def named(self, name: str, **fields: object) -> list[Event]:
+        wanted = {"name": name, **fields}.items()
+        return [event for event in self.events if wanted <= event.items()]
+
+
+@contextmanager
+def launch(launcher: Sequence[str], mode: str, **flags: object) -> Iterator[Run]:
+    if importlib.util.find_spec("transformers") is None:
+        raise BenchError(f"this needs: {sys.executable} -m pip install transformers tqdm")
+    arguments = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    with Processes() as job:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        yield Run(job.start([*launcher, "-m", __name__, mode, *arguments], {}, **streams))
+
+
+def ringmend_run(on_failure: str, *flags: str, ranks: int = RANKS) -> list[str]:
+    options = ["-n", str(ranks), "--on-failure", on_failure, *flags]
+    return [RINGMEND, "run", *options, "--", sys.executable]
+
+
+def kill_in_last_step(run: Run, last: int) -> tuple[float, float]:
+    """Returns when rank 2 was killed, halfway through the step, and when all had begun one anew."""
+    killed = None
+    for event in run:
+        if killed is None and event in run.named("begin", step=last, rank=2):
+            begin, end = (run.named(name, step=last - 1, rank=2)[0] for name in ("begin", "end"))
+            time.sleep((end["time"] - begin["time"]) / 2)
+            killed = time.monotonic()
+            os.kill(event["pid"], signal.SIGKILL)
+    again = [event for event in run.named("begin", step=last) if event["time"] > (killed or 0)]
+    if killed is None or not again:
+        raise BenchError("the kill missed its step:\n" + "".join(run.log))
+    return killed, max(event["time"] for event in again)
+
+
+def check_recovery(batch: int, length: int) -> None:
+    """From SIGKILL to the next step of the example, beside torchrun with a checkpoint."""
+    flags: dict[str, Any] = {"steps": 3, "batch": batch, "length": length}
+    with launch(ringmend_run("continue"), "elastic", **flags) as ours:
+        our_span = kill_in_last_step(ours, 2)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}", "--max-restarts=1"]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        launch(torchrun, "gloo", directory=directory, **flags) as theirs,
+    ):
+        their_span = kill_in_last_step(theirs, 2)
+
+    def column(run: Run, killed: float, resumed: float) -> list[float]:
+        """Each part ends when the last rank is through it."""
+        names = ("left", "started", "building", "built")
+        ends = [max([killed, *(x["time"] for x in run.named(name))]) for name in names]
+        ends = list(itertools.accumulate([killed, *ends, resumed], max))
+        return [*(after - before for before, after in itertools.pairwise(ends)), resumed - killed]
+
+    parts = ["Leave the step", "End and start processes", "Import, or agree and copy"]
+    parts += ["Build and shard the model", "Restore", "In all"]
+    columns = column(ours, *our_span), column(theirs, *their_span)
+    rows = [[part, f"{a:.2f}", f"{b:.2f}"] for part, a, b in zip(parts, *columns, strict=True)]
+    print_table(["Seconds", "`elastic`", "torchrun"], rows)
+    print(f"{columns[1][-1] / columns[0][-1]:.1f} times as fast")
+    print(*{line.strip() for line in ours.log if "went on at step" in line}, sep="\n")
+
+
+def check_overhead(steps: int, batch: int, length: int) -> None:
+    """The example's step and memory with `every=1`, beside the same loop under plain `abort`."""
+    warm_up = 2  # The optimizer's state and the recovery points' buffers are made in these.
+    seconds, peaks, shards = [], [], []
+    for on_failure, mode in (("abort", "ringmend"), ("continue", "elastic")):
+        flags = {"steps": warm_up + steps + 1, "batch": batch, "length": length}
+        with launch(ringmend_run(on_failure), mode, **flags) as run:
+            list(run)
+        ends = [event["time"] for event in run.named("end", rank=0)][warm_up:]
+        seconds.append(statistics.median(b - a for a, b in itertools.pairwise(ends)))
+        peaks.append(max(event["peak"] for event in run.named("end")))
+        shards.append(max(event["shard"] for event in run.named("end")))
+    rows = [
+        [name, f"{step:.2f}", f"{peak / MIB:.0f}"]
+        for name, step, peak in zip(("`abort`", "`elastic`"), seconds, peaks, strict=True)
+    ]
+    print_table([f"{batch} x {length} tokens", "Step (s)", "Peak of a rank (MiB)"], rows)
+    print(f"A step takes {seconds[1] / seconds[0] - 1:+.1%}")
+    print(f"Extra memory: {(peaks[1] - peaks[0]) / shards[1]:.2f} shards of {shards[1] // MIB} MiB")
+
+
+def check_curve(steps: int, batch: int, length: int, plot: Path | None) -> None:
+    """The example's loss through five kills with replacements, and undisturbed on one rank."""
+    flags = {"steps": steps, "batch": batch, "length": length}
+    kills: list[int] = []
+    with launch(ringmend_run("continue", "--respawn", "5"), "elastic", **flags) as disturbed:
+        for event in disturbed:
+            due = len(kills) < 5 and event.get("step", 0) > (kills[-1] + 1 if kills else 1)
+            is_victim = (event["rank"], event["size"]) == (len(kills) % RANKS, RANKS)
+            if event["name"] == "begin" and due and is_victim:
+                time.sleep(0.5)
+                os.kill(event["pid"], signal.SIGKILL)
+                kills.append(event["step"])
+    with launch(ringmend_run("continue", ranks=1), "elastic", **flags) as undisturbed:
+        list(undisturbed)
+    expected, losses = (
+        dict(sorted({x["step"]: x["loss"] for x in run.named("end")}.items()))
+        for run in (undisturbed, disturbed)
+    )
+    if len(kills) < 5 or losses.keys() != expected.keys():
+        raise BenchError(f"there were {len(kills)} kills in {len(losses)} steps: raise --steps")
+    difference = max(abs(losses[step] - expected[step]) for step in expected)
+    print_table(["Steps", "Kills", "Largest difference in loss"], [[steps, 5, f"{difference:.1e}"]])
+    if plot is not None:
+        draw(expected, losses, kills, plot)
+
+
+def draw(expected: dict[int, float], losses: dict[int, float], kills: list[int], to: Path) -> None:
+    from matplotlib.figure import Figure  # Importing it takes a second.
+
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(list(expected), list(expected.values()), label="Undisturbed, on 1 rank", linewidth=1)
+    axes.plot(list(losses), list(losses.values()), ".", label="Five kills, on 3 or 4 ranks")
+    for step in kills:
+        label = "SIGKILL" if step == kills[0] else None
+        axes.axvline(step, color="grey", linestyle=":", linewidth=1, label=label)
+    axes.set(xlabel="Step", ylabel="Loss of the step's batch")
+    axes.legend()
+    figure.savefig(to, dpi=110)
+
+
+def emit(name: str, **fields: object) -> None:
+    rank, size = (int(os.environ[variable]) for variable in ("RANK", "WORLD_SIZE"))
+    event = {"name": name, "time": time.monotonic(), "pid": os.getpid(), "rank": rank, "size": size}
+    os.write(1, f"{_MARK}{json.dumps(event | fields)}\n".encode())
+
+
+def load_example() -> Any:
+    """The example, with its `build` and `train_step` reporting when they begin and end."""
+    sys.path.insert(0, str(EXAMPLES))
+    example: Any = importlib.import_module("elastic_gpt2")
+    build, train_step = example.build, example.train_step
+
+    def reporting_build(args: Any) -> Any:
+        emit("building")
+        state = build(args)
+        emit("built")
+        return state
+
+    def reporting_step(state: dict[str, Any], *args: Any) -> Any:
+        step = state["scheduler"].last_epoch
+        emit("begin", step=step)
+        try:
+            loss = train_step(state, *args)
+        except RuntimeError:
+            emit("left")
+            raise
+        moments = (x for each in state["optimizer"].state.values() for x in each.values() if x.ndim)
+        shard = sum(x.to_local().nbytes for x in (*state["model"].parameters(), *moments))
+        peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * KIB
+        emit("end", step=step, loss=loss, peak=peak, shard=shard)
+        return loss
+
+    example.build, example.train_step = reporting_build, reporting_step
+    return example
+
+
+def train_without_elastic(example: Any, backend: str) -> None:
+    """The example's loop. With a directory, it keeps a checkpoint from before the last step."""
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.rendezvous import rendezvous
+
+    from ringmend.torch._elastic._sampler import Sampler
+
+    args = example.parse_arguments()
+    data = example.load_sequences(args)
+    store, rank, size = next(rendezvous("env://")) if backend == "gloo" else (None, -1, -1)
+    if store is not None:  # torchrun's store still has the addresses from before the restart.
+        store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    state = example.build(args)
+    model, optimizer, scheduler = state.values()
+    sampler = Sampler(len(data), args.batch, True, 0, dist.get_rank(), dist.get_world_size(), int)
+
+    def checkpoint() -> dict[str, Any]:
+        weights, moments = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": moments, "scheduler": scheduler}
+
+    resumes = args.directory is not None and (args.directory / ".metadata").exists()
+    if resumes:
+        saved = checkpoint()
+        dcp.load(saved, checkpoint_id=args.directory)  # type: ignore[attr-defined]
+        set_state_dict(
+            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+        )
+    for step in range(scheduler.last_epoch, args.steps):
+        if args.directory is not None and step == args.steps - 1 and not resumes:
+            dcp.save(checkpoint(), checkpoint_id=args.directory)  # type: ignore[attr-defined]
+        example.train_step(state, data[sampler[step]], sampler.weight)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    emit("started")
+    if (chosen := sys.argv.pop(1)) == "elastic":
+        load_example().main()
+    else:
+        train_without_elastic(load_example(), chosen)

@@ -1,0 +1,61 @@
+"""Records who or what caused a recovery and how long it took, for the job's status and metrics."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import ringmend
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks))
+
+
+class Recovery:
+    """From leaving the function until the next step begins, over however many attempts."""
+
+    def __init__(self, job: ringmend.Group) -> None:
+        self.source: Path | None = None  # Set where the state comes from the disk.
+        self._job = job
+        self._causes: list[str] = []
+        self._seconds: dict[str, float] = {}
+        self._since: float | None = None
+
+    def start(self) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
+
+    def add_causes(self, causes: Iterable[str]) -> None:
+        self._causes = list(dict.fromkeys([*self._causes, *causes]))
+
+    def mark(self, phase: str) -> None:
+        """Counts the time since the last mark towards `phase`."""
+        if self._since is not None:
+            before, self._since = self._since, time.monotonic()
+            self._seconds[phase] = self._seconds.get(phase, 0) + self._since - before
+
+    def to_json(self) -> Any:
+        return [self._causes, self._seconds]
+
+    def merge(self, others: list[Any]) -> None:
+        """The next rank 0 may be a newcomer, which has to learn what happened before it came."""
+        self._causes = list(dict.fromkeys(cause for causes, _ in others for cause in causes))
+        self._seconds = max((seconds for _, seconds in others), key=lambda x: sum(x.values()))
+
+    def finish(self, world: ringmend.Group, step: int) -> None:
+        self.mark("restore")
+        if world.index == 0 and (self._causes or self.source):
+            seconds = sum(self._seconds.values())
+            phases = ", ".join(f"{name} {time:.2f} s" for name, time in self._seconds.items())
+            size = "1 rank" if world.size == 1 else f"{world.size} ranks"
+            self._job._note(
+                f"{'; '.join(self._causes) or 'the job started'}: went on at step {step} on {size}"
+                f" from {self.source or 'memory'} after {seconds:.2f} s ({phases})",
+                seconds,
+                step,
+            )
+        self.reset()
+
+    def reset(self) -> None:
+        self.source, self._causes, self._seconds, self._since = None, [], {}, None

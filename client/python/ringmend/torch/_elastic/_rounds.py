@@ -1,0 +1,127 @@
+"""A round: every worker reports its status, and all derive the same decision from the reports.
+
+Rounds are the only calls on the job's group. They all have one form, so a worker at the end of a
+step, one that has left the function with an error, a spare and a newcomer can meet in any of them.
+"""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+import ringmend
+
+# For a worker that may rightly wait through the others' longest step.
+NO_TIMEOUT = 30 * 24 * 3600.0
+
+
+class Status(enum.IntEnum):
+    IDLE = 1  # It is a spare, or has just joined.
+    READY = enum.auto()  # It is about to enter the function.
+    STEP = enum.auto()  # It is between two steps.
+    COPIED = enum.auto()  # It has made the recovery point that Decision.COPY asked for.
+    LAST = enum.auto()  # It is before the first step or after the last, where sizes do not change.
+    RETURNED = enum.auto()
+    BROKEN = enum.auto()  # A call raised PeerLostError.
+    TIMED_OUT = enum.auto()
+    RAISED = enum.auto()  # Any other exception.
+
+
+class Decision(enum.Enum):
+    PROCEED = enum.auto()
+    COPY = enum.auto()  # The ranks are about to change: make this step a recovery point first.
+    RESTART = enum.auto()
+    FINISH = enum.auto()
+    FAIL = enum.auto()
+
+
+class Report(NamedTuple):
+    status: int
+    attempt: int  # The latest that this worker knows of, or 0.
+    size: int  # That attempt's world size. It is 0 while the job waits for more workers.
+    active: int  # Whether this worker is one of that world.
+    has_notice: int
+    has_state: int  # Whether the job has ever had a recovery point.
+
+
+@dataclass(frozen=True)
+class Round:
+    reports: dict[int, Report]  # By rank in the job.
+    sizes: Sequence[int] | None
+
+    @property
+    def latest(self) -> Report:
+        return max(self.reports.values(), key=lambda report: report.attempt)
+
+    @property
+    def active(self) -> list[int]:
+        """What is left of the latest attempt's world."""
+        attempt = self.latest.attempt
+        return [r for r, each in self.reports.items() if each.active and each.attempt == attempt]
+
+    @property
+    def staying(self) -> list[int]:
+        return [rank for rank, report in self.reports.items() if not report.has_notice]
+
+    def ranks_with(self, status: Status) -> list[int]:
+        attempt = self.latest.attempt
+        reports = self.reports.items()
+        return [r for r, each in reports if each.status == status and each.attempt == attempt]
+
+    def next_world(self) -> list[int]:
+        """The most workers that `sizes` allows. Those that already train come before spares."""
+        staying, active = self.staying, set(self.active)
+        fitting = [len(staying)] if self.sizes is None else self.sizes
+        size = max((size for size in fitting if size <= len(staying)), default=0)
+        return sorted(sorted(staying, key=lambda rank: rank not in active)[:size])
+
+    def decide(self) -> Decision:
+        active, latest = self.active, self.latest
+        # A loss explains any exception, since torch wraps errors in types of its own. One that was
+        # the program's after all will come again.
+        if not latest.attempt or len(active) < latest.size or self.ranks_with(Status.TIMED_OUT):
+            return Decision.RESTART
+        if self.ranks_with(Status.RAISED):
+            return Decision.FAIL
+        statuses = {self.reports[rank].status for rank in active}
+        if self.ranks_with(Status.BROKEN) or statuses == {Status.COPIED}:
+            return Decision.RESTART
+        if len(statuses) > 1:  # The ranks run different numbers of steps.
+            return Decision.FAIL
+        if statuses == {Status.RETURNED}:
+            return Decision.FINISH
+        if statuses == {Status.LAST} or self.next_world() == active:
+            return Decision.PROCEED
+        return Decision.COPY if statuses == {Status.STEP} else Decision.RESTART
+
+
+def exchange_reports(
+    group: ringmend.Group, report: Report, timeout: float | None, evicted: set[int]
+) -> dict[int, Report]:
+    """Admits the workers that wait to join, and returns everyone's report.
+
+    Ranks that are more than `timeout` late are evicted, and added to `evicted`.
+    """
+    suspended = False
+    while True:
+        try:
+            group.sync({}, timeout=NO_TIMEOUT if suspended else timeout)
+            suspended = False
+            table = np.zeros((group.members[-1] + 1, len(report)), np.int64)
+            table[group.rank] = report
+            members = group.all_reduce(table, timeout=timeout).members
+            rows = table.tolist()
+            return {rank: Report(*rows[rank]) for rank in members}
+        except ringmend.TimeoutError as error:  # Every member gets it, and tries again.
+            if not group.continues or not error.ranks:
+                raise
+            if timeout != NO_TIMEOUT and group.rank not in error.ranks:
+                group._evict(error.ranks, "it was stuck in the elastic function")
+                evicted.update(error.ranks)
+        except ringmend.PeerLostError:
+            # A rank whose failure domain has lost a member is admitted again by its next sync.
+            if suspended or not group.continues or group.domain_size == 1:
+                raise
+            suspended = True
