@@ -121,9 +121,12 @@ class _Driver:
                 waiting_since = None
                 self._memory.clear()
                 self._recovery.reset()
+                latest = self._round(Status.IDLE)
             else:
                 waiting_since = self._wait_for_workers(latest, waiting_since)
-            latest = self._round(Status.IDLE)
+                # A further loss calls for another attempt, which copies that worker's parts anew.
+                is_whole = self._memory.holders() <= latest.reports.keys()
+                latest = self._round(Status.IDLE if is_whole else Status.BROKEN)
 
     def _wait_for_workers(self, latest: Round, since: float | None) -> float:
         assert self._sizes is not None
@@ -167,16 +170,18 @@ class _Driver:
             ending = self._prepare_and_enter(previous)
             return ending
         finally:
-            if ending is None or ending.decide() in (Decision.RESTART, Decision.FAIL):
+            decision = ending and ending.decide()
+            if decision in (None, Decision.RESTART, Decision.FAIL):
                 self._groups.abort()
             self._memory.settle()
             entered, self._attempt = self._attempt is not None, None
             if entered:
                 stop_world()
             self._groups.close()
-            if entered and ending is not None and ending.decide() is Decision.RESTART:
+            if ending and not (self._world and decision in (Decision.FINISH, Decision.FAIL)):
                 self._forget_error(ending)
-                gc.collect()
+                if entered:
+                    gc.collect()
 
     def _prepare_and_enter(self, previous: Round) -> Round:
         try:

@@ -40,8 +40,9 @@ class AttemptGroups:
                 group._native.abort_subgroup()
 
     def close(self) -> None:
-        while self._groups:
-            self._groups.pop().close()
+        groups, self._groups = list(self._groups), []  # A Save's thread may remove its own.
+        for group in reversed(groups):
+            group.close()
 
 
 class _TrackedGroup(ringmend.Group):

@@ -114,6 +114,10 @@ class Memory:
             with contextlib.suppress(ringmend.Error):
                 self.wait()
 
+    def holders(self) -> set[int]:
+        whole = [] if self.lost_holders else self.points
+        return {rank for point in whole for ranks in point.holders for rank in ranks}
+
     def inventory(self) -> list[Any]:
         return [
             [x.attempt, x.step, x.holders, x.directory, [[n, p.length] for n, p in x.parts.items()]]
@@ -149,7 +153,7 @@ class Memory:
             self.lost_holders = sorted({rank for ranks in missing for rank in ranks})
             return None
 
-        key = max(whole)
+        key, self.lost_holders = max(whole), []
         point = next((x for x in self.points if (x.attempt, x.step) == key), points[key])
         self._keep_only(point)
         present = [found[key][number] for number in range(len(point.holders))]

@@ -88,9 +88,11 @@ class PartPool:
 
 def _allocate(length: int) -> mmap.mmap:
     memory = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Otherwise each fork, as of a DataLoader's workers, would keep another copy alive.
-    with contextlib.suppress(OSError):
-        memory.madvise(_MADV_WIPEONFORK)
+    # Huge pages are faulted in several times as fast. Without the other advice each fork, as of a
+    # DataLoader's workers, would keep another copy alive.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with contextlib.suppress(OSError):
+            memory.madvise(advice)
     return memory
 
 

@@ -112,9 +112,9 @@ class State:
         shared: dict[str, Any] = {name: {} for name in self._modules}
         for name, _, state, keys in self._module_states():
             for key, value in state.items():
-                if keys[key] not in shared[name] or not _same(value, tensors, name, keys[key]):
-                    skeleton = _skeleton.extract(value, f"{name}.{keys[key]}", tensors)
-                    shared[name][keys[key]] = skeleton
+                path = f"{name}.{keys[key]}"
+                if not _is_same_memory(value, tensors.get(path)):  # Two stages may share a layer.
+                    shared[name][keys[key]] = _skeleton.extract(value, path, tensors)
         known = self._parameters()
         parameters = {f"{owner}.{key}" for owner, key in known.values()} | set(self._tensors)
         buffers = {
@@ -186,13 +186,11 @@ class State:
         return name in self._modules or name in self._optimizers
 
 
-def _same(value: Any, tensors: dict[str, Tensor], name: str, key: str) -> bool:
-    """Whether two modules in a list, such as pipeline stages, share the tensor of that key."""
-    earlier = tensors.get(f"{name}.{key}")
-    if earlier is None or not isinstance(value, Tensor):
-        return True
-    local = [getattr(x, "_local_tensor", x) for x in (value, earlier)]
-    return bool(local[0].data_ptr() == local[1].data_ptr())
+def _is_same_memory(*values: object) -> bool:
+    first, second = (x._local_tensor if isinstance(x, DTensor) else x for x in values)
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return False
+    return first.data_ptr() == second.data_ptr()
 
 
 class _Reader:
