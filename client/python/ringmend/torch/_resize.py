@@ -1,10 +1,12 @@
 """c10d's two ways to change the ranks of a group: `shrink_group` and `_reconfigure`."""
 
 import secrets
+import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
@@ -31,6 +33,19 @@ class ShrunkBackend(c10d.Backend):
         shrunk = shrink(self.inner, ranks_to_exclude)
         shrunk._job, self._job = self._job, None
         return shrunk
+
+    def _set_group_uid(self, name: str) -> None:
+        """torch calls this once it has registered the backend, as Gloo's and for the CPU alone.
+
+        DDP would then cast it to Gloo's class, and crash. torch does not pass the new group, so
+        that is read from the caller.
+        """
+        group = sys._getframe(1).f_locals.get("new_pg")
+        if isinstance(group, dist.ProcessGroup):
+            custom = dist.ProcessGroup.BackendType.CUSTOM
+            for device in ("cpu", "cuda"):
+                group._register_backend(torch.device(device), custom, self)
+            group._set_default_backend(custom)
 
     def getBackendName(self) -> str:
         return "ringmend"
