@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ from jobs import PATIENCE, die, run_script
 
 import ringmend
 from ringmend.torch import elastic
+from ringmend.torch._elastic._memory import Memory
 
 
 def outcomes_of(train, size, may_raise=(), **settings):
@@ -50,7 +52,7 @@ def test_weights_are_those_of_an_undisturbed_run(kind, refill, faults):
 
 def test_a_frozen_rank_is_lost_and_changes_nothing_when_it_wakes():
     fault = Fault(1, "backward", signal.SIGSTOP)
-    assert run_faults("ddp", False, [fault], failure_timeout="2s").difference <= 1e-9
+    assert run_faults("ddp", False, [fault]).difference <= 1e-9
 
 
 def test_a_spare_takes_over_and_notice_repeats_no_step():
@@ -100,16 +102,19 @@ def test_a_stuck_rank_is_evicted():
     @elastic
     def train(job, emit):
         total = torch.zeros(())
+        impatient = dist.new_group(timeout=timedelta(seconds=1.5))
         for step in job.steps(4, total=total):
-            if step == 2 and job.group.rank == 1:
-                released.wait(PATIENCE)
+            if step == 2 and dist.get_world_size() == 3:
+                if job.group.rank == 1:
+                    released.wait(PATIENCE)
+                dist.barrier(impatient)
             count = torch.ones(())
             dist.all_reduce(count)
             total += count
         released.set()
         return total.item()
 
-    outcomes, _ = outcomes_of(train, 3, may_raise=[1], timeout="1500ms")
+    outcomes, _ = outcomes_of(train, 3, may_raise=[1])
     assert outcomes[0] == outcomes[2] == 3 + 3 + 2 + 2
     assert "EvictedError" in last_line(outcomes[1])
 
@@ -136,11 +141,8 @@ def test_a_loss_while_groups_are_being_made_leaves_no_one_waiting():
     def train(job, emit):
         if job.group.rank == 2:
             die()
-        if job.group.rank == 0:  # It leaves here, before it has made the group that rank 1 needs.
-            if dist.get_world_size() == 3:
-                dist.recv(torch.zeros(1), 2)
-        else:
-            time.sleep(0.1)
+        if dist.get_rank() == 0 and dist.get_world_size() == 3:
+            dist.recv(torch.zeros(1), 2)  # It leaves before making the group that rank 1 needs.
         total = torch.tensor(job.group.rank + 1)
         dist.all_reduce(total, group=dist.new_group([0, 1]))
         return total.item()
@@ -196,6 +198,30 @@ def test_ranks_that_run_different_numbers_of_steps_get_an_error():
         "ringmend.MismatchError: the ranks ran different numbers of steps: rank 1 did not leave "
         "the loop with the others"
     }
+
+
+def test_a_job_that_waits_for_workers_survives_further_losses():
+    program = Program("ddp", sizes=[4])
+
+    def main(emit):
+        def recover(memory, group, *args):
+            point = original(memory, group, *args)
+            emit("copied", group.size)
+            return point
+
+        original, Memory.recover = Memory.recover, recover
+        return program(emit)
+
+    with ForkedJob(main, 4) as job:
+        job.fork_all()
+        wait_for_steps(job, 4)
+        for rank in (2, 3):  # At first, rank 3 has the only other copy of rank 2's shards.
+            job.kill(rank)
+            job.wait_for(lambda _: job.values("copied").count(len(job.pids)) >= len(job.pids))
+        job.fork(2)
+        job.fork(3)
+        wait_for_steps(job, 4)
+        final_difference(job, program)
 
 
 def test_too_few_workers_wait_only_so_long():

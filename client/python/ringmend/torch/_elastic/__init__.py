@@ -61,7 +61,8 @@ def elastic(
 
     `sizes` are the world sizes at which the function can run. Other workers wait as spares, and on
     those the call returns None. With too few workers for any size, the job waits `patience`
-    seconds for more. Without `group`, the call joins the job, and leaves it at the end.
+    seconds for more. Without `group`, the call joins the job, and leaves it at the end. A call
+    that raises always leaves it.
     """
     allowed = None if sizes is None else sorted(map(operator.index, sizes))
     if allowed is not None and (not allowed or allowed[0] < 1):

@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import re
+import secrets
 import shutil
 import threading
 import warnings
@@ -144,7 +145,7 @@ class Save:
             self._partial.mkdir(parents=True, exist_ok=True)
             for path in self._directory.iterdir() if leads else ():
                 if _PARTIAL.fullmatch(path.name) and path != self._partial:
-                    shutil.rmtree(path, ignore_errors=True)
+                    _remove(path)
             for number, part in self._parts.items():
                 records: dict[tuple[int, int], _Record] = {}  # Tied weights share one.
                 with (self._partial / _Record(number, 0, 0).file).open("wb") as file:
@@ -179,10 +180,13 @@ class Save:
         self._partial.rename(self._directory / f"step-{self._step}")
         _sync_directory(self._directory)
         for step in saved_steps(self._directory)[:-_POINTS_KEPT]:
-            # Renamed first, so that no half-removed point has the name of a whole one.
-            old = self._directory / f"step-{step}.partial-0"
-            with contextlib.suppress(OSError):
-                shutil.rmtree((self._directory / f"step-{step}").rename(old))
+            _remove(self._directory / f"step-{step}")
+
+
+def _remove(path: Path) -> None:
+    """Renames it first, so that a half-removed point never has, or gets, a whole one's name."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(path.rename(path.with_suffix(f".partial-{secrets.token_hex(8)}")))
 
 
 def _write_torch_metadata(path: Path, records: dict[Chunk, _Record]) -> None:

@@ -69,7 +69,12 @@ def run_elastic(
         if not gc.get_freeze_count():
             stack.callback(gc.unfreeze)
         gc.freeze()
-        return driver.run()
+        try:
+            return driver.run()
+        except BaseException as error:
+            # Also where the caller owns the group, or the others would wait for this worker.
+            group.__exit__(type(error), error, None)
+            raise
 
 
 class _Driver:
@@ -116,6 +121,7 @@ class _Driver:
                 continue
             # This worker is a spare, or there are too few for any size.
             if latest.reports[self._group.rank].has_notice:
+                self._group._native.abort("it had notice (SIGTERM), and has handed over its state")
                 raise SystemExit(128 + signal.SIGTERM)
             if self._size:
                 waiting_since = None
@@ -325,7 +331,10 @@ class _Driver:
         texts = ["an exception"]
         with contextlib.suppress(ringmend.Error):
             texts = [*filter(None, all_gather_json(self._group, summary)), *texts]
-        raise error or ringmend.Error(f"the job has ended: rank {raised[0]} raised {texts[0]}")
+        message = f"the job has ended: rank {raised[0]} raised {texts[0]}"
+        if self._group.rank == raised[0]:  # The launcher may see another rank exit first.
+            self._group._note(message)
+        raise error or ringmend.Error(message)
 
 
 def _status_of(error: BaseException) -> Status:
