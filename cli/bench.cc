@@ -72,7 +72,9 @@ class RingmendBackend : public BenchBackend {
 }  // namespace
 
 absl::Status RunBench(const BenchOptions& options) {
-  absl::StatusOr<Group> group = Init();
+  RINGMEND_ASSIGN(Group job, Init());
+  absl::StatusOr<Group> group =
+      options.subgroup ? job.Subgroup(job.members(), {.continues = false}) : std::move(job);
   RINGMEND_TRY(group.status());
   if (options.device == "cuda") {
     RINGMEND_ASSIGN(Gpu * gpu, ChooseBenchGpu(group->index()));

@@ -16,6 +16,7 @@ struct BenchOptions {
   std::string op = "sum";
   std::string device = "cpu";  // Or cuda.
   bool shared = false;         // Buffers come from Group::Empty.
+  bool subgroup = false;       // Calls go to an abort subgroup of all the members.
 
   // A size is that of a rank's largest buffer. `sizes`, if it has any, replaces the sweep.
   uint64_t min_bytes = 8;

@@ -161,6 +161,7 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   command.add_option("--op", options.op, "Reduction")->capture_default_str();
   command.add_option("--device", options.device, "cpu or cuda")->capture_default_str();
   command.add_flag("--shared", options.shared, "Use buffers in shared memory");
+  command.add_flag("--subgroup", options.subgroup, "Use an abort subgroup of all the ranks");
   command.add_option("-b,--min-bytes", options.min_bytes, "First size of the sweep, such as 8")
       ->type_name("SIZE")
       ->transform(size);

@@ -121,6 +121,7 @@ ENTRIES = [
     ringmend("daemon", ""),
     ringmend("daemon-shared", "--shared"),
     ringmend("continue", "--embedded --transport shm --on-failure continue"),
+    ringmend("subgroup", "--embedded --transport shm --on-failure continue --subgroup"),
     open_mpi("tcp", "default", "", fits_default_settings),
     ringmend("tcp", "--embedded --transport tcp"),
     open_mpi("tcp", "recursive doubling", KEEP_HEAP + DOUBLING, small_all_reduce),

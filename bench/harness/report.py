@@ -26,6 +26,7 @@ ROWS = {
     "shm": Row("`shm`", ["mpi-shm", "mpi-shm-default", "gloo"], colour="#0072b2"),
     "shm-shared": Row("`shm`, shared buffers", ["mpi-shm", "mpi-shm-default"], colour="#56b4e9"),
     "continue": Row("`shm`, `continue`", ["gloo"]),
+    "subgroup": Row("`shm`, `abort` subgroup under `continue`", ["shm"]),
     "daemon": Row("Daemons", ["mpi-shm", "mpi-shm-default"]),
     "daemon-shared": Row("Daemons, shared buffers", ["gloo"]),
     "tcp": Row("`tcp`", ["mpi-tcp", "mpi-tcp-default", "gloo"], colour="#d55e00"),
