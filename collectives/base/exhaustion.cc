@@ -45,13 +45,13 @@ void OnAllocationFailure() {
 const absl::Status* const kOutOfMemory =
     new absl::Status(absl::ResourceExhaustedError("it is out of memory"));
 
-// errno is still as the call that failed has set it.
+// errno is still as the call that failed has set it, though it may also be that of an earlier call.
 void OnFatalSignal(int signal) {
   std::string_view line;
   if (errno == ENOMEM) {
-    line = "ringmend: this process is aborting, and it is out of memory\n";
+    line = "ringmend: this process is aborting, and its last error was: out of memory\n";
   } else if (errno == EMFILE || errno == ENFILE) {
-    line = "ringmend: this process is aborting, and it has too many open files\n";
+    line = "ringmend: this process is aborting, and its last error was: too many open files\n";
   }
   pollfd output{.fd = STDERR_FILENO, .events = POLLOUT};
   if (!line.empty() && poll(&output, 1, 0) == 1) {

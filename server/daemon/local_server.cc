@@ -167,7 +167,7 @@ void LocalServer::ServeTrainer(Connection& connection) {
   absl::Status end = messages.Send(reply.SerializeAsString(), connection.waiter);
 
   std::atomic<bool> over = false;
-  std::thread join_reporter([&] {
+  const auto report_join = [&] {
     std::optional<absl::Status> joined;
     while (!joined && !over) joined = slot_.AwaitJoined(kInterruptInterval);
     if (!joined) return;
@@ -176,7 +176,12 @@ void LocalServer::ServeTrainer(Connection& connection) {
     slot_.worker().SetTrainerPid(messages.TrustedPeer().value_or(0));
     const std::shared_ptr<ProcessGroup> world = slot_.worker().Find(Worker::kWorld);
     SendDone(messages, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
-  });
+  };
+  std::thread join_reporter;
+  end.Update(CatchExhaustion([&] {
+    join_reporter = std::thread(report_join);
+    return absl::OkStatus();
+  }));
   const auto on_message = [&](absl::string_view message) {
     local::Request request;
     if (!Parse(message, request) || !(request.has_abort() || request.has_message())) {
@@ -195,7 +200,7 @@ void LocalServer::ServeTrainer(Connection& connection) {
   }
   slot_.AbortWorker(absl::StrCat("its trainer was lost: ", end.message()));
   over = true;
-  join_reporter.join();
+  if (join_reporter.joinable()) join_reporter.join();
 }
 
 }  // namespace ringmend

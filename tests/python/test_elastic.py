@@ -1,7 +1,9 @@
 """ringmend.torch.elastic through losses, growth, notice and the program's own errors."""
 
+import multiprocessing.connection
 import os
 import signal
+import subprocess
 import time
 from datetime import timedelta
 
@@ -19,6 +21,7 @@ from harness.elastic_faults import (
 from harness.elastic_job import ForkedJob, processes
 from harness.elastic_models import BATCH, EXAMPLES, Training
 from jobs import PATIENCE, die, run_script
+from torch.utils.data import DataLoader
 
 import ringmend
 from ringmend.torch import elastic
@@ -119,6 +122,60 @@ def test_a_stuck_rank_is_evicted():
     assert "EvictedError" in last_line(outcomes[1])
 
 
+def test_a_rank_that_waits_for_a_stuck_one_is_not_evicted():
+    released = processes.Event()
+
+    @elastic
+    def train(job, emit):
+        patient = dist.new_group(timeout=timedelta(seconds=PATIENCE))
+        for step in job.steps(3):
+            if step == 1 and dist.get_world_size() == 3:
+                if job.group.rank == 0:
+                    released.wait(PATIENCE)
+                elif job.group.rank == 1:
+                    dist.recv(torch.zeros(1), 0, group=patient)
+        released.set()
+        return job.group.members
+
+    outcomes, _ = outcomes_of(train, 3, may_raise=[0], timeout="3s")
+    assert outcomes[1] == outcomes[2] == [1, 2]
+
+
+def test_a_timeout_that_always_comes_again_ends_the_job():
+    @elastic
+    def train(job, emit):
+        emit("entered", None)
+        impatient = dist.new_group(timeout=timedelta(seconds=0.3))
+        for step in job.steps(9, every=4):
+            if step == 6 and dist.get_rank() == 0:
+                dist.recv(torch.zeros(1), 1, group=impatient)
+
+    outcomes, job = outcomes_of(train, 2, may_raise=range(2))
+    assert len(job.values("entered")) == 2 * 3
+    assert {last_line(text) for text in outcomes.values()} == {
+        "ringmend.Error: the job has ended: a call timed out at step 6 in 3 attempts in a row, "
+        "although no rank was lost"
+    }
+
+
+def test_notice_that_also_ends_a_loaders_workers_repeats_no_step():
+    @elastic
+    def train(job, emit):
+        loader = DataLoader(range(64), batch_sampler=job.sampler(64, 4), num_workers=1)
+        for step, _ in zip(job.steps(5, every=1000), loader, strict=False):
+            emit("step", step)
+            if (step, job.group.rank) == (2, 1):
+                (worker,) = multiprocessing.active_children()
+                os.kill(os.getpid(), signal.SIGTERM)
+                subprocess.run(["kill", str(worker.pid)], check=True)  # Not from its parent.
+                multiprocessing.connection.wait([worker.sentinel], PATIENCE)
+                time.sleep(0.1)  # For SIGCHLD.
+
+    outcomes, job = outcomes_of(train, 2, may_raise=[1])
+    assert last_line(outcomes[1]) == "SystemExit: 143"
+    assert [x.value for x in job.events if (x.rank, x.name) == (0, "step")] == [0, 1, 2, 3, 4]
+
+
 def test_the_next_rank_does_rank_0s_work_after_the_loop():
     @elastic
     def train(job, emit):
@@ -200,7 +257,8 @@ def test_ranks_that_run_different_numbers_of_steps_get_an_error():
     }
 
 
-def test_a_job_that_waits_for_workers_survives_further_losses():
+@pytest.mark.parametrize("notice", [False, True])
+def test_a_job_that_waits_for_workers_survives_further_losses(notice):
     program = Program("ddp", sizes=[4])
 
     def main(emit):
@@ -215,11 +273,15 @@ def test_a_job_that_waits_for_workers_survives_further_losses():
     with ForkedJob(main, 4) as job:
         job.fork_all()
         wait_for_steps(job, 4)
-        for rank in (2, 3):  # At first, rank 3 has the only other copy of rank 2's shards.
+        for rank in [3] if notice else [2, 3]:  # Rank 3 has the only other copy of rank 2's shards.
             job.kill(rank)
             job.wait_for(lambda _: job.values("copied").count(len(job.pids)) >= len(job.pids))
-        job.fork(2)
-        job.fork(3)
+        if notice:  # Some shard is held by these two alone.
+            for rank in (1, 2):
+                os.kill(job.pids[rank], signal.SIGTERM)
+            job.wait_until_ended([1, 2], may_raise=[1, 2])
+        for rank in {0, 1, 2, 3} - job.pids.keys():
+            job.fork(rank)
         wait_for_steps(job, 4)
         final_difference(job, program)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._C._distributed_c10d import HashStore, Store
+from torch.distributed.constants import default_pg_timeout
 
 import ringmend
 from ringmend._join import has_joined_inherited_job, inherited_job
@@ -31,6 +32,8 @@ def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
     if isinstance(backend_options, Domain):
         result = DomainProcessGroup(backend_options, backend_options.ranks, store, None)
     elif ranks and isinstance(world, ProcessGroup):
+        if world._timeout is None and options.timeout == default_pg_timeout:
+            timeout = None  # The job's setting applies, as it does to the default group.
         result = world.subgroup(ranks, store, timeout, on_failure_of(backend_options))
     elif isinstance(backend_options, ringmend.Group):  # From `elastic`.
         result = ProcessGroup(backend_options, backend_options.members, store, timeout)

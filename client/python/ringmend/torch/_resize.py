@@ -81,9 +81,6 @@ def shrink(old: ProcessGroup, excluded: list[int]) -> ShrunkBackend:
     job = old.group._root
     ranks = [rank for position, rank in enumerate(old._ranks) if position not in excluded]
     group = job.subgroup(ranks, on_failure="abort")
-    if lost := sorted(set(ranks) - set(group.members)):
-        group.close()
-        raise ringmend.PeerLostError(f"shrink_group must exclude the lost ranks {lost} too", lost)
     is_default = old.group is job
     if is_default:  # torch destroys `old` next, which must not take this rank out of the job.
         old.group = job.subgroup([job.rank], on_failure="abort")

@@ -22,6 +22,7 @@ from ringmend.torch._elastic._job import ElasticJob
 from ringmend.torch._elastic._memory import Memory, Point, choose_holders, location_of
 from ringmend.torch._elastic._recovery import Recovery, name_ranks
 from ringmend.torch._elastic._rounds import (
+    MAX_TRIES,
     NO_TIMEOUT,
     Decision,
     Report,
@@ -38,8 +39,6 @@ Function = Callable[[ElasticJob], Any]
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 _SAVE_WAIT_SECONDS = 10.0
-# So many attempts in a row that lose no rank and finish no step end the job.
-_MAX_FRUITLESS_ATTEMPTS = 3
 
 
 class _Leave(BaseException):
@@ -93,7 +92,8 @@ class _Driver:
         self._error: BaseException | None = None  # The program's own.
         self._saves: list[Save] = []
         self._evicted: set[int] = set()
-        self._fruitless = 0
+        self._tracker: Tracker | None = None  # Set while the function runs.
+        self._step = self._failed_step = self._retries = 0
         self._last_round = time.monotonic()
 
     def run(self) -> Any:
@@ -120,19 +120,24 @@ class _Driver:
                 latest = self._run_attempt(latest)
                 continue
             # This worker is a spare, or there are too few for any size.
-            if latest.reports[self._group.rank].has_notice:
+            leaves = latest.reports[self._group.rank].has_notice
+            if not self._size and self._needs_new_holders(latest):
+                latest = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
+            elif leaves:
                 self._group._native.abort("it had notice (SIGTERM), and has handed over its state")
                 raise SystemExit(128 + signal.SIGTERM)
-            if self._size:
+            elif self._size:
                 waiting_since = None
                 self._memory.clear()
                 self._recovery.reset()
                 latest = self._round(Status.IDLE)
             else:
                 waiting_since = self._wait_for_workers(latest, waiting_since)
-                # A further loss calls for another attempt, which copies that worker's parts anew.
-                is_whole = self._memory.holders() <= latest.reports.keys()
-                latest = self._round(Status.IDLE if is_whole else Status.BROKEN)
+                latest = self._round(Status.IDLE)
+
+    def _needs_new_holders(self, latest: Round) -> bool:
+        """Whether a holder of the recovery point is lost, or will leave others behind."""
+        return not self._memory.holders() <= set(latest.staying or latest.reports)
 
     def _wait_for_workers(self, latest: Round, since: float | None) -> float:
         assert self._sizes is not None
@@ -156,10 +161,24 @@ class _Driver:
         elif status is Status.TIMED_OUT:
             timeout = min(_GRACE_SECONDS, max(time.monotonic() - self._last_round, 1))
         self._has_state |= self._attempt is not None and self._attempt.has_state
-        report = Report(
-            status, self._number, self._size, bool(self._world), self.has_notice, self._has_state
-        )
-        latest = Round(exchange_reports(self._group, report, timeout, self._evicted), self._sizes)
+        if self._tracker is not None:
+            self._step = self._tracker.step or 0
+        if status is Status.STEP and self._step > self._failed_step:
+            self._retries = 0
+        own = (self._number, self._size, bool(self._world), self.has_notice, self._has_state)
+        report = Report(status, *own, self._step, self._retries)
+
+        def on_late(ranks: list[int]) -> tuple[Report, float | None]:
+            nonlocal report
+            if report.status in (Status.BROKEN, Status.TIMED_OUT, Status.RAISED):
+                self._group._evict(ranks, "it was stuck in the elastic function")
+                self._evicted.update(ranks)
+            else:  # Some of them may only be waiting for a stuck one. This releases those.
+                self._groups.abort()
+                report = report._replace(status=Status.TIMED_OUT)
+            return report, _GRACE_SECONDS
+
+        latest = Round(exchange_reports(self._group, report, timeout, on_late), self._sizes)
         self._last_round = time.monotonic()
         self._has_state = any(each.has_state for each in latest.reports.values())
         if latest.latest.attempt != self._number:  # It was made without this worker.
@@ -171,6 +190,8 @@ class _Driver:
         self._recovery.start()
         self._recovery.add_causes(self._causes(previous))
         self._result = self._error = self._ending = None
+        self._retries = previous.retries
+        self._failed_step = max(report.step for report in previous.reports.values())
         ending = None
         try:
             ending = self._prepare_and_enter(previous)
@@ -180,7 +201,7 @@ class _Driver:
             if decision in (None, Decision.RESTART, Decision.FAIL):
                 self._groups.abort()
             self._memory.settle()
-            entered, self._attempt = self._attempt is not None, None
+            entered, self._attempt, self._tracker = self._attempt is not None, None, None
             if entered:
                 stop_world()
             self._groups.close()
@@ -200,7 +221,7 @@ class _Driver:
             return latest
         self._memory.drop_unassigned(self._group.rank)
         self._attempt = attempt
-        tracker = Tracker(attempt, self._memory)
+        tracker = self._tracker = Tracker(attempt, self._memory)
         try:
             start_world(attempt.world)
             self._result = self._function(ElasticJob(self._group, attempt.has_state, tracker))
@@ -226,8 +247,6 @@ class _Driver:
         saving = None if world else self._groups.create(job, members)
         control = self._groups.create(job, world) if self._world else None
         torchs = self._groups.create_world(job, world, control) if control else None
-        if everyone.members != members or (torchs and torchs.members != world):
-            raise ringmend.PeerLostError("a worker was lost while the groups were being made")
 
         self._recovery.mark("agree")
         own = [location_of(job), self._memory.inventory(), self._recovery.to_json()]
@@ -272,8 +291,6 @@ class _Driver:
             latest = self._round(status)
             decision = latest.decide()
             if self._world and decision in (Decision.PROCEED, Decision.COPY):
-                if status is Status.STEP:
-                    self._fruitless = 0
                 return decision
             self._recovery.start()
             self._ending = latest
@@ -284,15 +301,7 @@ class _Driver:
         self._recovery.start()
         self._groups.abort()
         self._error = error
-        status = _status_of(error)
-        latest = self._round(status)
-        if len(latest.active) < latest.latest.size or not self._world:
-            self._fruitless = 0
-        elif latest.decide() is Decision.RESTART:
-            self._fruitless += 1
-            if self._fruitless >= _MAX_FRUITLESS_ATTEMPTS:
-                raise error
-        return latest
+        return self._round(_status_of(error))
 
     def _forget_error(self, ending: Round) -> None:
         """Its traceback holds the function's variables."""
@@ -320,6 +329,13 @@ class _Driver:
 
     def _fail(self, latest: Round) -> NoReturn:
         raised = latest.ranks_with(Status.RAISED)
+        if not raised and latest.retries:
+            step = min(latest.reports[rank].step for rank in latest.active)
+            what = "timed out" if latest.ranks_with(Status.TIMED_OUT) else "failed"
+            raise ringmend.Error(
+                f"the job has ended: a call {what} at step {step} in {MAX_TRIES} attempts in a "
+                "row, although no rank was lost"
+            ) from self._error
         if not raised:
             raise ringmend.MismatchError(
                 "the ranks ran different numbers of steps: "
@@ -363,6 +379,9 @@ def _notice_on_sigterm(driver: _Driver) -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         driver.has_notice = True
+        # The signal may have ended a DataLoader's workers too. torch's handler would then raise,
+        # though the batch of this last step has been loaded.
+        signal.signal(signal.SIGCHLD, lambda *_: None)
 
     before = signal.signal(signal.SIGTERM, handle)
     try:

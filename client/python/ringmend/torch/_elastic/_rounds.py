@@ -5,7 +5,7 @@ step, one that has left the function with an error, a spare and a newcomer can m
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ import ringmend
 
 # For a worker that may rightly wait through the others' longest step.
 NO_TIMEOUT = 30 * 24 * 3600.0
+# The job ends when so many attempts in a row fail at one step although they have lost no rank.
+MAX_TRIES = 3
 
 
 class Status(enum.IntEnum):
@@ -44,6 +46,8 @@ class Report(NamedTuple):
     active: int  # Whether this worker is one of that world.
     has_notice: int
     has_state: int  # Whether the job has ever had a recovery point.
+    step: int  # The number of steps that this worker has finished.
+    retries: int  # How many attempts in a row have failed at one step, without a loss.
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,29 @@ class Round:
         size = max((size for size in fitting if size <= len(staying)), default=0)
         return sorted(sorted(staying, key=lambda rank: rank not in active)[:size])
 
+    @property
+    def loses_rank(self) -> bool:
+        """Whether a rank of the world is lost, or has had notice and failed. See `decide`."""
+        active, raised = self.active, self.ranks_with(Status.RAISED)
+        return len(active) < self.latest.size or any(self.reports[r].has_notice for r in raised)
+
+    @property
+    def retries(self) -> int:
+        """What `Report.retries` becomes if this round ends the attempt."""
+        failed = self.ranks_with(Status.TIMED_OUT) or self.ranks_with(Status.BROKEN)
+        if self.loses_rank or not self.latest.size or not failed:
+            return 0
+        return 1 + max(report.retries for report in self.reports.values())
+
     def decide(self) -> Decision:
         active, latest = self.active, self.latest
-        # A loss explains any exception, since torch wraps errors in types of its own. One that was
-        # the program's after all will come again.
-        if not latest.attempt or len(active) < latest.size or self.ranks_with(Status.TIMED_OUT):
+        # A loss explains any exception, since torch wraps errors in types of its own. So does a
+        # SIGTERM, which ends a DataLoader's workers. The program's own exception will come again.
+        if not latest.attempt or self.loses_rank:
+            return Decision.RESTART
+        if self.retries >= MAX_TRIES:
+            return Decision.FAIL
+        if self.ranks_with(Status.TIMED_OUT):
             return Decision.RESTART
         if self.ranks_with(Status.RAISED):
             return Decision.FAIL
@@ -98,11 +120,15 @@ class Round:
 
 
 def exchange_reports(
-    group: ringmend.Group, report: Report, timeout: float | None, evicted: set[int]
+    group: ringmend.Group,
+    report: Report,
+    timeout: float | None,
+    on_late: Callable[[list[int]], tuple[Report, float | None]],
 ) -> dict[int, Report]:
     """Admits the workers that wait to join, and returns everyone's report.
 
-    Ranks that are more than `timeout` late are evicted, and added to `evicted`.
+    `on_late` gets the ranks that are more than `timeout` late, and returns the report and the
+    timeout with which to try again.
     """
     suspended = False
     while True:
@@ -118,8 +144,7 @@ def exchange_reports(
             if not group.continues or not error.ranks:
                 raise
             if timeout != NO_TIMEOUT and group.rank not in error.ranks:
-                group._evict(error.ranks, "it was stuck in the elastic function")
-                evicted.update(error.ranks)
+                report, timeout = on_late(list(error.ranks))
         except ringmend.PeerLostError:
             # A rank whose failure domain has lost a member is admitted again by its next sync.
             if suspended or not group.continues or group.domain_size == 1:
