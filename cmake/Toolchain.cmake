@@ -12,11 +12,15 @@ endif()
 # Newer releases of Abseil link only with code that shares their NDEBUG.
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+# Most of the time of compiling a file goes into the headers of gRPC, Abseil and GoogleTest.
+option(CMAKE_UNITY_BUILD "Compile several of a target's files as one" ${PROJECT_IS_TOP_LEVEL})
+
 find_program(RINGMEND_CCACHE ccache)
 if(RINGMEND_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   # Relative paths let checkouts in different places share results.
   set(CMAKE_CXX_COMPILER_LAUNCHER
     env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1 ${RINGMEND_CCACHE})
+  add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 endif()
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)

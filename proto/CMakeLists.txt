@@ -27,6 +27,7 @@ endforeach()
 
 ringmend_library(ringmend_proto SOURCES ${sources} PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 target_include_directories(ringmend_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+set_target_properties(ringmend_proto PROPERTIES UNITY_BUILD OFF)  # The files reuse private names.
 # Generated code is large, and none of it is on the path of tensor bytes.
 target_compile_options(ringmend_proto PRIVATE -O1 -w)
 # Messages have another layout under ThreadSanitizer.

@@ -12,7 +12,7 @@ namespace {
 // result is back.
 constexpr size_t kMaxBytesInFlight = 4 * RoundTripBuffers::kBytes;
 // Small enough for a result to be copied to the round-trip buffer while it is in the L1 cache.
-constexpr size_t kSliceBytes = size_t{8} << 10;
+constexpr size_t kPairSliceBytes = size_t{8} << 10;
 
 class PairAllReduce {
  public:
@@ -51,8 +51,8 @@ class PairAllReduce {
     const size_t size = std::min(RoundTripBuffers::kBytes, own_bytes_ - reduced_);
     std::byte* buffer = buffers_.Take(size);
     if (buffer == nullptr) return 0;
-    for (size_t at = 0; at < size; at += kSliceBytes) {
-      const size_t slice = std::min(kSliceBytes, size - at);
+    for (size_t at = 0; at < size; at += kPairSliceBytes) {
+      const size_t slice = std::min(kPairSliceBytes, size - at);
       std::byte* out = own_.out + reduced_ + at;
       Combine(reduction_, buffer + at, own_.in + reduced_ + at, out, slice / element_);
       std::memcpy(buffer + at, out, slice);

@@ -14,7 +14,7 @@
 namespace ringmend {
 namespace {
 
-constexpr absl::Duration kRpcTimeout = absl::Seconds(5);
+constexpr absl::Duration kAssignTimeout = absl::Seconds(5);
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
 
 // Only one member hands out ranks, so that two newcomers never get the same. The others name it.
@@ -32,7 +32,7 @@ absl::StatusOr<v1::AssignResponse> AskForRanks(const Settings& settings, const s
     };
     v1::AssignResponse response;
     const std::optional<grpc::Status> status =
-        CallInterruptibly(settings, kRpcTimeout, start, response);
+        CallInterruptibly(settings, kAssignTimeout, start, response);
     if (!status) return Interrupted();
     if (status->ok() && response.redirect().empty()) return response;
     if (status->ok() && address == first) {

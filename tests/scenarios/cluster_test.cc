@@ -14,7 +14,7 @@
 namespace ringmend::test {
 namespace {
 
-const Command kOneStep = {Trainer(), "init", "place", "allreduce shape=100000"};
+const Command kPlaceAndReduce = {Trainer(), "init", "place", "allreduce shape=100000"};
 
 // Three hosts, which know each other as n008, n009 and n010.
 class Launchers : public NetworkTest {
@@ -55,7 +55,7 @@ class Launchers : public NetworkTest {
   }
 
   void ExpectRefusal(const Environment& variables, const std::string& complaint) {
-    Process& process = Start(0, kOneStep, variables);
+    Process& process = Start(0, kPlaceAndReduce, variables);
     EXPECT_TRUE(process.Prints("failed: INVALID_ARGUMENT"));
     EXPECT_TRUE(process.Prints(complaint));
   }
@@ -119,7 +119,7 @@ Environment TfConfig(const std::string& type, int index) {
 TEST_F(Launchers, SlurmsVariablesMakeAJob) {
   for (int rank = 0; rank < 4; ++rank) {
     const int node = std::max(rank - 1, 0);
-    Start(node, kOneStep, Slurm(rank, node));
+    Start(node, kPlaceAndReduce, Slurm(rank, node));
   }
   ExpectOneJob();
 }
@@ -128,7 +128,7 @@ TEST_F(Launchers, TorchrunsVariablesMakeAJobAndOutrankSlurms) {
   for (int rank = 0; rank < 3; ++rank) {
     Environment variables = Torchrun(rank, 3);
     variables.merge(Slurm(0, 0));
-    Start(rank, kOneStep, variables);
+    Start(rank, kPlaceAndReduce, variables);
   }
   ExpectOneJob();
 }
@@ -140,7 +140,7 @@ TEST_F(Launchers, DaemonsFindTheirPlaceTheSameWay) {
     variables["RINGMEND_TOKEN"] = "a token";
     daemons.emplace_back("daemon", On(rank) + Command{Cli(), "worker", "--socket", "@w"},
                          variables);
-    Start(rank, kOneStep, {{"RINGMEND_WORKER", "unix:@w"}});
+    Start(rank, kPlaceAndReduce, {{"RINGMEND_WORKER", "unix:@w"}});
   }
   ExpectOneJob();
 }
@@ -160,14 +160,14 @@ TEST_F(Launchers, TfConfigMakesAJobWhoseTasksAreNamed) {
 
 TEST_F(Launchers, AHostFileAloneMakesAJobOfOneRankAHost) {
   WriteFile(dir_ / "cluster", "\xef\xbb\xbf# rack 1\r\nN010\r\n\r\nn008:7500\r\nn009 slots=1\r\n");
-  for (const int host : {2, 0, 1}) Start(host, kOneStep, {{"RINGMEND_CLUSTER", dir_ / "cluster"}});
+  for (const int host : {2, 0, 1}) Start(host, kPlaceAndReduce, {{"RINGMEND_CLUSTER", dir_ / "cluster"}});
   ExpectOneJob();
 }
 
 TEST_F(Launchers, KubernetesGivesTheRankForAHostFile) {
   WriteFile(dir_ / "cluster", "n009 slots=2\n");
   for (const char* index : {"0", "1"}) {
-    Start(1, kOneStep, {{"RINGMEND_CLUSTER", dir_ / "cluster"}, {"JOB_COMPLETION_INDEX", index}});
+    Start(1, kPlaceAndReduce, {{"RINGMEND_CLUSTER", dir_ / "cluster"}, {"JOB_COMPLETION_INDEX", index}});
   }
   ExpectOneJob();
 }
@@ -204,13 +204,13 @@ Environment Task(int rank, int size, const std::string& job, const std::string& 
 }
 
 TEST_F(Launchers, JobsAndStepsWhosePortsCoincideDoNotMerge) {
-  Process& first = Start(0, kOneStep, Task(0, 2, "7"));
+  Process& first = Start(0, kPlaceAndReduce, Task(0, 2, "7"));
   ASSERT_TRUE(first.Prints("waiting for rank 1"));
-  EXPECT_TRUE(Start(0, kOneStep, Task(1, 2, "8")).Prints("it belongs to job 8, not job 7"));
+  EXPECT_TRUE(Start(0, kPlaceAndReduce, Task(1, 2, "8")).Prints("it belongs to job 8, not job 7"));
   EXPECT_TRUE(processes_.back().Exits(1));
-  EXPECT_TRUE(Start(0, kOneStep, Task(1, 2, "7", "1")).Prints("step 1, not Slurm step 0"));
+  EXPECT_TRUE(Start(0, kPlaceAndReduce, Task(1, 2, "7", "1")).Prints("step 1, not Slurm step 0"));
   EXPECT_TRUE(processes_.back().Exits(1));
-  Start(0, kOneStep, Task(1, 2, "8") + Environment{{"RINGMEND_JOB_ID", "7"}});
+  Start(0, kPlaceAndReduce, Task(1, 2, "8") + Environment{{"RINGMEND_JOB_ID", "7"}});
   EXPECT_TRUE(first.Exits(0));
 }
 
@@ -218,14 +218,14 @@ TEST_F(Launchers, ARendezvousRefusesOtherJobs) {
   const auto rank = [](int number, const char* job, const char* run) {
     return Torchrun(number, 2) + Environment{{"SLURM_JOB_ID", job}, {"TORCHELASTIC_RUN_ID", run}};
   };
-  Process& first = Start(0, kOneStep, rank(0, "7", "a"));
-  EXPECT_TRUE(Start(1, kOneStep, rank(1, "8", "a")).Prints("it belongs to job 8, not job 7"));
-  EXPECT_TRUE(Start(1, kOneStep, rank(1, "7", "b")).Prints("run b, not torchrun run a"));
-  Start(1, kOneStep, rank(1, "7", "a"));
+  Process& first = Start(0, kPlaceAndReduce, rank(0, "7", "a"));
+  EXPECT_TRUE(Start(1, kPlaceAndReduce, rank(1, "8", "a")).Prints("it belongs to job 8, not job 7"));
+  EXPECT_TRUE(Start(1, kPlaceAndReduce, rank(1, "7", "b")).Prints("run b, not torchrun run a"));
+  Start(1, kPlaceAndReduce, rank(1, "7", "a"));
   EXPECT_TRUE(first.Exits(0));
 
-  Start(0, Node(0, 1) + kOneStep, {{"SLURM_JOB_ID", "7"}});
-  EXPECT_TRUE(Start(1, Node(1, 1) + kOneStep, {{"SLURM_JOB_ID", "8"}}).Prints("job 8, not job 7"));
+  Start(0, Node(0, 1) + kPlaceAndReduce, {{"SLURM_JOB_ID", "7"}});
+  EXPECT_TRUE(Start(1, Node(1, 1) + kPlaceAndReduce, {{"SLURM_JOB_ID", "8"}}).Prints("job 8, not job 7"));
 }
 
 TEST_F(Launchers, AReplacementMayComeFromAnotherStepOrByHandButNotFromAnotherJob) {
@@ -251,7 +251,7 @@ TEST_F(Launchers, AMasterWhoseOwnNameIsLoopbackIsJoined) {
   for (const char* local_size : {"", "2"}) {
     processes_.clear();
     for (int rank = 0; rank < 4; ++rank) {
-      Start(rank / 2, rank < 2 ? debian + kOneStep : kOneStep,
+      Start(rank / 2, rank < 2 ? debian + kPlaceAndReduce : kOneStep,
             Torchrun(rank, 4) + Environment{{"LOCAL_WORLD_SIZE", local_size}});
     }
     ExpectOneJob();
@@ -260,7 +260,7 @@ TEST_F(Launchers, AMasterWhoseOwnNameIsLoopbackIsJoined) {
 
 TEST_F(Launchers, AMasterThatIsLoopbackIsNamedAsTheCauseOfAWait) {
   const Environment variables = {{"LOCAL_WORLD_SIZE", ""}, {"RINGMEND_JOIN_TIMEOUT", "100ms"}};
-  EXPECT_TRUE(Start(1, kOneStep, Torchrun(1, 2, "myself") + variables)
+  EXPECT_TRUE(Start(1, kPlaceAndReduce, Torchrun(1, 2, "myself") + variables)
                   .Prints("myself resolves to the loopback address 127.0.1.1"));
 }
 
@@ -312,7 +312,7 @@ TEST_F(Launchers, HostsBehindNatAdvertiseAnotherAddress) {
   for (int node = 0; node < 3; ++node) {
     Command launcher = Node(node, 1, {"--advertise", absl::StrCat("10.99.0.", node)});
     *(std::ranges::find(launcher, "--rendezvous") + 1) = "10.99.0.0:7400";
-    Start(node, launcher + kOneStep);
+    Start(node, launcher + kPlaceAndReduce);
   }
   ExpectOneJob();
 }
@@ -322,13 +322,13 @@ TEST_F(Launchers, PmisVariablesMakeAJobUnlessSlurmSetThem) {
     return Environment{{"PMI_RANK", absl::StrCat(rank)}, {"PMI_SIZE", absl::StrCat(size)}};
   };
   for (int rank = 0; rank < 2; ++rank) {
-    Start(0, kOneStep, pmi(rank, 2) + Environment{{"MPI_LOCALNRANKS", "2"}});
+    Start(0, kPlaceAndReduce, pmi(rank, 2) + Environment{{"MPI_LOCALNRANKS", "2"}});
   }
   ExpectOneJob();
   processes_.clear();
   for (int rank = 0; rank < 4; ++rank) {
     const int node = std::max(rank - 1, 0);
-    Start(node, kOneStep, Slurm(rank, node) + pmi(rank, 4));
+    Start(node, kPlaceAndReduce, Slurm(rank, node) + pmi(rank, 4));
   }
   ExpectOneJob();
 }
@@ -354,7 +354,7 @@ TEST_F(Launchers, EachRankOfAHostHasItsOwnMetricsPortAlsoOverIPv6) {
 const Command kMpirun = {"mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"};
 
 TEST_F(Launchers, MpirunOnOneHostNeedsNoSetting) {
-  Process& job = Start(0, kMpirun + Command{"-n", "3"} + kOneStep, {{"RINGMEND_TOKEN", ""}});
+  Process& job = Start(0, kMpirun + Command{"-n", "3"} + kPlaceAndReduce, {{"RINGMEND_TOKEN", ""}});
   EXPECT_TRUE(job.Prints("rank 2 of 3"));
   EXPECT_TRUE(job.Exits(0));
 }
@@ -381,7 +381,7 @@ TEST_F(Launchers, MpirunSpansHosts) {
   WriteFile(dir_ / "token", "a token\n");
   for (const std::string& way :
        {"RINGMEND_CLUSTER=" + dir_ / "cluster", std::string("MASTER_ADDR=n008")}) {
-    Process job("mpirun", launch + Command{way} + kOneStep,
+    Process job("mpirun", launch + Command{way} + kPlaceAndReduce,
                 {{"RINGMEND_TOKEN_FILE", dir_ / "token"}});
     EXPECT_TRUE(job.Prints("rank 3 of 4")) << way;
     EXPECT_TRUE(job.Exits(0));
@@ -389,10 +389,10 @@ TEST_F(Launchers, MpirunSpansHosts) {
 }
 
 TEST_F(Launchers, NodesStartInAnyOrderAndMayDifferInSize) {
-  Process& last = Start(2, Node(2, 1) + kOneStep);
-  Process& middle = Start(1, Node(1, 2, {"--embedded"}) + kOneStep);
+  Process& last = Start(2, Node(2, 1) + kPlaceAndReduce);
+  Process& middle = Start(1, Node(1, 2, {"--embedded"}) + kPlaceAndReduce);
   ASSERT_TRUE(last.Prints("waiting for node 0"));
-  Process& first = Start(0, Node(0, 2) + kOneStep);
+  Process& first = Start(0, Node(0, 2) + kPlaceAndReduce);
   EXPECT_TRUE(first.Prints("[1] rank 1 of 5"));
   EXPECT_TRUE(middle.Prints("[3] rank 3 of 5"));
   EXPECT_TRUE(last.Prints("[4] rank 4 of 5"));
@@ -406,7 +406,7 @@ TEST_F(Launchers, NodesMeetUnderMutualTlsWithNoToken) {
   const Command tls = {"--tls-cert", dir_ / "cert", "--tls-key",
                        dir_ / "key", "--tls-ca",    dir_ / "cert"};
   for (int node = 0; node < 3; ++node) {
-    Start(node, Node(node, 1, tls) + kOneStep, {{"RINGMEND_TOKEN", ""}});
+    Start(node, Node(node, 1, tls) + kPlaceAndReduce, {{"RINGMEND_TOKEN", ""}});
   }
   ExpectOneJob();
 }
@@ -430,7 +430,7 @@ TEST_F(Launchers, EveryNodeSaysWhoFailedFirst) {
 }
 
 TEST_F(Launchers, AnAbsentNodeIsNamedOnTheOthers) {
-  for (const int node : {0, 2}) Start(node, Node(node, 1, {"--join-timeout", "4s"}) + kOneStep);
+  for (const int node : {0, 2}) Start(node, Node(node, 1, {"--join-timeout", "4s"}) + kPlaceAndReduce);
   for (Process& node : processes_) {
     EXPECT_TRUE(node.Prints("node 1 did not come"));
     EXPECT_TRUE(node.Exits(1));
@@ -438,30 +438,30 @@ TEST_F(Launchers, AnAbsentNodeIsNamedOnTheOthers) {
 }
 
 TEST_F(Launchers, ARendezvousRefusesStrangersAndMistakesAndGoesOn) {
-  Process& host = Start(0, Node(0, 1) + kOneStep);
-  Process& second = Start(1, Node(1, 1) + kOneStep);
+  Process& host = Start(0, Node(0, 1) + kPlaceAndReduce);
+  Process& second = Start(1, Node(1, 1) + kPlaceAndReduce);
   ASSERT_TRUE(second.Prints("waiting for node 2"));
   const auto expect_refusal = [](Process& process, const char* complaint) {
     EXPECT_TRUE(process.Prints(complaint));
     EXPECT_NE(process.Wait().value_or(0), 0);
   };
-  expect_refusal(Start(2, Node(2, 1) + kOneStep, {{"RINGMEND_TOKEN", "another"}}), "token");
-  expect_refusal(Start(2, Node(2, 1) + kOneStep, {{"RINGMEND_TOKEN", ""}}), "token");
-  expect_refusal(Start(2, Node(1, 1) + kOneStep), "node 1 is already");
-  expect_refusal(Start(2, Node(3, 1) + kOneStep), "node 3 is out of range");
+  expect_refusal(Start(2, Node(2, 1) + kPlaceAndReduce, {{"RINGMEND_TOKEN", "another"}}), "token");
+  expect_refusal(Start(2, Node(2, 1) + kPlaceAndReduce, {{"RINGMEND_TOKEN", ""}}), "token");
+  expect_refusal(Start(2, Node(1, 1) + kPlaceAndReduce), "node 1 is already");
+  expect_refusal(Start(2, Node(3, 1) + kPlaceAndReduce), "node 3 is out of range");
   Command larger = Node(2, 1);
   *(std::ranges::find(larger, "--nnodes") + 1) = "4";
-  expect_refusal(Start(2, larger + kOneStep), "3 nodes, not 4");
-  EXPECT_TRUE(Start(2, Node(2, 1) + kOneStep).Exits(0));
+  expect_refusal(Start(2, larger + kPlaceAndReduce), "3 nodes, not 4");
+  EXPECT_TRUE(Start(2, Node(2, 1) + kPlaceAndReduce).Exits(0));
   EXPECT_TRUE(host.Exits(0));
   EXPECT_TRUE(second.Exits(0));
 }
 
 TEST_F(Launchers, ARendezvousNeedsATokenAndHeedsSignals) {
-  EXPECT_TRUE(Start(0, Node(0, 1) + kOneStep, {{"RINGMEND_TOKEN", ""}}).Prints("token"));
+  EXPECT_TRUE(Start(0, Node(0, 1) + kPlaceAndReduce, {{"RINGMEND_TOKEN", ""}}).Prints("token"));
   for (const int signal : {SIGINT, SIGKILL}) {
     const std::string mark = UniqueName();
-    Process& node = Start(0, Node(0, 1) + kOneStep, {{"JOB_MARK", mark}});
+    Process& node = Start(0, Node(0, 1) + kPlaceAndReduce, {{"JOB_MARK", mark}});
     ASSERT_TRUE(node.Prints("waiting for nodes 1, 2"));
     node.Signal(signal);
     EXPECT_TRUE(node.Exits(128 + signal));
