@@ -108,7 +108,7 @@ auto Function(const char* library, const char* name) {
   return reinterpret_cast<int (*)(Argument)>(handle != nullptr ? dlsym(handle, name) : nullptr);
 }
 
-Finding Gpu() {
+Finding CheckGpu() {
   const auto start = Function<unsigned>("libcuda.so.1", "cuInit");
   const auto count = Function<int*>("libcuda.so.1", "cuDeviceGetCount");
   if (start == nullptr || count == nullptr) {
@@ -241,7 +241,7 @@ int RunDoctor(const SettingTexts& given) {
   report.Add("version", {Level::kOk, absl::StrCat("Ringmend ", RINGMEND_VERSION, ", peer protocol ",
                                                   kPeerProtocol, ", gRPC ", grpc::Version())});
   report.Add("shared memory", SharedMemory());
-  report.Add("gpu", Gpu());
+  report.Add("gpu", CheckGpu());
   CheckVariables(report);
   const SettingTexts texts = WithEnvironment(given);
   const absl::StatusOr<LaunchInfo> place = FindLaunchInfo(texts);

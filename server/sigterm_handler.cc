@@ -12,7 +12,7 @@ std::mutex mutex;  // Guards the two below.
 int users = 0;
 struct sigaction previous;
 
-void OnSigterm(int signal, siginfo_t* info, void* context) {
+void HandleSigterm(int signal, siginfo_t* info, void* context) {
   ++signals;
   if ((previous.sa_flags & SA_SIGINFO) != 0) {
     previous.sa_sigaction(signal, info, context);
@@ -27,7 +27,7 @@ SigtermHandler::SigtermHandler() : signals_before_(signals) {
   const std::lock_guard lock(mutex);
   if (users++ > 0) return;
   struct sigaction action {};
-  action.sa_sigaction = OnSigterm;
+  action.sa_sigaction = HandleSigterm;
   action.sa_flags = SA_SIGINFO | SA_RESTART;
   sigaction(SIGTERM, nullptr, &previous);
   sigaction(SIGTERM, &action, nullptr);
@@ -37,7 +37,7 @@ SigtermHandler::~SigtermHandler() {
   const std::lock_guard lock(mutex);
   struct sigaction current {};
   sigaction(SIGTERM, nullptr, &current);
-  if (--users == 0 && current.sa_sigaction == OnSigterm) sigaction(SIGTERM, &previous, nullptr);
+  if (--users == 0 && current.sa_sigaction == HandleSigterm) sigaction(SIGTERM, &previous, nullptr);
 }
 
 bool SigtermHandler::received() const { return signals > signals_before_; }

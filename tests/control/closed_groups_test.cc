@@ -37,7 +37,8 @@ TEST(ClosedGroups, ForgetsAGroupThatThisWorkerHasClosedToo) {
     closed.Forget(GroupId{id});
   }
   EXPECT_EQ(closed.size(), 1);
-  EXPECT_EQ(closed.CheckNoneClosed(kept, Sequence{4}, Members(std::vector{0, 1})).message(),
+  const auto peers = std::make_shared<const std::vector<PeerInfo>>(std::vector{PeerInfo{}, peer});
+  EXPECT_EQ(closed.CheckNoneClosed(kept, Sequence{4}, Members(std::vector{0, 1}), peers).message(),
             "rank 1 has finished (n2:7400)");
 }
 
