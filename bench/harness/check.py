@@ -27,6 +27,7 @@ from harness.text import (
     parse_size,
     print_table,
 )
+from harness.versus_jax import check_jax
 from harness.versus_torchft import check_torchft
 
 HOSTINGS = {"embedded": False, "daemons": True}
@@ -171,6 +172,7 @@ def main() -> None:
     add(check_scale).add_argument("--transport", choices=["shm", "tcp", "grpc"], default="tcp")
     add(check_network, seconds=5)
     add(check_sync)
+    add(check_jax, rounds=15)
     add(check_torchft, rounds=4, seconds=2)
     training = add(check_training, steps=5000, interval=10)
     training.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves")

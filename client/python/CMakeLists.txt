@@ -16,6 +16,14 @@ target_link_libraries(ringmend_python PRIVATE ringmend_embedded ringmend_collect
 target_link_options(ringmend_python PRIVATE LINKER:--exclude-libs,ALL)
 add_dependencies(ringmend_python ringmend_cli)
 
+# ringmend.jax needs the headers of XLA's foreign function interface, which come with jaxlib.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(jaxlib)
+  target_include_directories(ringmend_python SYSTEM PRIVATE ${jaxlib}/include)
+  set_source_files_properties(xla.cc PROPERTIES COMPILE_DEFINITIONS RINGMEND_HAS_XLA)
+endif()
+
 # With links to the sources beside the module, PYTHONPATH=build/python needs no installation.
 file(MAKE_DIRECTORY ${package})
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/ringmend ringmend/*)

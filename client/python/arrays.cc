@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/dlpack_types.h"
 #include "collectives/layout.h"
 #include "collectives/types.h"
 
@@ -12,41 +13,6 @@ namespace {
 
 namespace nb = nanobind;
 using Array = nb::ndarray<nb::ro>;
-using Code = nb::dlpack::dtype_code;
-
-struct Element {
-  Code code;
-  int bits;
-  DType dtype;
-};
-
-constexpr Element kElements[] = {
-    {Code::Float, 32, DType::kFloat32},
-    {Code::Bfloat, 16, DType::kBFloat16},
-    {Code::Float, 16, DType::kFloat16},
-    {Code::Float, 64, DType::kFloat64},
-    {Code::Int, 64, DType::kInt64},
-    {Code::Int, 32, DType::kInt32},
-    {Code::Int, 16, DType::kInt16},
-    {Code::Int, 8, DType::kInt8},
-    {Code::UInt, 64, DType::kUInt64},
-    {Code::UInt, 32, DType::kUInt32},
-    {Code::UInt, 16, DType::kUInt16},
-    {Code::UInt, 8, DType::kUInt8},
-    {Code::Bool, 8, DType::kBool},
-    {Code::Complex, 64, DType::kComplex64},
-    {Code::Complex, 128, DType::kComplex128},
-};
-
-std::optional<DType> DTypeFrom(nb::dlpack::dtype type) {
-  for (const Element& element : kElements) {
-    if (static_cast<Code>(type.code) == element.code && type.bits == element.bits &&
-        type.lanes == 1) {
-      return element.dtype;
-    }
-  }
-  return std::nullopt;
-}
 
 std::optional<Device> DeviceOf(const Array& array) {
   switch (array.device_type()) {
@@ -104,7 +70,7 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
   Array array = Import(object, tensor.read_only);
   std::optional<DType> dtype;
   if (array.is_valid()) {
-    dtype = DTypeFrom(array.dtype());
+    dtype = FromDLPack(array.dtype().code, array.dtype().bits, array.dtype().lanes);
   } else if (DTypeText(object) == "bfloat16") {
     // NumPy exports only its own types, and its bfloat16 comes from ml_dtypes.
     array = Import(object.attr("view")("uint16"), tensor.read_only);

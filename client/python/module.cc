@@ -14,6 +14,7 @@
 #include "client/python/arrays.h"
 #include "client/python/blocking.h"
 #include "client/python/calls.h"
+#include "client/python/xla.h"
 #include "collectives/types.h"
 #include "ringmend/ringmend.h"
 
@@ -126,4 +127,5 @@ NB_MODULE(_core, module) {
   module.attr("ANY_RANK") = ringmend::kAnyRank;
   ringmend::python::BindResults(module);
   ringmend::python::BindGroup(module);
+  ringmend::python::BindXla(module);
 }

@@ -10,14 +10,14 @@ namespace {
 
 constexpr absl::Duration kJobPatience = absl::Minutes(4);
 
-void ExpectConformance(ClusterOptions options) {
+void ExpectConformance(ClusterOptions options, const std::string& program = "conformance_rank") {
   // A hang then ends in an error that says who waits for what.
   options.settings["timeout"] = "60s";
   options.settings["failure-timeout"] = "30s";
   Cluster job(options);
   for (int rank = 0; rank < job.size(); ++rank) {
     if (job.HasDaemon(rank)) job.StartDaemon(rank);
-    job.StartTrainer(rank, {Program("conformance_rank")});
+    job.StartTrainer(rank, {Program(program)});
   }
   job.trainer(0).Wait(kJobPatience);
   EXPECT_TRUE(job.Finishes());
@@ -42,6 +42,10 @@ INSTANTIATE_TEST_SUITE_P(, Grid,
                          });
 
 TEST(MixedHosting, Conforms) { ExpectConformance({.ranks = 3, .hosting = Hosting::kMixed}); }
+
+TEST(ThroughTheCInterface, Conforms) {
+  ExpectConformance({.ranks = 3, .hosting = Hosting::kMixed}, "conformance_c_rank");
+}
 
 using Hosts = NetworkTest;
 

@@ -72,6 +72,8 @@ const std::vector<Layer> kLayers = {
     {"client/daemon/", kHost + Names{"client/", "collectives/shm/", "collectives/nccl/", kGrpc}},
     {"client/embedded/", kCollectives + Names{kClientApi, "client/", "client/daemon/", "server/",
                                               "server/config/", "server/bootstrap/"}},
+    {"client/include/", {}},
+    {"client/c/", kCollectives + Names{kClientApi, "client/", "client/include/"}},
     {"client/python/", kCollectives + Names{kClientApi, "client/"}},
     {"cli/launch/", kBase + Names{"server/config/", "server/bootstrap/"}},
     {"cli/", kCollectives + kServerFolders +

@@ -6,7 +6,7 @@ import atexit
 import operator
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from ringmend import _core
@@ -56,6 +56,7 @@ class Group:
         self._run = native.run
         self._root = root or self
         self._stack_reporter = None if root else StackReporter(native.report_stack)
+        self._before_close: Callable[[], None] | None = None  # Set by ringmend.jax.
         _open_groups.append(self)
 
     @property
@@ -291,6 +292,8 @@ class Group:
 
         Closing the group that `init` or `connect` returned also closes its subgroups.
         """
+        if self._before_close is not None:
+            self._before_close()
         if self._native.close():
             if self._stack_reporter is not None:
                 self._stack_reporter.stop()

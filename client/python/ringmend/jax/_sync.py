@@ -1,0 +1,51 @@
+"""Group.sync for a pytree."""
+
+import secrets
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from ringmend._group import Group
+from ringmend.jax._errors import typed_errors
+
+_Tree = TypeVar("_Tree")
+_SOURCE = "source"  # No path of a leaf reads so.
+
+
+def sync(tree: _Tree, *, group: Group, timeout: float | None = None) -> _Tree:
+    """Admits the replacements that are waiting, and is their first call. Call it outside `jit`.
+
+    A replacement gets the tree of the longest-standing member, and everyone else their own.
+    """
+    leaves, structure = jax.tree.flatten_with_path(tree)
+    named = {"state" + jax.tree_util.keystr(path): leaf for path, leaf in leaves}
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in named.values()):
+        raise TypeError("sync cannot be traced: call it between compiled steps")
+    with typed_errors():
+        state = {name: _to_host(leaf) for name, leaf in named.items()}
+    own = secrets.randbits(63)
+    received = group.sync({**state, _SOURCE: own}, timeout=timeout)
+    if received[_SOURCE] == own:
+        return tree
+    result: _Tree = jax.tree.unflatten(structure, [_like(x, received[k]) for k, x in named.items()])
+    return result
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _to_host(leaf: Any) -> Any:
+    """A copy that may be written to, or a Python number as it is."""
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+    return leaf
+
+
+def _like(leaf: Any, value: Any) -> Any:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
+    if isinstance(leaf, jax.Array):
+        return jax.device_put(value, leaf.sharding)
+    return value[()] if isinstance(leaf, np.generic) else value
