@@ -74,8 +74,9 @@ class RingmendBackend : public BenchBackend {
 absl::Status RunBench(const BenchOptions& options) {
   RINGMEND_ASSIGN(Group job, Init());
   const Members all = job.members();
-  absl::StatusOr<Group> group =
-      options.subgroup ? job.Subgroup({all.begin(), all.end()}, {.continues = false}) : std::move(job);
+  absl::StatusOr<Group> group = options.subgroup
+                                    ? job.Subgroup({all.begin(), all.end()}, {.continues = false})
+                                    : std::move(job);
   RINGMEND_TRY(group.status());
   if (options.device == "cuda") {
     RINGMEND_ASSIGN(Gpu * gpu, ChooseBenchGpu(group->index()));

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "collectives/base/errors.h"
-#include "collectives/nccl/plan.h"
 #include "collectives/nccl/gpu.h"
+#include "collectives/nccl/plan.h"
 
 namespace ringmend {
 namespace {

@@ -160,14 +160,16 @@ TEST_F(Launchers, TfConfigMakesAJobWhoseTasksAreNamed) {
 
 TEST_F(Launchers, AHostFileAloneMakesAJobOfOneRankAHost) {
   WriteFile(dir_ / "cluster", "\xef\xbb\xbf# rack 1\r\nN010\r\n\r\nn008:7500\r\nn009 slots=1\r\n");
-  for (const int host : {2, 0, 1}) Start(host, kPlaceAndReduce, {{"RINGMEND_CLUSTER", dir_ / "cluster"}});
+  for (const int host : {2, 0, 1})
+    Start(host, kPlaceAndReduce, {{"RINGMEND_CLUSTER", dir_ / "cluster"}});
   ExpectOneJob();
 }
 
 TEST_F(Launchers, KubernetesGivesTheRankForAHostFile) {
   WriteFile(dir_ / "cluster", "n009 slots=2\n");
   for (const char* index : {"0", "1"}) {
-    Start(1, kPlaceAndReduce, {{"RINGMEND_CLUSTER", dir_ / "cluster"}, {"JOB_COMPLETION_INDEX", index}});
+    Start(1, kPlaceAndReduce,
+          {{"RINGMEND_CLUSTER", dir_ / "cluster"}, {"JOB_COMPLETION_INDEX", index}});
   }
   ExpectOneJob();
 }
@@ -219,13 +221,15 @@ TEST_F(Launchers, ARendezvousRefusesOtherJobs) {
     return Torchrun(number, 2) + Environment{{"SLURM_JOB_ID", job}, {"TORCHELASTIC_RUN_ID", run}};
   };
   Process& first = Start(0, kPlaceAndReduce, rank(0, "7", "a"));
-  EXPECT_TRUE(Start(1, kPlaceAndReduce, rank(1, "8", "a")).Prints("it belongs to job 8, not job 7"));
+  EXPECT_TRUE(
+      Start(1, kPlaceAndReduce, rank(1, "8", "a")).Prints("it belongs to job 8, not job 7"));
   EXPECT_TRUE(Start(1, kPlaceAndReduce, rank(1, "7", "b")).Prints("run b, not torchrun run a"));
   Start(1, kPlaceAndReduce, rank(1, "7", "a"));
   EXPECT_TRUE(first.Exits(0));
 
   Start(0, Node(0, 1) + kPlaceAndReduce, {{"SLURM_JOB_ID", "7"}});
-  EXPECT_TRUE(Start(1, Node(1, 1) + kPlaceAndReduce, {{"SLURM_JOB_ID", "8"}}).Prints("job 8, not job 7"));
+  EXPECT_TRUE(
+      Start(1, Node(1, 1) + kPlaceAndReduce, {{"SLURM_JOB_ID", "8"}}).Prints("job 8, not job 7"));
 }
 
 TEST_F(Launchers, AReplacementMayComeFromAnotherStepOrByHandButNotFromAnotherJob) {
@@ -430,7 +434,8 @@ TEST_F(Launchers, EveryNodeSaysWhoFailedFirst) {
 }
 
 TEST_F(Launchers, AnAbsentNodeIsNamedOnTheOthers) {
-  for (const int node : {0, 2}) Start(node, Node(node, 1, {"--join-timeout", "4s"}) + kPlaceAndReduce);
+  for (const int node : {0, 2})
+    Start(node, Node(node, 1, {"--join-timeout", "4s"}) + kPlaceAndReduce);
   for (Process& node : processes_) {
     EXPECT_TRUE(node.Prints("node 1 did not come"));
     EXPECT_TRUE(node.Exits(1));

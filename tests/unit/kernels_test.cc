@@ -19,7 +19,7 @@
 namespace ringmend {
 namespace {
 
-using Bytes = std::vector<uint8_t>;
+using RawBytes = std::vector<uint8_t>;
 
 constexpr uint64_t kSeed = 20240607;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -133,10 +133,10 @@ uint64_t CombineIntegers(const Reduction& r, uint64_t a, uint64_t b) {
   return by_op[static_cast<size_t>(r.op)];
 }
 
-Bytes Reference(const Reduction& r, const Bytes& partials, const Bytes& owns) {
+RawBytes Reference(const Reduction& r, const RawBytes& partials, const RawBytes& owns) {
   const size_t size = SizeOf(r.dtype);
   const size_t count = owns.size() / size;
-  Bytes outs(count * SizeOf(OutType(r)));
+  RawBytes outs(count * SizeOf(OutType(r)));
   for (size_t i = 0; i < count; ++i) {
     const uint8_t* partial = &partials[i * SizeOf(PartialType(r))];
     const uint8_t* own = &owns[i * size];
@@ -153,10 +153,10 @@ Bytes Reference(const Reduction& r, const Bytes& partials, const Bytes& owns) {
 }
 
 // A third each of random bits, edge cases, and numbers close enough to one another to round.
-Bytes RandomElements(DType dtype, size_t count, std::mt19937_64& random) {
+RawBytes RandomElements(DType dtype, size_t count, std::mt19937_64& random) {
   constexpr std::array kEdges = {0.0, -0.0, kInfinity, -kInfinity, kNaN, 65504.0, 6e-8, 1e-40};
   const size_t size = SizeOf(PartOf(dtype));
-  Bytes bytes(count * SizeOf(dtype));
+  RawBytes bytes(count * SizeOf(dtype));
   for (size_t at = 0; at < bytes.size(); at += size) {
     const uint64_t kind = random() % 3;
     if (kind == 0) {
@@ -174,14 +174,14 @@ Bytes RandomElements(DType dtype, size_t count, std::mt19937_64& random) {
 // `bytes` at an odd address. The block ends with them, so AddressSanitizer sees any overrun.
 class Misaligned {
  public:
-  explicit Misaligned(const Bytes& bytes) : block_(bytes.size() + 1) {
+  explicit Misaligned(const RawBytes& bytes) : block_(bytes.size() + 1) {
     std::copy(bytes.begin(), bytes.end(), block_.begin() + 1);
   }
   uint8_t* data() { return block_.data() + 1; }
-  Bytes bytes() const { return {block_.begin() + 1, block_.end()}; }
+  RawBytes bytes() const { return {block_.begin() + 1, block_.end()}; }
 
  private:
-  Bytes block_;
+  RawBytes block_;
 };
 
 void ExpectMatchesReference(const Reduction& r, size_t count, std::mt19937_64& random) {
@@ -190,9 +190,9 @@ void ExpectMatchesReference(const Reduction& r, size_t count, std::mt19937_64& r
                                   << kSeed);
   Misaligned partial(RandomElements(PartialType(r), count, random));
   Misaligned own(RandomElements(r.dtype, count, random));
-  const Bytes expected = Reference(r, partial.bytes(), own.bytes());
+  const RawBytes expected = Reference(r, partial.bytes(), own.bytes());
 
-  Misaligned out(Bytes(expected.size(), 0xA5));
+  Misaligned out(RawBytes(expected.size(), 0xA5));
   Combine(r, partial.data(), own.data(), out.data(), count);
   ASSERT_EQ(out.bytes(), expected);
   if (OutType(r) == PartialType(r)) {

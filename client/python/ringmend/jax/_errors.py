@@ -25,7 +25,7 @@ def typed_errors() -> Iterator[None]:
 
 
 def wait_for_calls() -> None:
-    """Ignores their errors. JAX would otherwise pass those on to every later call of this thread."""
+    """Ignores their errors. JAX would otherwise pass those on to this thread's later calls."""
     with contextlib.suppress(jax.errors.JaxRuntimeError):
         jax.effects_barrier()
     runtime_tokens.clear()

@@ -117,7 +117,7 @@ def _lower(context: Any, *operands: Any, call: _Call) -> Any:
 
 
 def _apply_linear(values: Sequence[Any], call: _Call) -> list[Any]:
-    """For tangents and cotangents. Zeros are sent too, since other ranks' values may not be zero."""
+    """For tangents and cotangents. Zeros are sent too, since other ranks' may differ."""
     is_float = [jnp.issubdtype(_type_of(x).dtype, jnp.inexact) for x in values]
     floats = [ad.instantiate_zeros(x) for x, flag in zip(values, is_float, strict=True) if flag]
     results = iter(_bind(floats, call))
