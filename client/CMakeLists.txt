@@ -1,7 +1,8 @@
+# GCC 12 takes the unused part of an inlined vector for an uninitialised value.
+add_compile_options(-Wno-maybe-uninitialized)
+
 ringmend_library(ringmend_client PUBLIC ringmend_nccl ringmend_shm)
 target_include_directories(ringmend_client PUBLIC include)
-# GCC 12 takes the unused part of an inlined vector for an uninitialised value.
-set_source_files_properties(group.cc group_impl.cc PROPERTIES COMPILE_OPTIONS -Wno-maybe-uninitialized)
 
 ringmend_library(ringmend_daemon_client FOLDER daemon PUBLIC ringmend_client PRIVATE ringmend_proto)
 ringmend_library(ringmend_embedded FOLDER embedded

@@ -1,4 +1,4 @@
-# Two pods of four ranks each. Put your image below, and then:
+# An indexed Job in which a replaced pod rejoins. Put your image below, and then:
 #
 #   head -c 24 /dev/urandom | base64 | kubectl create secret generic train --from-file=token=/dev/stdin
 #   kubectl apply -f job.yaml
@@ -19,10 +19,12 @@ metadata:
   name: train
 spec:
   completionMode: Indexed
-  completions: 2
-  parallelism: 2
-  # Under on-failure=abort, one lost pod ends them all.
-  backoffLimit: 0
+  # With three or more, the others have a quorum whichever is lost.
+  completions: 3
+  parallelism: 3
+  # A failed pod is replaced alone, once it has ended, by one with the same index and name.
+  backoffLimitPerIndex: 10
+  podReplacementPolicy: Failed
   template:
     spec:
       subdomain: train
@@ -30,8 +32,9 @@ spec:
       containers:
         - name: trainer
           image: your-image
-          command: [ringmend, run, -n, "4", --nnodes, "2", --node-rank, $(NODE_RANK),
-                    --rendezvous, "train-0.train:7400", --, python, train.py]
+          command: [ringmend, run, -n, "1", --nnodes, "3", --node-rank, $(NODE_RANK),
+                    --rendezvous, "train-0.train:7400", --on-failure, continue,
+                    --, python, examples/replica_fashion_mnist.py]
           env:
             - name: NODE_RANK
               valueFrom:

@@ -22,9 +22,9 @@ TEST(CInterface, RefusesBadArgumentsSurvivesAKillAndTakesAReplacement) {
   const TempDir dir;
   ASSERT_TRUE(Succeeds({RINGMEND_CMAKE, "--install", RINGMEND_BUILD, "--prefix", dir / "prefix"}));
   constexpr const char* kCompile =
-      R"(export PKG_CONFIG_PATH=$(dirname "$(find "$0" -name ringmend.pc)")
+      R"sh(export PKG_CONFIG_PATH=$(dirname "$(find "$0" -name ringmend.pc)")
          cc -std=c99 -pedantic -Wall -Wextra -Werror -fsanitize=address,undefined \
-           -fno-sanitize-recover=all "$1" -o "$2" $(pkg-config --cflags --libs ringmend))";
+           -fno-sanitize-recover=all "$1" -o "$2" $(pkg-config --cflags --libs ringmend))sh";
   const std::string trainer = dir / "trainer";
   ASSERT_TRUE(Succeeds({"sh", "-c", kCompile, dir / "prefix",
                         std::string(RINGMEND_TESTS) + "/c/trainer.c", trainer}));

@@ -255,7 +255,7 @@ TEST_F(Launchers, AMasterWhoseOwnNameIsLoopbackIsJoined) {
   for (const char* local_size : {"", "2"}) {
     processes_.clear();
     for (int rank = 0; rank < 4; ++rank) {
-      Start(rank / 2, rank < 2 ? debian + kPlaceAndReduce : kOneStep,
+      Start(rank / 2, rank < 2 ? debian + kPlaceAndReduce : kPlaceAndReduce,
             Torchrun(rank, 4) + Environment{{"LOCAL_WORLD_SIZE", local_size}});
     }
     ExpectOneJob();

@@ -47,9 +47,10 @@ TEST(StagingMemory, ARankWithoutRoomForAStridedCallSaysSoAndLeaves) {
   Cluster job({.ranks = 2, .hosting = Hosting::kEmbedded, .settings = kNoVerdictOnSilence});
   // With one arena, the allocator has no address space in reserve for other threads.
   for (const int rank : {0, 1}) {
-    job.StartTrainer(rank,
-                     {Trainer(), "init", "barrier", "1: pause", "broadcast shape=50000 strided"},
-                     {{"MALLOC_ARENA_MAX", "1"}});
+    job.StartTrainer(
+        rank,
+        {Trainer(), "init", "barrier", "1: pause", "broadcast shape=50000 strided", "barrier"},
+        {{"MALLOC_ARENA_MAX", "1"}});
   }
   ASSERT_TRUE(job.trainer(1).Prints("paused"));
   LimitMemory(job.trainer(1));

@@ -86,6 +86,7 @@ class _Driver:
         self._number = self._size = 0  # Of the latest attempt.
         self._world: list[int] = []  # Empty unless this worker is one of it.
         self._has_state = False
+        self._first_size = 0
         self._attempt: Attempt | None = None  # Set while the function runs.
         self._ending: Round | None = None  # The round that ended the attempt, from inside it.
         self._result: Any = None
@@ -166,7 +167,7 @@ class _Driver:
         if status is Status.STEP and self._step > self._failed_step:
             self._retries = 0
         own = (self._number, self._size, bool(self._world), self.has_notice, self._has_state)
-        report = Report(status, *own, self._step, self._retries)
+        report = Report(status, *own, self._first_size, self._step, self._retries)
 
         def on_late(ranks: list[int]) -> tuple[Report, float | None]:
             nonlocal report
@@ -181,6 +182,7 @@ class _Driver:
         latest = Round(exchange_reports(self._group, report, timeout, on_late), self._sizes)
         self._last_round = time.monotonic()
         self._has_state = any(each.has_state for each in latest.reports.values())
+        self._first_size = max(each.first_size for each in latest.reports.values())
         if latest.latest.attempt != self._number:  # It was made without this worker.
             self._number, self._size, self._world = latest.latest.attempt, latest.latest.size, []
         return latest
@@ -224,7 +226,8 @@ class _Driver:
         tracker = self._tracker = Tracker(attempt, self._memory)
         try:
             start_world(attempt.world)
-            self._result = self._function(ElasticJob(self._group, attempt.has_state, tracker))
+            job = ElasticJob(self._group, attempt.has_state, self._first_size, tracker)
+            self._result = self._function(job)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -242,6 +245,7 @@ class _Driver:
         job, members, world = self._group, list(previous.reports), previous.next_world()
         self._number, self._size = previous.latest.attempt + 1, len(world)
         self._world = world if job.rank in world else []
+        self._first_size = self._first_size or self._size
         # All are made before the first call that can fail, so that every worker makes as many.
         everyone = self._groups.create(job, members)
         saving = None if world else self._groups.create(job, members)

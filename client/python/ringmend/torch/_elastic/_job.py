@@ -26,9 +26,12 @@ class ElasticJob:
 
     __module__ = "ringmend.torch"
 
-    def __init__(self, group: ringmend.Group, has_state: bool, tracker: Tracker) -> None:
+    def __init__(
+        self, group: ringmend.Group, has_state: bool, first_size: int, tracker: Tracker
+    ) -> None:
         self.group = group
         self.has_state = has_state
+        self._first_size = first_size  # The world size at which the job first ran.
         self._tracker = tracker
 
     @property
@@ -70,9 +73,9 @@ class ElasticJob:
         while self.step < stop:
             yield self.step
             self._end_step()
-        self._finish()
+        self._tracker.finish()
 
-    # A trainer with a loop of its own calls these four in place of `steps`, on every rank. All but
+    # A trainer with a loop of its own calls these three in place of `steps`, on every rank. All but
     # the first raise a BaseException when the ranks change, which must reach `elastic`.
 
     def _restore(
@@ -99,7 +102,3 @@ class ElasticJob:
     def _end_step(self) -> None:
         """Call it after each update, once the registered state is that of the next step."""
         self._tracker.end_step()
-
-    def _finish(self) -> None:
-        """Call it after the last step, so that a later loss repeats none."""
-        self._tracker.finish()

@@ -46,6 +46,7 @@ class Report(NamedTuple):
     active: int  # Whether this worker is one of that world.
     has_notice: int
     has_state: int  # Whether the job has ever had a recovery point.
+    first_size: int  # The world size at which the job first ran, or 0.
     step: int  # The number of steps that this worker has finished.
     retries: int  # How many attempts in a row have failed at one step, without a loss.
 

@@ -1,0 +1,144 @@
+"""Lightning's Trainer and Fabric, for a script that outlives its workers. See docs/trainers.md."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins.environments import ClusterEnvironment
+from lightning.fabric.strategies import DDPStrategy as FabricDDPStrategy
+from lightning.pytorch.strategies import DDPStrategy
+
+from ringmend.torch._trainers import TrainingLoader, current_job, elastic
+
+__all__ = ["Fabric", "RingmendStrategy", "elastic"]
+
+
+class _Environment(ClusterEnvironment):
+    """The ranks are torch's, which `elastic` has set up. Lightning then joins nothing itself."""
+
+    creates_processes_externally = True
+    main_address = "localhost"
+    main_port = 0
+
+    @staticmethod
+    def detect() -> bool:
+        return False
+
+    def world_size(self) -> int:
+        return dist.get_world_size()
+
+    def global_rank(self) -> int:
+        return dist.get_rank()
+
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", 0))
+
+    def node_rank(self) -> int:
+        return int(os.environ.get("GROUP_RANK", 0))
+
+    def set_world_size(self, size: int) -> None:
+        """Lightning derives it from `devices`, which does not follow the job."""
+
+    def set_global_rank(self, rank: int) -> None:
+        """As `set_world_size`."""
+
+
+class _ElasticStrategy:
+    """What the two strategies have in common. It goes before DDPStrategy among their bases."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._job = current_job(type(self).__name__)
+        self._loader: TrainingLoader | None = None
+        given = {"cluster_environment": _Environment(), "process_group_backend": "ringmend"}
+        super().__init__(**kwargs, **given)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": dist.get_world_size(), "rank": dist.get_rank()}
+
+    def backward(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        weighted = loss * self._loader.weight if self._loader else loss
+        return super().backward(weighted, *args, **kwargs)  # type: ignore[misc]
+
+
+class RingmendStrategy(_ElasticStrategy, DDPStrategy):
+    """For `Trainer(strategy=...)`. It takes the arguments of DDPStrategy."""
+
+    strategy_name = "ringmend"
+
+    def setup(self, trainer: Any) -> None:
+        self._sigterm_handler = signal.getsignal(signal.SIGTERM)
+        super().setup(trainer)
+
+    def on_train_start(self) -> None:
+        # Lightning's handler would end every rank, where `elastic` hands over this one's state.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._sigterm_handler)
+        super().on_train_start()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """For the training data, this runs after any checkpoint has been loaded."""
+        trainer = self.lightning_module.trainer
+        if not trainer.training:
+            return dataloader
+        if self._loader is not None:
+            raise TypeError("RingmendStrategy takes one training DataLoader, and cannot reload it")
+        loader = self._loader = _training_loader(self, dataloader)
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        loader.locate = lambda: (trainer.current_epoch, progress.current.ready)
+        state = {f"optimizer{i}": each for i, each in enumerate(self.optimizers)}
+        state |= {f"scheduler{i}": x.scheduler for i, x in enumerate(self.lr_scheduler_configs)}
+        state |= {f"callback{i}": each for i, each in enumerate(trainer.callbacks)}
+        state |= {"model": self.lightning_module, "precision": self.precision_plugin}
+        if trainer.datamodule is not None:
+            state["datamodule"] = trainer.datamodule
+        loader.restore({**state, "loop": trainer.fit_loop})
+        return loader
+
+
+class _FabricStrategy(_ElasticStrategy, FabricDDPStrategy):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.kept: dict[str, Any] = {}
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        if self._loader is not None:
+            return dataloader
+        self._loader = _training_loader(self, dataloader)
+        return self._loader
+
+    def setup_module(self, module: Any) -> Any:
+        self.kept[f"model{len(self.kept)}"] = module
+        return super().setup_module(module)
+
+    def setup_optimizer(self, optimizer: Any) -> Any:
+        self.kept[f"optimizer{len(self.kept)}"] = optimizer
+        return super().setup_optimizer(optimizer)
+
+
+class Fabric(lightning.Fabric):
+    """The first DataLoader that it sets up is the training data. `ddp` goes to DDPStrategy."""
+
+    def __init__(self, *, strategy: str = "ddp", ddp: dict[str, Any] | None = None, **kwargs: Any):
+        if strategy not in ("auto", "ddp"):
+            raise ValueError(f'the strategy must be "ddp", with its arguments in `ddp`: {strategy}')
+        super().__init__(strategy=_FabricStrategy(**ddp or {}), **kwargs)
+
+    def epochs(self, count: int, **state: object) -> Iterator[int]:
+        """In place of `range(count)`. It restores the modules, the optimizers and `state`."""
+        loader: TrainingLoader | None = self.strategy._loader
+        if loader is None:
+            raise RuntimeError("epochs needs the training data: call setup_dataloaders first")
+        precision = {"precision": self.strategy.precision}
+        return loader.epochs(count, {**self.strategy.kept, **precision, **state})
+
+
+def _training_loader(strategy: _ElasticStrategy, loader: Any) -> TrainingLoader:
+    if not isinstance(loader, torch.utils.data.DataLoader):
+        raise TypeError(f"the training data must be a DataLoader, not {type(loader).__name__}")
+    return TrainingLoader(strategy._job, loader, loader.batch_sampler)
