@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "collectives/host/staging_buffer.h"
+#include "collectives/pager.h"
 
 namespace ringmend {
 

@@ -58,7 +58,11 @@ class Worker final : private ControlPlane::Listener, private JobControl {
     aborted_by_signal_ = true;
     Abort(reason);
   }
-  bool aborted_by_signal() const { return aborted_by_signal_; }
+  // A call's error as a daemon reports it.
+  absl::Status ForTrainer(const absl::Status& error) const {
+    return absl::IsCancelled(error) && aborted_by_signal_ ? absl::AbortedError(error.message())
+                                                          : error;
+  }
 
   // For `ringmend status`, if the trainer is another process. Zero if it is not known.
   void SetTrainerPid(pid_t pid) { trainer_.SetPid(pid); }

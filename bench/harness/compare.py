@@ -29,7 +29,6 @@ class Part:
 
 
 ON_HOST = list(dict.fromkeys(entry.implementation for entry in ENTRIES))
-TWO_RANKS = [name for name in ON_HOST if name != "subgroup"]
 ON_GPU = [entry.implementation for entry in GPU_ENTRIES]
 LOWER_BOUNDS = ["pass", "copy", "socket"]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
@@ -41,7 +40,7 @@ FEW_SIZES = [KIB, MIB, 25 * MIB]
 
 # A virtual machine's speed can change from second to second, so rounds are many and short.
 PARTS = {
-    "two-ranks": Part([2], TWO_RANKS, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.02),
+    "two-ranks": Part([2], ON_HOST, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.02),
     "many-ranks": Part([4, 8], MAIN, SIZES, ["all-reduce"], ["float32"], rounds=5),
     "large": Part([2, 4, 8], [*MAIN, *LOWER_BOUNDS], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),

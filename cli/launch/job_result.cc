@@ -1,6 +1,7 @@
 #include "cli/launch/job_result.h"
 
 #include <cstdlib>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "cli/launch/process.h"
@@ -20,8 +21,8 @@ bool Finished(const JobEnd& end, const Replacer* replacer, int rank) {
 std::optional<RankFailure> FirstFatalLoss(const std::vector<RankFailure>& losses,
                                           std::vector<int> failed) {
   std::optional<RankFailure> first;
-  for (auto loss = losses.rbegin(); loss != losses.rend(); ++loss) {
-    if (std::erase(failed, loss->rank) > 0) first = *loss;
+  for (const RankFailure& loss : std::views::reverse(losses)) {
+    if (std::erase(failed, loss.rank) > 0) first = loss;
   }
   return first;
 }

@@ -30,7 +30,7 @@ ringmendStatus_t Get(ringmendGroup_t group, Value (Group::*getter)() const, int*
 struct SharedTensor {
   Buffer buffer;
   Shape shape;
-  DLManagedTensor managed{};
+  DLManagedTensor managed{.dl_tensor = {.device = {kDLCPU, 0}}};
 };
 
 }  // namespace

@@ -16,7 +16,9 @@ template <typename Entry>
 class GossipLog {
  public:
   // `source` is the worker that the entry came from, to which it is not sent back.
-  void Append(Entry entry, Identity source) { log_.try_emplace(end_++, std::move(entry), source); }
+  void Append(Entry entry, Identity source) {
+    log_.emplace(end_++, std::pair(std::move(entry), source));
+  }
 
   // Moves `cursor` to the next entry that did not come from `reader`, and says whether there is
   // one.

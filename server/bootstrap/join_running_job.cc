@@ -88,7 +88,7 @@ absl::StatusOr<std::vector<int>> JoinRunningJob(const std::string& address,
   texts.erase("peers");
   for (const auto& entry : response.settings()) texts.emplace(entry.first, entry.second);
   std::vector<std::string> peers = absl::StrSplit(texts["peers"], ',');
-  const std::vector<int> ranks(response.ranks().begin(), response.ranks().end());
+  std::vector<int> ranks(response.ranks().begin(), response.ranks().end());
   const auto is_valid = [&](int rank) { return rank >= 0 && rank < std::ssize(peers); };
   if (ranks.size() != ports.size() || !std::ranges::all_of(ranks, is_valid)) {
     return absl::FailedPreconditionError(absl::StrCat("the answer of ", address, " is malformed"));

@@ -252,7 +252,7 @@ absl::StatusOr<Outcome> CollectivesServiceImpl::Execute(grpc::ServerContext& con
     const absl::StatusOr<Outcome> result =
         process_group ? process_group->Run(call, nullptr) : NoSuchGroup();
     if (result.ok()) outcome = *result;
-    return result.status();
+    return worker.ForTrainer(result.status());
   });
   SetInterruptPoll(nullptr);
 

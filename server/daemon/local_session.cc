@@ -61,9 +61,7 @@ class Session final : public Pager {
   }
 
   absl::Status Answer(const absl::StatusOr<Outcome>& outcome) {
-    if (absl::IsCancelled(outcome.status()) && worker_.aborted_by_signal()) {
-      return SendDone(messages_, waiter_, absl::AbortedError(outcome.status().message()));
-    }
+    if (!outcome.ok()) return SendDone(messages_, waiter_, worker_.ForTrainer(outcome.status()));
     return SendDone(messages_, waiter_, outcome);
   }
 

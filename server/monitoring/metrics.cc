@@ -174,7 +174,7 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(const Settings& settings,
 
   auto endpoint = std::make_shared<Endpoint>();
   endpoint->collector = std::make_shared<Collector>(settings.rank, std::move(read));
-  const absl::Status cannot_listen = absl::FailedPreconditionError(absl::StrCat(
+  absl::Status cannot_listen = absl::FailedPreconditionError(absl::StrCat(
       "metrics: cannot listen on ", settings.metrics, "; it is in use, or not this host's"));
   // Debian builds the library's HTTP server without IPv6.
   const bool is_relayed = absl::StrContains(host, ':');

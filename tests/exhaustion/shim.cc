@@ -102,7 +102,8 @@ uint64_t CallSite() {
 }
 
 bool IsTarget(std::string_view resource, uint64_t id) {
-  if (listing) Print("point: %s %" PRIu64 "\n", resource.data(), id);
+  if (listing)
+    Print("point: %.*s %" PRIu64 "\n", static_cast<int>(resource.size()), resource.data(), id);
   if (resource != target_resource || id != target_id || injected.exchange(true)) return false;
   Print("%s\n", "injected");
   return true;

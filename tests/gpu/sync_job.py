@@ -20,7 +20,7 @@ COUNTS = {"bias": 3, "weights": (5 << 20) + 7}
 
 def main():
     killed = Path(sys.argv[1]) / "killed"
-    is_replacement = killed.exists()
+    is_replacement = killed.exists() and os.environ["RINGMEND_RANK"] == "2"
     driver = Driver(0)
     expected = {name: np.arange(count, dtype=np.float32) for name, count in COUNTS.items()}
     initial = {name: values * (not is_replacement) for name, values in expected.items()}

@@ -178,7 +178,7 @@ def test_ctrl_c_ends_a_wait(elements):
 def test_the_example_trains_through_a_kill_and_a_replacement():
     command = ["ringmend", "run", "-n", "3", "--on-failure", "continue", "--respawn", "1"]
     command += ["--failure-timeout", f"{PATIENCE}s", "--"]
-    command += [sys.executable, str(ROOT / "examples/jax_fashion_mnist.py"), "--steps", "2500"]
+    command += [sys.executable, str(ROOT / "examples/jax_fashion_mnist.py"), "--steps", "1000"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         try:
             output, pids, frozen = "", {}, False

@@ -187,7 +187,8 @@ TEST_F(Launchers, MistakesAreNamed) {
   ExpectRefusal(variables, "Slurm started 4 ranks, but the host file");
 }
 
-using test::operator+;  // The overload below would hide the one for commands.
+// The overload below would hide the one for commands.
+using test::operator+;  // NOLINT(misc-unused-using-decls)
 
 Environment operator+(Environment variables, Environment overrides) {
   overrides.merge(variables);

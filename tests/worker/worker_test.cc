@@ -83,8 +83,8 @@ TEST(Worker, RunsSubgroupsAndTransfersBesideTheWorld) {
         }
       });
     };
-    const std::future<void> sends = transfer(Verb::kSend, (rank + 1) % 3);
-    const std::future<void> receives = transfer(Verb::kRecv, (rank + 2) % 3);
+    [[maybe_unused]] const std::future<void> sends = transfer(Verb::kSend, (rank + 1) % 3);
+    [[maybe_unused]] const std::future<void> receives = transfer(Verb::kRecv, (rank + 2) % 3);
     for (int round = 0; round < 10; ++round) {
       EXPECT_EQ(SumRanks(worker.world(), rank).status(), absl::OkStatus());
       if (rank == 0) continue;

@@ -33,14 +33,14 @@ def sync(tree: _Tree, *, group: Group, timeout: float | None = None) -> _Tree:
 
 
 def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _to_host(leaf: Any) -> Any:
     """A copy that may be written to, or a Python number as it is."""
-    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
-        return np.array(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-    return leaf
+    if _is_key(leaf):
+        return np.array(jax.random.key_data(leaf))
+    return np.array(leaf) if isinstance(leaf, jax.Array | np.ndarray | np.generic) else leaf
 
 
 def _like(leaf: Any, value: Any) -> Any:

@@ -34,7 +34,7 @@ class _NoStore(Store):
             "would leave hanging: leave out `backend`"
         )
 
-    set = get = add = check = wait = compare_set = _refuse
+    set = get = add = check = wait = compare_set = _refuse  # type: ignore[assignment]
 
     def clone(self) -> Store:
         return self
