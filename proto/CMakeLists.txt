@@ -31,7 +31,9 @@ set_target_properties(ringmend_proto PROPERTIES UNITY_BUILD OFF)  # The files re
 # Generated code is large, and none of it is on the path of tensor bytes.
 target_compile_options(ringmend_proto PRIVATE -O1 -w)
 # Messages have another layout under ThreadSanitizer.
-target_compile_options(ringmend_proto PRIVATE $<$<STREQUAL:${RINGMEND_SANITIZE},thread>:-fsanitize=thread>)
+if(RINGMEND_SANITIZE STREQUAL thread)
+  target_compile_options(ringmend_proto PRIVATE -fsanitize=thread)
+endif()
 
 # Imported targets are visible only in the folder that found them.
 add_library(ringmend_reflection INTERFACE)

@@ -99,7 +99,14 @@ def check(unit: Unit, marker: Path) -> bool:
     with tempfile.NamedTemporaryFile("w", dir=BUILD, suffix=".cc") as joined:
         print(text, end="", file=joined, flush=True)
         main_file = joined.name if len(unit.sources) > 1 else str(unit.sources[0])
-        command = [TIDY, "--quiet", main_file, "--", *unit.flags, f"-iquote{unit.sources[0].parent}"]
+        command = [
+            TIDY,
+            "--quiet",
+            main_file,
+            "--",
+            *unit.flags,
+            f"-iquote{unit.sources[0].parent}",
+        ]
         result = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         place = re.compile(re.escape(joined.name) + r":(\d+)")

@@ -4,7 +4,9 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull)
 
 # Optimizing would double the time that the gRPC headers take to compile.
-add_compile_options($<$<BOOL:${RINGMEND_SANITIZE}>:-O0>)
+if(RINGMEND_SANITIZE)
+  add_compile_options(-O0)
+endif()
 
 # One library for each folder, which depends only on those before it.
 ringmend_library(ringmend_config FOLDER config PUBLIC ringmend_base)

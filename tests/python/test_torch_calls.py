@@ -75,6 +75,9 @@ def test_a_group_whose_ranks_are_not_sorted():
 def test_reductions_and_sparse_tensors():
     def rank(me):
         x = torch.tensor([1.0 + me])
+        counts = torch.tensor([1, -1]) * (dist.get_rank() == 0) * (2 * dist.get_world_size() - 1)
+        dist.all_reduce(counts, dist.ReduceOp.AVG)
+        assert counts.tolist() == [1, -1]  # Rounded towards zero, as by NCCL.
         dist.all_reduce(x, dist.ReduceOp.AVG)
         assert x.item() == 2
         dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))

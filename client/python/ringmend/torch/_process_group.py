@@ -23,7 +23,14 @@ from ringmend.torch._cuda import Tensors, run_on_gpu
 from ringmend.torch._diagnostics import check_for_nan, profiled, warn_of_partial_sum
 from ringmend.torch._future import in_backward, untraced
 from ringmend.torch._sparse import all_reduce_sparse
-from ringmend.torch._tensors import broadcast_from_any, export, movable, reduction
+from ringmend.torch._tensors import (
+    broadcast_from_any,
+    export,
+    is_integer,
+    movable,
+    reduction,
+    run_in_place,
+)
 from ringmend.torch._work import Transfer, Work
 
 _TRANSFERS = (Verb.SEND, Verb.RECV)
@@ -242,6 +249,10 @@ class ProcessGroup(dist.ProcessGroup):
                 raise ValueError("on-failure=continue cannot reduce a sparse tensor")
             all_reduce_sparse(self.group, tensors[0], op, self._timeout)
             return Work(outputs=tensors)
+        if op == "avg" and all(map(is_integer, tensors)):  # NCCL has it, so Lightning uses it.
+            self._completer.wait_for_callbacks()
+            run_in_place(self.group, Verb.ALL_REDUCE, tensors, timeout=self._timeout)
+            return Work(outputs=[x.div_(self.group.size, rounding_mode="trunc") for x in tensors])
         return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
 
     @_takes(c10d.AllreduceCoalescedOptions)

@@ -58,6 +58,10 @@ def reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]
     return "sum", [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
 
 
+def is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor. Importing that class would slow down every program's start."""
     return hasattr(tensor, "_local_tensor")
