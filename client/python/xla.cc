@@ -92,9 +92,14 @@ absl::Status RunXlaCall(int64_t number, Call call, const ffi::RemainingArgs& inp
   absl::Status status;
   try {
     Blocking([&] { status = group->Run(std::move(call)).status(); });
-  } catch (const nanobind::python_error& error) {
-    // It cannot pass through XLA. Python raises another one once XLA has returned.
-    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+  } catch (nanobind::python_error& error) {
+    // What a signal handler raised cannot pass through XLA. Python raises it once XLA has returned.
+    const auto raise = [](void* kept) {
+      std::unique_ptr<nanobind::python_error>(static_cast<nanobind::python_error*>(kept))
+          ->restore();
+      return -1;
+    };
+    Py_AddPendingCall(raise, new nanobind::python_error(std::move(error)));
   }
   return status;
 }

@@ -285,7 +285,9 @@ absl::Status CollectivesServiceImpl::Reserve(const CallOrder& order, size_t byte
 }  // namespace
 
 CollectivesService& CollectivesService::Make(TrainerSlot& slot) {
-  return *new CollectivesServiceImpl(slot);
+  static CollectivesService* volatile reachable = nullptr;  // So that it is not reported as a leak.
+  reachable = new CollectivesServiceImpl(slot);
+  return *reachable;
 }
 
 }  // namespace ringmend

@@ -145,6 +145,21 @@ TEST_P(Job, SurvivorsFinishTheCallAfterAKillDuringAKernel) {
   }
 }
 
+TEST_P(Job, ASubgroupFinishesItsCallTooAfterAKillDuringAKernel) {
+  Cluster& job = Start({"loop", "thrice", "sub"}, {{0, {.words = {"stall"}}}}, kContinue);
+  ASSERT_TRUE(job.AllPrint("launched 2"));
+  job.trainer(0).Kill();
+  for (const int rank : {1, 2}) {
+    EXPECT_TRUE(job.trainer(rank).Prints("summed over 1,2", /*times=*/2));
+    EXPECT_TRUE(job.trainer(rank).Exits(0));
+  }
+}
+
+TEST_P(Job, SendsAndReceivesUnderContinue) {
+  Start({"--gtest_filter=Strict.RanksThatAllSendAndThenReceive"}, {}, kContinue);
+  ExpectSuccess();
+}
+
 INSTANTIATE_TEST_SUITE_P(, Job,
                          testing::Values(Backend{false, Hosting::kEmbedded},
                                          Backend{false, Hosting::kDaemon},

@@ -27,15 +27,16 @@ def run(victim, is_plain=False):
         epochs = range(EPOCHS)
         if not is_plain:
             loader = TrainingLoader(current_job("the test"), loader, loader.batch_sampler)
-            epochs = loader.epochs(EPOCHS, {"model": model, "optimizer": optimizer})
+            epochs = loader.epochs(EPOCHS, 0, {"model": model, "optimizer": optimizer})
         for epoch in epochs:
             loader.sampler.set_epoch(epoch)
-            for number, batch in enumerate(loader):
+            for number, batch in enumerate(loader, getattr(loader, "first_batch", 0)):
                 if (dist.get_world_size(), dist.get_rank(), epoch, number) == (4, *victim):
                     die()
                 (model(batch).sin().mean() * getattr(loader, "weight", 1)).backward()
                 optimizer.step()
                 optimizer.zero_grad()
+            assert number == len(loader) - 1
             assert sum(1 for _ in loader) == len(loader) == 4  # A second pass is a whole one.
         return model.module.weight.flatten().tolist()
 

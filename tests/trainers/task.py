@@ -6,6 +6,7 @@ A pretrained sentence encoder learns to tell two pages of the Python language re
 import json
 import os
 import signal
+import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -59,6 +60,17 @@ class Model(torch.nn.Module):
             size, loss = dist.get_world_size(), result.loss.item()
             record(batch=batch, rank=rank, size=size, examples=index.tolist(), loss=loss)
         return {"loss": result.loss, "logits": result.logits}
+
+
+def work_alone():
+    """With TASK_KILL="RANK alone" that rank dies here, and the others stay until it is replaced."""
+    victim, _, moment = os.environ.get("TASK_KILL", "").partition(" ")
+    if moment == "alone" and not (output() / f"alone-{os.getpid()}").exists():
+        is_first = len(list(output().glob("alone-*"))) < dist.get_world_size()
+        (output() / f"alone-{os.getpid()}").touch()
+        if dist.get_rank() == int(victim):
+            die_once()
+        time.sleep(20 if is_first else 0)
 
 
 def die_once():

@@ -172,3 +172,7 @@ def test_a_kill_changes_nothing(variant, rank, batch):
         finished = [n for n, count in counts.items() if count > 1 and n < batch]
         # The script for Accelerate accumulates two batches in a step.
         assert len(finished) <= (3 if "accelerate" in variant else 1)
+
+
+def test_ray_does_not_hang_if_a_worker_is_replaced_before_the_others_report():
+    assert_same_training(Run("ray", "ringmend", TASK_KILL="1 alone"), on_gloo("ray"))

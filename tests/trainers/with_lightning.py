@@ -1,5 +1,6 @@
 import lightning
 import task
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
@@ -10,7 +11,11 @@ class Module(lightning.LightningModule):
         super().__init__()
         self.model = task.Model()
 
+    def on_train_epoch_start(self):
+        self.batches_of_epoch = 0
+
     def training_step(self, batch):
+        self.batches_of_epoch += 1
         return self.model(**batch)["loss"]
 
     def validation_step(self, batch):
@@ -24,7 +29,12 @@ class Module(lightning.LightningModule):
 
     def configure_optimizers(self):
         optimizer = task.optimizer_of(self)
-        return [optimizer], [task.scheduler_of(optimizer)]
+        steps = self.trainer.estimated_stepping_batches
+        by_step = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=steps)
+        return [optimizer], [
+            task.scheduler_of(optimizer),
+            {"scheduler": by_step, "interval": "step"},
+        ]
 
 
 def main():
@@ -34,11 +44,14 @@ def main():
         strategy=DDPStrategy(),
         max_epochs=task.EPOCHS,
         default_root_dir=task.output(),
-        callbacks=ModelCheckpoint(task.output() / "final", "last"),
+        callbacks=ModelCheckpoint(monitor="held_out", save_top_k=-1),
         enable_progress_bar=False,
     )
     loader = DataLoader(task.load_data(), task.BATCH, shuffle=True)
     trainer.fit(Module(), loader, DataLoader(task.load_data(5), task.BATCH))
+    trainer.save_checkpoint(task.output() / "final/last.ckpt")
+    if trainer.is_global_zero:
+        task.record(epoch=-1, evaluated=len(trainer.checkpoint_callback.best_k_models))
 
 
 main()

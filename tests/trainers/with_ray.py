@@ -19,6 +19,7 @@ def train():
             loss = model(**batch)["loss"]
             loss.backward()
             optimizer.step()
+        task.work_alone()
         with tempfile.TemporaryDirectory() as folder:
             checkpoint = None
             if ray.train.get_context().get_world_rank() == 0:

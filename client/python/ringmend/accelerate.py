@@ -9,6 +9,7 @@ import torch
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from accelerate.scheduler import AcceleratedScheduler
 from accelerate.state import AcceleratorState, GradientState
+from torch.utils.data import RandomSampler
 
 from ringmend.torch import _trainers
 from ringmend.torch._trainers import TrainingLoader, current_job
@@ -38,13 +39,13 @@ class Accelerator(accelerate.Accelerator):
         self._kept: dict[str, list[Any]] = {"model": [], "optimizer": [], "scheduler": []}
         super().__init__(*args, **kwargs)
 
-    def epochs(self, count: int, **state: object) -> Iterator[int]:
-        """In place of `range(count)`. It restores all that was prepared, and `state`."""
+    def epochs(self, count: int, *, start: int = 0, **state: object) -> Iterator[int]:
+        """In place of `range(start, count)`. It restores all that was prepared, and `state`."""
         if self._loader is None:
             raise RuntimeError("epochs needs the training data: prepare its DataLoader first")
         kept = {f"{kind}{i}": x for kind, each in self._kept.items() for i, x in enumerate(each)}
         scaler = {"scaler": self.scaler} if self.scaler else {}
-        return self._loader.epochs(count, {**kept, **scaler, **state})
+        return self._loader.epochs(count, start, {**kept, **scaler, **state})
 
     def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._keep("model", model)
@@ -74,6 +75,12 @@ class Accelerator(accelerate.Accelerator):
             return prepared
         self._loader = _training_loader(self, prepared)
         return self._loader
+
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        if not isinstance(dataloader, TrainingLoader):
+            return super().skip_first_batches(dataloader, num_batches)
+        dataloader.skip_to(num_batches)
+        return dataloader
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         super().backward(loss * self._loader.weight if self._loader else loss, **kwargs)
@@ -108,10 +115,15 @@ def _training_loader(accelerator: accelerate.Accelerator, prepared: Any) -> Trai
         )
 
     batches = prepared.batch_sampler
+    batches = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
+    sampler = getattr(batches, "sampler", None)
+    if type(sampler) is RandomSampler and sampler.generator is None:
+        # Accelerate gives it one only on several ranks, and without one it draws another order.
+        sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
     return TrainingLoader(
         current_job("Accelerator"),
         prepared,
-        batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches,
+        batches,
         full_batches=True,
         ranks_per_batch=1 if accelerator.split_batches else None,
         wrap=wrap,

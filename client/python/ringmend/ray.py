@@ -1,5 +1,7 @@
 """Ray Train's `TorchTrainer`, whose survivors keep their processes. See docs/trainers.md."""
 
+import contextlib
+import copy
 import functools
 import os
 import secrets
@@ -9,7 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray.train.torch
+import torch.distributed as dist
 from ray.train.backend import Backend
+from ray.train.v2._internal.execution.callback import TrainContextCallback
 
 from ringmend.torch._trainers import TrainingLoader, current_job, elastic
 
@@ -76,6 +80,15 @@ def _set_variables(settings: dict[str, str]) -> None:
     os.environ["LOCAL_RANK"] = str(context.get_local_rank())
 
 
+class _BarrierBeforeReport(TrainContextCallback):
+    """A rank that came to `report` after Ray had replaced a worker would wait there for ever."""
+
+    @contextlib.contextmanager
+    def on_report(self) -> Iterator[None]:
+        dist.barrier()
+        yield
+
+
 class TorchTrainer(ray.train.torch.TorchTrainer):
     """Runs the function under `elastic`. After a loss it waits for Ray's replacement."""
 
@@ -84,6 +97,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         train_loop_per_worker: Callable[..., Any],
         *,
         torch_config: RingmendConfig | None = None,
+        run_config: ray.train.RunConfig | None = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(torch_config, RingmendConfig | None):
@@ -95,7 +109,10 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
             size = ray.train.get_context().get_world_size()
             return elastic(train_loop_per_worker, sizes=[size])(*args)
 
-        super().__init__(run, torch_config=torch_config or RingmendConfig(), **kwargs)
+        run_config = copy.copy(run_config or ray.train.RunConfig())
+        run_config.callbacks = [*(run_config.callbacks or []), _BarrierBeforeReport()]
+        torch_config = torch_config or RingmendConfig()
+        super().__init__(run, torch_config=torch_config, run_config=run_config, **kwargs)
 
 
 def prepare_data_loader(data_loader: Any, **options: Any) -> Any:
@@ -106,8 +123,8 @@ def prepare_data_loader(data_loader: Any, **options: Any) -> Any:
     return TrainingLoader(current_job("ringmend.ray"), sharded, sharded.batch_sampler, wrap=wrap)
 
 
-def epochs(count: int, loader: TrainingLoader, **state: object) -> Iterator[int]:
-    """In place of `range(count)`. It restores `state`, such as `model=` and `optimizer=`."""
+def epochs(count: int, loader: TrainingLoader, *, start: int = 0, **state: object) -> Iterator[int]:
+    """In place of `range(start, count)`. It restores `state`, such as `model=` and `optimizer=`."""
     if not isinstance(loader, TrainingLoader):
         raise TypeError("the loader must come from ringmend.ray.prepare_data_loader")
-    return loader.epochs(count, state)
+    return loader.epochs(count, start, state)

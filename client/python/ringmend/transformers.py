@@ -22,6 +22,7 @@ class Trainer(transformers.Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if current_job("Trainer").has_state:
             resume_from_checkpoint = None  # The workers' memory has a later step.
+            self.args.eval_on_start = False
         counter = _EpochCounter(self)
         self.callback_handler.callbacks.insert(0, counter)
         try:
@@ -30,6 +31,10 @@ class Trainer(transformers.Trainer):
             self.remove_callback(counter)
 
     def get_train_dataloader(self) -> Any:
+        if self.is_in_train and self._is_restored:
+            raise RuntimeError(
+                "an elastic function trains once: no second train(), and no auto_find_batch_size"
+            )
         self._loader = _training_loader(self.accelerator, super().get_train_dataloader())
         self._loader.locate = self._locate
         return self._loader

@@ -241,22 +241,3 @@ def broadcast_bytes(group: ringmend.Group, data: bytes, root: int) -> bytearray:
     result = bytearray(data if group.rank == root else int.from_bytes(size, "little"))
     group.broadcast(result, root)
     return result
-
-
-def send(group: ringmend.Group, tree: Encoded) -> None:
-    """Broadcasts `tree` from this rank. Every other member calls `receive`."""
-    broadcast_bytes(group, tree.header(), group.rank)
-    for tensor in tree.tensors:
-        group.broadcast(bytes_of(tensor).cpu(), group.rank)
-
-
-def receive(group: ringmend.Group, root: int, keep: bool) -> Encoded:
-    """Without `keep`, each tensor is dropped as it arrives, and the result is of no use."""
-    described = allocate(broadcast_bytes(group, b"", root), "meta")
-    tensors = []
-    for layout in described.tensors:
-        tensor = torch.empty_like(layout, device="cpu")
-        group.broadcast(bytes_of(tensor), root)
-        if keep:
-            tensors.append(tensor)
-    return Encoded(described.root, tensors)

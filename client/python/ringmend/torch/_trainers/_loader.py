@@ -89,27 +89,35 @@ class TrainingLoader:
 
     def restore(self, state: Mapping[str, Any]) -> bool:
         """Restores `state` and keeps it from now on. Returns whether the job had trained before."""
-        for each in state.values():
-            if isinstance(each, torch.optim.Optimizer):
-                each.register_step_post_hook(self._note_update)
+        optimizers = [each for each in state.values() if isinstance(each, torch.optim.Optimizer)]
+        if not optimizers:
+            raise ValueError("the state has no optimizer, so no step could be told from the next")
+        for optimizer in optimizers:
+            optimizer.register_step_post_hook(self._note_update)
         self._position = _Position()
         self._is_tracking = True
         return self._job._restore({**state, "position": self._position})
 
-    def epochs(self, count: int, state: Mapping[str, Any]) -> Iterator[int]:
+    def epochs(self, count: int, start: int, state: Mapping[str, Any]) -> Iterator[int]:
         """For a loop of the program's own. Each epoch's first iteration is the one that trains."""
-        if not any(isinstance(each, torch.optim.Optimizer) for each in state.values()):
-            raise ValueError("the state has no optimizer, so no step could be told from the next")
-        self.restore(state)
-        return self._count_epochs(count)
+        restored = self.restore(state)
+        first = (self._position.epoch, self._position.batch) if restored else (start, 0)
+        return self._count_epochs(first, count)
 
-    def _count_epochs(self, count: int) -> Iterator[int]:
-        start = self._position.epoch, self._position.batch
-        for epoch in range(start[0], count):
-            self._next_start = start if epoch == start[0] else (epoch, 0)
+    def _count_epochs(self, first: tuple[int, int], count: int) -> Iterator[int]:
+        for epoch in range(first[0], count):
+            self._next_start = max(first, (epoch, 0))
             self._is_tracking = True
             yield epoch
         self._is_tracking = False
+
+    @property
+    def first_batch(self) -> int:
+        """In a loop of the program's own, the number of the batch at which this epoch starts."""
+        return self._next_start[1]
+
+    def skip_to(self, batch: int) -> None:
+        self._next_start = self._next_start[0], max(self.first_batch, batch)
 
     def _locate_in_own_loop(self) -> tuple[int, int]:
         self._is_tracking = False  # Until the next epoch.
@@ -123,6 +131,8 @@ class TrainingLoader:
             if epoch != self._position.epoch:
                 self._position.generator = None
             self._position.epoch = epoch
+            if hasattr(self._inner, "set_epoch"):  # Accelerate passes it on to the dataset.
+                self._inner.set_epoch(epoch)
         self._is_training = is_training
         for number, batch in enumerate(self._inner, self._first_batch):
             if is_training:
