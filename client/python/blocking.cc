@@ -3,6 +3,10 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <atomic>
+#include <csignal>
+#include <memory>
+
 #include "absl/cleanup/cleanup.h"
 #include "collectives/base/interrupt.h"
 #include "ringmend/outcome.h"
@@ -25,6 +29,43 @@ bool RunSignalHandlers() {
   return raised;
 }
 
+std::atomic<int> sigint_count = 0;
+std::atomic<void (*)(int)> pythons_sigint_handler = nullptr;
+thread_local int sigints_seen = 0;
+
+void CountSigint(int number) {
+  ++sigint_count;
+  pythons_sigint_handler.load()(number);
+}
+
+// Python installs its own handler again whenever the program sets one.
+void EnsureSigintsAreCounted() {
+  struct sigaction action {};
+  sigaction(SIGINT, nullptr, &action);
+  const auto handler = action.sa_handler;
+  if (handler == CountSigint || handler == SIG_DFL || handler == SIG_IGN) return;
+  if ((action.sa_flags & SA_SIGINFO) != 0) return;
+  pythons_sigint_handler = handler;
+  action.sa_handler = CountSigint;
+  sigaction(SIGINT, &action, nullptr);
+}
+
+// Whether a SIGINT has come, for which the main thread will raise KeyboardInterrupt.
+bool WillRaiseKeyboardInterrupt() {
+  const int count = sigint_count;
+  if (count == sigints_seen) return false;
+  const nb::gil_scoped_acquire gil;
+  const nb::module_ signal = nb::module_::import_("signal");
+  if (signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return true;
+  sigints_seen = count;
+  return false;
+}
+
+int RaiseKeptError(void* error) {
+  std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(error))->restore();
+  return -1;
+}
+
 // Once the interpreter is shutting down, Python ends a daemon thread that asks for the GIL by
 // unwinding its stack, which aborts the process at the first noexcept frame. Such a thread sleeps
 // here instead until the process exits.
@@ -45,6 +86,21 @@ void Blocking(absl::FunctionRef<void()> call) {
     call();
   }
   if (PyErr_Occurred() != nullptr) throw nb::python_error();
+}
+
+void BlockingInForeignCode(absl::FunctionRef<void()> call) {
+  if (gettid() != getpid()) {
+    EnsureSigintsAreCounted();
+    sigints_seen = sigint_count;
+    SetInterruptPoll(WillRaiseKeyboardInterrupt);
+    return call();
+  }
+  const nb::gil_scoped_acquire gil;
+  try {
+    Blocking(call);
+  } catch (nb::python_error& error) {
+    Py_AddPendingCall(RaiseKeptError, new nb::python_error(std::move(error)));
+  }
 }
 
 bool InSignalHandler() { return in_signal_handler; }

@@ -15,6 +15,11 @@ namespace ringmend::python {
 // one raises, the rank leaves the job, `call` returns, and this throws what the handler raised.
 void Blocking(absl::FunctionRef<void()> call);
 
+// Like Blocking, for a thread without the GIL in code that no exception may pass, such as XLA. The
+// main thread raises once that code has returned. It may be waiting for this thread without running
+// signal handlers, so here Ctrl-C ends `call` on any thread.
+void BlockingInForeignCode(absl::FunctionRef<void()> call);
+
 // Whether this thread runs a signal handler in the middle of a Blocking call, and so must not wait
 // for that call or for a later one.
 bool InSignalHandler();

@@ -86,21 +86,8 @@ absl::Status RunXlaCall(int64_t number, Call call, const ffi::RemainingArgs& inp
   for (size_t i = 0; i + 1 < inputs.size() && !IsInPlace(call.verb); ++i) {
     RINGMEND_TRY(Append(call, inputs.get<ffi::AnyBuffer>(i).value(), call.inputs));
   }
-  // XLA runs short programs on the calling thread. Ctrl-C must end a wait there too.
-  if (gettid() != getpid()) return group->Run(std::move(call)).status();
-  const nanobind::gil_scoped_acquire gil;
   absl::Status status;
-  try {
-    Blocking([&] { status = group->Run(std::move(call)).status(); });
-  } catch (nanobind::python_error& error) {
-    // What a signal handler raised cannot pass through XLA. Python raises it once XLA has returned.
-    const auto raise = [](void* kept) {
-      std::unique_ptr<nanobind::python_error>(static_cast<nanobind::python_error*>(kept))
-          ->restore();
-      return -1;
-    };
-    Py_AddPendingCall(raise, new nanobind::python_error(std::move(error)));
-  }
+  BlockingInForeignCode([&] { status = group->Run(std::move(call)).status(); });
   return status;
 }
 

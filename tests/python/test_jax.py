@@ -158,7 +158,7 @@ def test_the_mean_is_over_the_survivors_and_a_replacement_gets_the_tree():
     assert (means[:2], means[-1], later_means) == ([1, 1.5], 1, [1])
 
 
-@pytest.mark.parametrize("elements", [1, 1_000_000])  # XLA runs a short program on the same thread.
+@pytest.mark.parametrize("elements", [1, 1_000_000])  # XLA chooses a thread by the program's size.
 def test_ctrl_c_ends_a_wait(elements):
     def main(group):
         jax, jnp, rj = load()
