@@ -1,6 +1,9 @@
 #include "client/python/xla.h"
 
 #ifdef RINGMEND_HAS_XLA
+#include <sys/mman.h>
+
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -74,17 +77,31 @@ absl::Status Append(const Call& call, const ffi::AnyBuffer& buffer, TensorList::
   return Refuse(call, "XLA's type ", static_cast<int>(buffer.element_type()), " is not supported");
 }
 
-// The last input and the last output are the token that orders the calls. The outputs of a verb
-// that works in place share the memory of its inputs.
+// An output is often new memory, and faulting that in small pages takes longer than the call.
+void PreferHugePages(const Tensor& output) {
+  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+  const auto begin = reinterpret_cast<uintptr_t>(output.data);
+  const uintptr_t first = (begin + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (begin + BytesOf(output)) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
+// The last input and the last output are the token that orders the calls. An output of a verb that
+// works in place shares the memory of its input, unless the program must keep that.
 absl::Status RunXlaCall(int64_t number, Call call, const ffi::RemainingArgs& inputs,
                         const ffi::RemainingRets& outputs) {
   const std::shared_ptr<Group::Impl> group = XlaRegistry::Get().Find(number);
   if (!group) return absl::CancelledError("the group is closed");
   for (size_t i = 0; i + 1 < outputs.size(); ++i) {
+    const ffi::AnyBuffer input = inputs.get<ffi::AnyBuffer>(i).value();
     RINGMEND_TRY(Append(call, *outputs.get<ffi::AnyBuffer>(i).value(), call.outputs));
-  }
-  for (size_t i = 0; i + 1 < inputs.size() && !IsInPlace(call.verb); ++i) {
-    RINGMEND_TRY(Append(call, inputs.get<ffi::AnyBuffer>(i).value(), call.inputs));
+    const Tensor& output = call.outputs.back();
+    if (output.data != input.untyped_data()) PreferHugePages(output);
+    if (!IsInPlace(call.verb)) {
+      RINGMEND_TRY(Append(call, input, call.inputs));
+    } else if (output.data != input.untyped_data() && BytesOf(output) > 0) {
+      std::memcpy(output.data, input.untyped_data(), BytesOf(output));
+    }
   }
   absl::Status status;
   BlockingInForeignCode([&] { status = group->Run(std::move(call)).status(); });

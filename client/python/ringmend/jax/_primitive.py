@@ -101,8 +101,24 @@ def _shapes(*arrays: ShapedArray, call: _Call) -> tuple[list[ShapedArray], set[E
     return [result(x) for x in arrays], {_EFFECT}
 
 
+def _is_kept(operand: Any) -> bool:
+    """Whether it is an argument that the program's caller has not donated.
+
+    A call that works in place then needs a copy, which the handler makes faster than XLA would.
+    """
+    if not isinstance(operand, mlir.ir.BlockArgument):
+        return False
+    function = operand.owner.owner
+    if str(getattr(function, "sym_name", "")) != '"main"':
+        return False
+    attributes = (
+        function.arg_attrs[operand.arg_number] if "arg_attrs" in function.attributes else ()
+    )
+    return "tf.aliasing_output" not in attributes and "jax.buffer_donor" not in attributes
+
+
 def _lower(context: Any, *operands: Any, call: _Call) -> Any:
-    aliases = {i: i for i in range(len(operands))} if call.verb in _IN_PLACE else {}
+    aliases = {i: i for i, x in enumerate(operands) if call.verb in _IN_PLACE and not _is_kept(x)}
     rule = jax.ffi.ffi_lowering(_TARGET, has_side_effect=True, operand_output_aliases=aliases)
     with_token = context.replace(
         avals_in=[*context.avals_in, abstract_token],
@@ -163,7 +179,7 @@ for _allowed in (
 jax.ffi.register_ffi_target(_TARGET, _core.xla_handler(), platform="cpu")
 _call_p.def_impl(_run_eagerly)
 _call_p.def_effectful_abstract_eval(_shapes)
-mlir.register_lowering(_call_p, _lower, platform="cpu")
+mlir.register_lowering(_call_p, _lower, platform="cpu", cacheable=False)  # For _is_kept.
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
 batching.primitive_batchers[_call_p] = _batch
