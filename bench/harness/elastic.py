@@ -79,7 +79,7 @@ def main() -> None:
     add(check_hosts)
     add(check_leaks, recoveries=50)
     add(elastic_example.check_recovery, batch=8, length=32)
-    add(elastic_example.check_overhead, steps=3, batch=12, length=128)
+    add(elastic_example.check_overhead, steps=4, batch=12, length=128)
     curve = add(elastic_example.check_curve, steps=40, batch=8, length=32)
     curve.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves")
 

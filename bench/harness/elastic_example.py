@@ -110,22 +110,32 @@ def check_recovery(batch: int, length: int) -> None:
 def check_overhead(steps: int, batch: int, length: int) -> None:
     """The example's step and memory with `every=1`, beside the same loop under plain `abort`."""
     warm_up = 2  # The optimizer's state and the recovery points' buffers are made in these.
-    seconds, peaks, shards = [], [], []
-    for on_failure, mode in (("abort", "ringmend"), ("continue", "elastic")):
-        flags = {"steps": warm_up + steps + 1, "batch": batch, "length": length}
-        with launch(ringmend_run(on_failure), mode, **flags) as run:
+    flags = {"steps": warm_up + steps + 1, "batch": batch, "length": length}
+    modes = {"abort": "ringmend", "continue": "elastic"}
+    ends: dict[str, list[Event]] = {name: [] for name in modes}
+    times: dict[str, list[float]] = {name: [] for name in modes}
+    pauses: dict[str, list[float]] = {name: [] for name in modes}
+    for name in ("abort", "continue", "continue", "abort"):  # The machine's speed drifts.
+        with launch(ringmend_run(name), modes[name], **flags) as run:
             list(run)
-        ends = [event["time"] for event in run.named("end", rank=0)][warm_up:]
-        seconds.append(statistics.median(b - a for a, b in itertools.pairwise(ends)))
-        peaks.append(max(event["peak"] for event in run.named("end")))
-        shards.append(max(event["shard"] for event in run.named("end")))
+        begun, ended = (
+            [x["time"] for x in run.named(k, rank=0)][warm_up:] for k in ("begin", "end")
+        )
+        times[name] += [b - a for a, b in itertools.pairwise(ended)]
+        pauses[name] += [b - a for a, b in zip(ended, begun[1:], strict=False)]
+        ends[name] += run.named("end")
+        print(name, *(f"{x:.2f}" for x in times[name][-steps:]), file=sys.stderr)
+    seconds, between = ([statistics.median(x) for x in each.values()] for each in (times, pauses))
+    peaks = [max(event["peak"] for event in each) for each in ends.values()]
+    shard = max(event["shard"] for event in ends["continue"])
     rows = [
-        [name, f"{step:.2f}", f"{peak / MIB:.0f}"]
-        for name, step, peak in zip(("`abort`", "`elastic`"), seconds, peaks, strict=True)
+        [name, f"{seconds[i]:.2f}", f"{between[i]:.2f}", f"{peaks[i] / MIB:.0f}"]
+        for i, name in enumerate(("`abort`", "`elastic`"))
     ]
-    print_table([f"{batch} x {length} tokens", "Step (s)", "Peak of a rank (MiB)"], rows)
+    columns = ["Step (s)", "Of that, between steps", "Peak of a rank (MiB)"]
+    print_table([f"{batch} x {length} tokens", *columns], rows)
     print(f"A step takes {seconds[1] / seconds[0] - 1:+.1%}")
-    print(f"Extra memory: {(peaks[1] - peaks[0]) / shards[1]:.2f} shards of {shards[1] // MIB} MiB")
+    print(f"Extra memory: {(peaks[1] - peaks[0]) / shard:.2f} shards of {shard // MIB} MiB")
 
 
 def check_curve(steps: int, batch: int, length: int, plot: Path | None) -> None:
