@@ -1,6 +1,5 @@
 """Measures failure detection, memory and scale. A wrong sum or a wrongly named rank is an error."""
 
-import argparse
 import os
 import random
 import re
@@ -8,14 +7,14 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
+from harness.checks import Checks
 from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
 from harness.network import check_network
-from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
+from harness.processes import TIMEOUT_SECONDS, Processes
 from harness.recovery import check_sync, check_training
 from harness.text import (
     GIB,
@@ -23,7 +22,6 @@ from harness.text import (
     MIB,
     format_number,
     format_size,
-    parse_count,
     parse_size,
     print_table,
 )
@@ -152,17 +150,8 @@ def check_scale(transport: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("bench/check", description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="CHECK")
-
-    def add(check: Callable[..., None], **counts: int) -> argparse.ArgumentParser:
-        name = check.__name__.removeprefix("check_")
-        command = commands.add_parser(name, help=check.__doc__, description=check.__doc__)
-        command.set_defaults(check=check)
-        for flag, count in counts.items():
-            command.add_argument(f"--{flag}", type=parse_count, default=count, help=f"({count})")
-        return command
-
+    checks = Checks("bench/check", __doc__)
+    add = checks.add
     failure, memory = add(check_failure, kills=20, freezes=4), add(check_memory)
     for command in (failure, memory):
         command.add_argument("--on-failure", choices=["abort", "continue"], default="abort")
@@ -176,12 +165,7 @@ def main() -> None:
     add(check_torchft, rounds=4, seconds=2)
     training = add(check_training, steps=5000, interval=10)
     training.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves")
-
-    arguments = vars(parser.parse_args())
-    try:
-        arguments.pop("check")(**arguments)
-    except BenchError as error:
-        sys.exit(f"bench/check: {error}")
+    checks.run()
 
 
 if __name__ == "__main__":

@@ -1,18 +1,17 @@
 """Checks and measures ringmend.torch.elastic. Wrong weights, a hang or a leak is an error."""
 
-import argparse
 import os
 import random
 import statistics
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 
 from harness import elastic_example
+from harness.checks import Checks
 from harness.processes import BenchError
-from harness.text import MIB, parse_count, print_table
+from harness.text import MIB, print_table
 
 
 def check_faults(kills: int, freezes: int, seed: int) -> None:
@@ -64,17 +63,8 @@ def check_leaks(recoveries: int) -> None:
 def main() -> None:
     # Workers are forked from this process, so it must have no thread pools.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
-    parser = argparse.ArgumentParser("bench/elastic", description=__doc__)
-    commands = parser.add_subparsers(required=True, metavar="CHECK")
-
-    def add(check: Callable[..., None], **counts: int) -> argparse.ArgumentParser:
-        name = check.__name__.removeprefix("check_")
-        command = commands.add_parser(name, help=check.__doc__, description=check.__doc__)
-        command.set_defaults(check=check)
-        for flag, count in counts.items():
-            command.add_argument(f"--{flag}", type=parse_count, default=count, help=f"({count})")
-        return command
-
+    checks = Checks("bench/elastic", __doc__)
+    add = checks.add
     add(check_faults, kills=20, freezes=2, seed=1)
     add(check_hosts)
     add(check_leaks, recoveries=50)
@@ -82,12 +72,7 @@ def main() -> None:
     add(elastic_example.check_overhead, steps=4, batch=12, length=128)
     curve = add(elastic_example.check_curve, steps=40, batch=8, length=32)
     curve.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves")
-
-    arguments = vars(parser.parse_args())
-    try:
-        arguments.pop("check")(**arguments)
-    except BenchError as error:
-        sys.exit(f"bench/elastic: {error}")
+    checks.run()
 
 
 if __name__ == "__main__":
