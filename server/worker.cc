@@ -330,7 +330,12 @@ WorkerStatus Worker::Snapshot() {
   const MutexLock lock(mutex_);
   if (membership_) status.epoch = membership_->view()->epoch;
   status.left = left_;
-  for (const auto& [id, group] : groups_) status.groups.push_back(group);
+  // A worker that waits to be admitted has a group, but is in no call of the job's.
+  const bool waits =
+      membership_ && failure_.ok() && membership_->view()->Find(Rank{settings_.rank}) == nullptr;
+  for (const auto& [id, group] : groups_) {
+    if (!waits) status.groups.push_back(group);
+  }
   return status;
 }
 

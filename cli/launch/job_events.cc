@@ -46,6 +46,7 @@ void JobEvents::Add(const JobEvent& event) {
     absl::Duration& latest = latest_[{event.kind, rank}];
     latest = std::max(latest, event.time);
     if (event.kind == Kind::kBlamed && !culprit_) culprit_ = rank;
+    if (event.kind == Kind::kBlamed && !event.text.empty()) reasons_[rank] = OneLine(event.text);
     if (event.kind == Kind::kRemoved || event.kind == Kind::kAdmitted) {
       changes_[rank][event.epoch] = event.kind == Kind::kAdmitted;
     }

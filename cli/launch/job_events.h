@@ -49,6 +49,8 @@ class JobEvents {
   const std::deque<std::string>& recoveries() const { return recoveries_; }
   // Whether `rank` is removed because it was lost, and not because it closed its group.
   bool WasLost(int rank) const;
+  // What the workers last gave as the reason for losing `rank`, or nothing.
+  std::string WhyLost(int rank) const { return reasons_.contains(rank) ? reasons_.at(rank) : ""; }
 
  private:
   void Add(const JobEvent& event);
@@ -59,6 +61,7 @@ class JobEvents {
   std::optional<int> culprit_;
   std::optional<JobEvent> mismatch_;
   bool any_attached_ = false;
+  std::map<int, std::string> reasons_;
   std::deque<std::string> recoveries_;
   std::map<std::pair<JobEvent::Kind, int>, absl::Duration> latest_;  // By kind and rank.
   // By rank and epoch: whether it was admitted or removed. Workers' events arrive in any order.

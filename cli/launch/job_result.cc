@@ -66,6 +66,12 @@ JobResult ResultOf(const JobEnd& end, const JobEvents& events, const Replacer* r
       result.lines.push_back(
           absl::StrCat("finished, though rank ", loss.rank, " was lost: ", loss.what));
     }
+    for (const auto& [rank, processes] : end.ranks) {
+      const bool attached = events.NamedSince(JobEvent::Kind::kAttached, rank, processes.started);
+      if (attached || !events.WasLost(rank) || !Finished(end, replacer, rank)) continue;
+      result.lines.push_back(absl::StrCat("finished, though the trainer of rank ", rank,
+                                          " exited with code 0 before it called init"));
+    }
     result.lines.insert(result.lines.end(), replacements.begin(), replacements.end());
     if (!unfinished.empty()) {
       result.lines.push_back(NameRanks(unfinished) +

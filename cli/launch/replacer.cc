@@ -25,7 +25,11 @@ void Replacer::OnTrainerEnded(int rank) {
 
   RankFailure failure =
       FaultOf(processes, rank).value_or(RankFailure{rank, "it was lost", EXIT_FAILURE});
-  if (trainer.killed_after_removal) failure.what = "it kept running after the job had removed it";
+  if (trainer.killed_after_removal) {
+    const std::string why = events_.WhyLost(rank);
+    failure.what = absl::StrCat("it kept running after the job had removed it",
+                                why.empty() ? "" : ", because ", why);
+  }
   if (IsMember(rank)) {
     losses_.push_back(failure);
   } else if (const std::optional<std::string> why = events_.TakeMismatchSince(processes.started)) {

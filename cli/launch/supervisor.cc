@@ -104,7 +104,12 @@ int Supervisor::Run() {
     EndRemainingProcesses();
     relay_.Drain();
     AwaitRelay();
-    WarnIfNoTrainerJoined();
+    // Trainers that all exit with an error may never have got as far as init.
+    const auto has_error = [](const LocalRanks::value_type& rank) {
+      const int status = rank.second.trainer.wait_status;
+      return WIFEXITED(status) && WEXITSTATUS(status) != 0;
+    };
+    if (!std::ranges::all_of(end_.ranks, has_error)) WarnIfNoTrainerJoined();
     for (const std::string& recovery : events_.recoveries()) relay_.Print(recovery);
     result = ResultOf(end_, events_, Continues() ? &replacer_ : nullptr);
   } else {

@@ -2,7 +2,7 @@
 // gradients, so that every rank makes the same update.
 //
 //   ringmend run -n 4 -- fashion_mnist --epochs 2
-//   ringmend run -n 4 --on-failure continue --respawn 1 -- fashion_mnist
+//   ringmend run -n 4 --on-failure continue --on-timeout evict --respawn 1 -- fashion_mnist
 #include <array>
 #include <cstdio>
 #include <cstdlib>

@@ -225,7 +225,7 @@ void MembershipDriver::RecordDepartures(const View& view) {
       text = absl::StrCat("rank ", rank, " has finished (", address, ")");
     } else if (departure.exit != Exit::kSuspended) {
       Log(settings_.rank, text);
-      SendJobEvent({JobEvent::Kind::kBlamed, {rank}});
+      SendJobEvent({.kind = JobEvent::Kind::kBlamed, .ranks = {rank}, .text = departure.reason});
     } else if (departure.member.Is(membership_.self())) {
       text = absl::StrCat("this rank is suspended until sync admits it again: ", departure.reason);
       Log(rank, text);

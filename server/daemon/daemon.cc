@@ -150,8 +150,7 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
   absl::Status result = slot.joined().value_or(absl::OkStatus());
   // The worker has logged the cause of a job's failure already.
   if (const absl::Status failure = (*worker)->failure(); result.ok() && !failure.ok())
-    result = {failure.code(),
-              "stopping, because this rank is out of the job or the job has failed"};
+    result = {failure.code(), "stopping, because this rank is no longer part of a job"};
   (*worker)->Close(Worker::kWorld);
   service.Stop();
   local.reset();

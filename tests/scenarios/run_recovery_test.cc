@@ -149,6 +149,24 @@ TEST(Removed, TrainerThatKeepsRunningIsKilledAndReplaced) {
   EXPECT_TRUE(job.Exits(0));
 }
 
+TEST(Removed, LateRankIsReportedWithTheWorkersReason) {
+  const TempDir dir;
+  const Command flags = {"-n", "3", "--on-failure", "continue", "--on-timeout", "evict"};
+  Launcher job(flags +
+               Trainers(dir, R"(exec "$trainer" init "2: sleep for=10m" "barrier timeout=2s")"));
+  EXPECT_TRUE(
+      job.Prints("rank 2 was lost: it kept running after the job had removed it, because it"));
+  EXPECT_TRUE(job.Exits(0));
+}
+
+TEST(Removed, TrainerThatSucceedsWithoutInitIsReported) {
+  const TempDir dir;
+  Launcher job(Command{"-n", "3", "--on-failure", "continue"} +
+               Trainers(dir, R"([ $RANK = 1 ] || exec "$trainer" init barrier)"));
+  EXPECT_TRUE(job.EndsWith(
+      "finished, though the trainer of rank 1 exited with code 0 before it called init", 0));
+}
+
 TEST(Restarts, EndWithTheLastFailureOrAStopSignal) {
   Launcher failing(Command{"--max-restarts", "2"} +
                    Shell(1, "exit $((TORCHELASTIC_RESTART_COUNT + 3))"));

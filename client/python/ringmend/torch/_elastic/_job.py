@@ -93,7 +93,8 @@ class ElasticJob:
         if save_every is not None and directory is None:
             raise ValueError("save_every needs a directory")
         path = None if directory is None else Path(directory).absolute()
-        return self._tracker.restore(state, every, path, save_every)
+        self.has_state = self._tracker.restore(state, every, path, save_every)
+        return self.has_state
 
     def _begin(self) -> None:
         """Call it just before the first step, once the data's iterators have been made."""
