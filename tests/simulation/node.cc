@@ -76,7 +76,11 @@ void Node::RemakeSubgroups() {
     for (uint64_t old = kSubgroups + which; GroupId{old} < group; old += kSubgroups)
       Close(GroupId{old});
     machine_.OpenSubgroup(group, ranks, joined_by);
-    callers_.try_emplace(group, world_, checker_, *this, group, known);
+    Caller& caller =
+        callers_.try_emplace(group, world_, checker_, *this, group, known).first->second;
+    for (const SubgroupChange& change : early_changes_) {
+      if (change.id == group) caller.OnDecision(change.cut, change.failure);
+    }
   }
 }
 
@@ -134,7 +138,11 @@ void Node::Flush() {
     callers_.at(kWorldGroup).OnDecision(view->cut, view->failure);
     for (const SubgroupChange& change : view->subgroups) {
       if (!std::ranges::binary_search(change.members, self().rank)) continue;
-      if (Caller* caller = CallerOf(change.id)) caller->OnDecision(change.cut, change.failure);
+      if (Caller* caller = CallerOf(change.id)) {
+        caller->OnDecision(change.cut, change.failure);
+      } else {
+        early_changes_.push_back(change);
+      }
     }
   }
   for (MembershipMessage& message : machine_.TakeMessages()) {

@@ -73,6 +73,8 @@ class Node {
 
   std::map<GroupId, Caller> callers_;
   std::set<GroupId> closed_;
+  // Decisions about subgroups that this node had not made yet, which may fail their first calls.
+  std::vector<SubgroupChange> early_changes_;
 };
 
 }  // namespace ringmend::simulation
