@@ -67,6 +67,7 @@ class Membership {
   // Null unless this worker is waiting to be admitted.
   Learner* learner() { return learner_ && !out_ ? &*learner_ : nullptr; }
 
+  bool HasMessages() const { return !outbox_.empty(); }
   std::vector<MembershipMessage> TakeMessages() { return outbox_.Take(); }
   // The decisions learned since the last call, oldest first.
   std::vector<ViewPtr> TakeDecisions() { return std::exchange(decisions_, {}); }

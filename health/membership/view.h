@@ -200,6 +200,7 @@ class Outbox {
   void Send(const Member& to, Epoch epoch, MembershipMessage::Body body) {
     messages_.push_back({self_, to, epoch, std::move(body)});
   }
+  bool empty() const { return messages_.empty(); }
   std::vector<MembershipMessage> Take() { return std::exchange(messages_, {}); }
 
  private:

@@ -173,7 +173,7 @@ absl::StatusOr<RankAssignment> MembershipDriver::AssignRanks(int count) {
                                                    limit));
 }
 
-std::vector<MembershipMessage> MembershipDriver::AfterEvent() {
+void MembershipDriver::AfterEvent() {
   for (auto entry = waiters_.begin(); entry != waiters_.end();) {
     const auto& [epoch, waiter] = entry->second;
     const bool over = !membership_.MayRun(entry->first, epoch);
@@ -199,13 +199,9 @@ std::vector<MembershipMessage> MembershipDriver::AfterEvent() {
     SendJobEvent({JobEvent::Kind::kEvicted, {rank}, 0, std::string(eviction_.message())});
   }
   if (membership_.MayExit()) may_exit_.notify_all();
-  std::vector<MembershipMessage> messages = membership_.TakeMessages();
-  if (!messages.empty()) ++sending_;
-  return messages;
 }
 
 void MembershipDriver::Send(const std::vector<MembershipMessage>& messages) {
-  if (messages.empty()) return;
   const absl::Cleanup done = [this] {
     const MutexLock lock(mutex_);
     if (--sending_ == 0) may_exit_.notify_all();

@@ -43,11 +43,16 @@ class MembershipDriver {
   // Runs `event` on the state machine under the lock, and then carries out what follows from it.
   template <typename Event>
   auto Use(Event event) {
-    std::vector<MembershipMessage> messages;
-    const absl::Cleanup send = [&] { Send(messages); };
+    std::optional<std::vector<MembershipMessage>> messages;
+    const absl::Cleanup send = [&] {
+      if (messages) Send(*messages);
+    };
     const MutexLock lock(mutex_);
     const absl::Cleanup after = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      messages = AfterEvent();
+      AfterEvent();
+      if (!membership_.HasMessages()) return;
+      messages = membership_.TakeMessages();
+      ++sending_;
     };
     return event(membership_);
   }
@@ -70,8 +75,7 @@ class MembershipDriver {
   absl::StatusOr<RankAssignment> AssignRanks(int count);
 
  private:
-  // Returns the messages to send, which is done without the lock.
-  std::vector<MembershipMessage> AfterEvent() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AfterEvent() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Send(const std::vector<MembershipMessage>& messages);
   void RecordDepartures(const View& view) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -106,6 +106,7 @@ absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
     if (action == Action::kSuspended) return Suspension();
     if (action == Action::kFail) break;
     result = CatchExhaustion([&] { return Perform(action, pending, call, pager); });
+    if (result.ok()) continue;
     if (const std::optional<int> peer = PeerOfLinkFailure(result); peer && !RemoveClosedMember())
       prober_.Suspect(Rank{*peer});
   }
