@@ -94,7 +94,8 @@ absl::StatusOr<Outcome> ProcessGroup::RunCollective(const Call& call, Pager* pag
   start_.store(start, std::memory_order_relaxed);
   const Sequence sequence = Next(completed());
   const absl::Status status = Execute(call, sequence, pager);
-  if (status.ok()) return Outcome{members()};
+  // Only a call changes the members, so the thread that holds `call_mutex_` can read them as it is.
+  if (status.ok()) return Outcome{ABSL_TS_UNCHECKED_READ(members_)};
   return Extended(
       status, absl::StrCat("; in call ", static_cast<uint64_t>(sequence), ", ", Describe(call)));
 }
