@@ -125,7 +125,11 @@ bool Caller::Perform(PendingCall::Action action) {
 void Caller::BeginExchange(bool empty) {
   attempt_ = pending_->step();
   begun_at_ = world_.now();
-  round_ = &world_.RoundOf(group_, attempt_.view->epoch, attempt_.call);
+  // A member sends only to those in its own view. A rank that does not know of its eviction may
+  // have started a subgroup with other members than the survivors have, and so hears none of them.
+  auto links = static_cast<uint64_t>(group_);
+  for (const Member& member : attempt_.view->members) links = Mix(Mix(links) + ToInt(member.rank));
+  round_ = &world_.RoundOf(GroupId{links}, attempt_.view->epoch, attempt_.call);
   round_->inputs[ToInt(self().rank)] = memory_ = tensor_;
   round_->ran_empty[ToInt(self().rank)] = empty;
   cursor_ = 0;
