@@ -108,7 +108,7 @@ def _is_kept(operand: Any) -> bool:
     """
     if not isinstance(operand, mlir.ir.BlockArgument):
         return False
-    function = operand.owner.owner
+    function: Any = operand.owner.owner
     if str(getattr(function, "sym_name", "")) != '"main"':
         return False
     attributes = (
