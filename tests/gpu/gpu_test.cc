@@ -73,6 +73,18 @@ class Job : public testing::TestWithParam<Backend> {
     return job;
   }
 
+  // Kills rank 0 during a kernel. The aborted kernels leave garbage, so a right sum shows that the
+  // input was kept from them.
+  void ExpectSurvivorsToFinish(const Command& words) {
+    Cluster& job = Start(words, {{0, {.words = {"stall"}}}}, kContinue);
+    ASSERT_TRUE(job.AllPrint("launched 2"));
+    job.trainer(0).Kill();
+    for (const int rank : {1, 2}) {
+      EXPECT_TRUE(job.trainer(rank).Prints("summed over 1,2", /*times=*/2));
+      EXPECT_TRUE(job.trainer(rank).Exits(0));
+    }
+  }
+
  private:
   static Environment VariablesOf(int rank, int ranks, const std::string& faults) {
     if (!GetParam().real) {
@@ -134,25 +146,12 @@ TEST_P(Job, ConformsUnderContinue) {
   ExpectSuccess();
 }
 
-// The aborted kernels leave garbage, so a right sum shows that the input was kept from them.
 TEST_P(Job, SurvivorsFinishTheCallAfterAKillDuringAKernel) {
-  Cluster& job = Start({"loop", "thrice"}, {{0, {.words = {"stall"}}}}, kContinue);
-  ASSERT_TRUE(job.AllPrint("launched 2"));
-  job.trainer(0).Kill();
-  for (const int rank : {1, 2}) {
-    EXPECT_TRUE(job.trainer(rank).Prints("summed over 1,2", /*times=*/2));
-    EXPECT_TRUE(job.trainer(rank).Exits(0));
-  }
+  ExpectSurvivorsToFinish({"loop", "thrice"});
 }
 
 TEST_P(Job, ASubgroupFinishesItsCallTooAfterAKillDuringAKernel) {
-  Cluster& job = Start({"loop", "thrice", "sub"}, {{0, {.words = {"stall"}}}}, kContinue);
-  ASSERT_TRUE(job.AllPrint("launched 2"));
-  job.trainer(0).Kill();
-  for (const int rank : {1, 2}) {
-    EXPECT_TRUE(job.trainer(rank).Prints("summed over 1,2", /*times=*/2));
-    EXPECT_TRUE(job.trainer(rank).Exits(0));
-  }
+  ExpectSurvivorsToFinish({"loop", "thrice", "sub"});
 }
 
 TEST_P(Job, SendsAndReceivesUnderContinue) {

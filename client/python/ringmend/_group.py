@@ -15,6 +15,8 @@ from ringmend._errors import Error, MismatchError, TimeoutError
 from ringmend._stack import StackReporter, printable
 from ringmend._state import State
 
+Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
+
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
     from typing_extensions import Buffer, Required, TypedDict, Unpack
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
 
     Array = _DLPack | Buffer
     Arrays = Array | Sequence[Array]
-    Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
 
     class _Blocking(TypedDict, total=False):
         timeout: float | None

@@ -5,13 +5,13 @@ gradients = ringmend.jax.all_reduce(gradients, op="avg", group=group)
 """
 
 import operator
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from ringmend._core import Verb
-from ringmend._group import Group
+from ringmend._group import Group, Op
 from ringmend.jax._errors import typed_errors
 from ringmend.jax._primitive import bind
 from ringmend.jax._sync import sync
@@ -19,10 +19,9 @@ from ringmend.jax._sync import sync
 __all__ = ["all_gather", "all_reduce", "broadcast", "reduce_scatter", "sync", "typed_errors"]
 
 _Tree = TypeVar("_Tree")
-_Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
 
 
-def all_reduce(tree: _Tree, op: _Op = "sum", *, group: Group) -> _Tree:
+def all_reduce(tree: _Tree, op: Op = "sum", *, group: Group) -> _Tree:
     """Reduces each leaf over the members, in one call. "avg" divides by those that took part."""
     return _in_one_call(tree, group, Verb.ALL_REDUCE, op, 0)
 
@@ -38,7 +37,7 @@ def all_gather(tree: _Tree, *, group: Group) -> _Tree:
     return gathered
 
 
-def reduce_scatter(tree: _Tree, op: _Op = "sum", *, group: Group) -> _Tree:
+def reduce_scatter(tree: _Tree, op: Op = "sum", *, group: Group) -> _Tree:
     """Reduces each leaf, and keeps this member's element of its first axis."""
 
     def scatter(leaf: jax.Array) -> jax.Array:

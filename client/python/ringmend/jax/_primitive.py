@@ -6,7 +6,7 @@ program to another, and XLA can neither reorder two calls nor drop one.
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,14 @@ from jax.interpreters import ad, batching, mlir
 
 from ringmend import _core
 from ringmend._core import Verb
-from ringmend._group import Group
+from ringmend._group import Group, Op
 from ringmend.jax._errors import typed_errors, wait_for_calls
 
 if not hasattr(_core, "xla_handler"):
     raise ImportError("Ringmend was built without jaxlib: install that, and build Ringmend again")
 
 _TARGET = "ringmend_call"
-_OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
+_OPS = get_args(Op)
 _IN_PLACE = (Verb.ALL_REDUCE, Verb.BROADCAST, Verb.REDUCE)
 _TRANSPOSES = {
     Verb.ALL_REDUCE: Verb.ALL_REDUCE,
