@@ -112,7 +112,9 @@ class Subgroups {
       uint64_t sum = 0;
       for (const int rank : members) sum += SeedOf(rank, history);
       Require(std::ranges::count(values[which], sum) == std::ssize(values[which]), "subgroup sum");
-      Print(absl::StrCat("step ", step, " of subgroup ", which, ": ", absl::StrJoin(members, ",")));
+      // In brackets, so that a test that waits for the job's members never takes these for them.
+      Print(absl::StrCat("step ", step, " of subgroup ", which, ": [", absl::StrJoin(members, ","),
+                         "]"));
     }
   }
 
