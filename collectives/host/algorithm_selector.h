@@ -19,7 +19,6 @@ struct Placement {
   size_t index = 0;        // This member's position in `members`.
   std::vector<int> hosts;  // For each member, a number that is equal for those on one host.
   bool shm = false;        // Whether members on one host have shm links.
-  bool may_spin = false;   // See ProgressEngine.
   Pipeline pipeline;
 };
 

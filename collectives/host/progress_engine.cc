@@ -1,26 +1,8 @@
 #include "collectives/host/progress_engine.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 namespace ringmend {
-namespace {
-
-// Longer than it takes to wake a peer. Otherwise each of two ranks would fall asleep while the
-// other wakes up.
-constexpr absl::Duration kSpinTime = absl::Microseconds(300);
-// After this long, spinning yields the core, since the peer may have been scheduled on it.
-constexpr absl::Duration kYieldAfter = absl::Microseconds(5);
-constexpr int kStepsPerClockRead = 8;
-
-void CpuRelax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
-}
-
-}  // namespace
 
 bool ProgressEngine::Flush(const Peer& peer) {
   if (peer.link->Flushed()) return true;
@@ -37,25 +19,11 @@ void ProgressEngine::Add(const Peer& peer, Interest interest) {
             wanted.flush || interest.flush, wanted.reply || interest.reply};
 }
 
-bool ProgressEngine::Spin(Stall& stall) {
-  if (!may_spin_ || stall.spun) return false;
-  if (stall.steps == 0 && !std::ranges::all_of(blocked_on_, [](const Blocked& w) {
-        return w.peer.link->RewardsSpinning();
-      })) {
-    stall.spun = true;
-    return false;
-  }
-  CpuRelax();
-  if (++stall.steps % kStepsPerClockRead != 0) return true;
-  if (stall.steps == kStepsPerClockRead) stall.since = Uptime();
-  const absl::Duration spent = Uptime() - stall.since;
-  if (spent > kYieldAfter) sched_yield();
-  stall.spun = spent > kSpinTime;
-  return true;
-}
-
 absl::Status ProgressEngine::Idle(Stall& stall) {
-  if (Spin(stall)) return absl::OkStatus();
+  const auto rewards_spinning = [](const Blocked& w) { return w.peer.link->RewardsSpinning(); };
+  if (std::ranges::all_of(blocked_on_, rewards_spinning) && stall.spinner.Spin()) {
+    return absl::OkStatus();
+  }
   for (const Blocked& entry : blocked_on_) {
     if (!entry.peer.link->Broken()) continue;
     // Allow one more step, which reads whatever the peer sent before it disconnected.

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/base/errors.h"
+#include "collectives/base/spinner.h"
 #include "collectives/base/waiter.h"
 #include "collectives/link.h"
 #include "collectives/types.h"
@@ -26,9 +27,7 @@ struct SplitElement {
 
 class ProgressEngine {
  public:
-  // `may_spin` is false where ranks outnumber cores, since spinning then takes the core from the
-  // rank that is being waited for.
-  ProgressEngine(Waiter& waiter, bool may_spin) : waiter_(waiter), may_spin_(may_spin) {}
+  explicit ProgressEngine(Waiter& waiter) : waiter_(waiter) {}
 
   // Calls `step` until it returns true, and spins or sleeps whenever a step moves nothing. A step
   // tries each of its transfers once, using the methods below. An error comes from the waiter, or
@@ -109,19 +108,15 @@ class ProgressEngine {
   };
   // The state of consecutive steps in which nothing moved.
   struct Stall {
-    int steps = 0;
-    absl::Duration since;
-    bool spun = false;
+    Spinner spinner;
     const Link* broken = nullptr;
   };
 
   void Add(const Peer& peer, Interest interest);
   absl::Status Idle(Stall& stall);
-  bool Spin(Stall& stall);
   absl::Status Sleep();
 
   Waiter& waiter_;
-  const bool may_spin_;
   bool moved_ = false;
   std::vector<Blocked> blocked_on_;
   std::vector<pollfd> fds_;

@@ -21,7 +21,7 @@ inline constexpr Channel kStateTransferChannel{kWorldGroup, UINT64_MAX};
 // restarted whenever a piece has moved.
 class StateTransfer {
  public:
-  StateTransfer(Peer peer, Waiter& waiter) : peer_(peer), waiter_(waiter), engine_(waiter, false) {}
+  StateTransfer(Peer peer, Waiter& waiter) : peer_(peer), waiter_(waiter), engine_(waiter) {}
 
   absl::Status Send(Epoch epoch, const Call& call, Bytes state);
 

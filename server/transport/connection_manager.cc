@@ -1,6 +1,5 @@
 #include "server/transport/connection_manager.h"
 
-#include <sched.h>
 #include <sys/eventfd.h>
 
 #include <cerrno>
@@ -12,6 +11,7 @@
 #include "collectives/shm/shm.h"
 #include "collectives/tcp/tcp.h"
 #include "server/config/address.h"
+#include "server/transport/placement.h"
 
 namespace ringmend {
 namespace {
@@ -22,26 +22,6 @@ constexpr absl::Duration kLongestWithoutDescriptors = absl::Milliseconds(500);
 // Network namespaces of one machine are hosts of their own, but share its cores.
 absl::string_view MachineOf(const PeerInfo& peer) {
   return absl::string_view(peer.host).substr(0, peer.host.find('/'));
-}
-
-int UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-}
-
-// A deep pipeline hides latency. Within a host there is little, and a shallow one stays in the
-// cache.
-Pipeline PipelineOf(const Placement& placement, const Settings& settings) {
-  const bool one_host =
-      std::ranges::count(placement.hosts, placement.hosts[0]) == std::ssize(placement.hosts);
-  // gRPC has a high cost for each message.
-  if (settings.transport == Transport::kGrpc || (!one_host && !settings.tls_cert.empty())) {
-    return {.segment_bytes = size_t{1} << 20, .window = 2};
-  }
-  if (!one_host) return {};
-  if (!placement.shm) return {.window = 1};
-  if (placement.hosts.size() > 2) return {.window = 2};
-  return {.segment_bytes = size_t{512} << 10, .window = 1};
 }
 
 // An incoming link needs a socket and, for shm, the descriptor of its memory. The acceptors have no
@@ -138,22 +118,7 @@ absl::Status ConnectionManager::CheckTransport(const std::vector<PeerInfo>& peer
 
 Placement ConnectionManager::Place(const Members& members,
                                    const std::vector<PeerInfo>& peers) const {
-  Placement placement{.members = members,
-                      .index = static_cast<size_t>(IndexOf(members, settings_.rank)),
-                      .hosts = std::vector<int>(members.size()),
-                      .shm = UsesShm()};
-  // Hosts are numbered by their lowest member, whatever their ids are in this run.
-  std::map<absl::string_view, int> lowest;
-  int local_ranks = 0;
-  for (const PeerInfo& peer : peers) {
-    const int index = IndexOf(members, ToInt(peer.rank));
-    if (index >= 0)
-      placement.hosts[index] = lowest.try_emplace(peer.host, ToInt(peer.rank)).first->second;
-    if (MachineOf(peer) == MachineOf(own_)) ++local_ranks;
-  }
-  placement.pipeline = PipelineOf(placement, settings_);
-  placement.may_spin = local_ranks <= UsableCores();
-  return placement;
+  return PlacementOf(members, peers, settings_, UsesShm());
 }
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& peer, Channel channel,

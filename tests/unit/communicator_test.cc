@@ -50,7 +50,7 @@ void RunOnEachMember(const Layout& layout, const std::function<void(TestMember&)
       });
       HostCommunicator communicator(
           {Members(ranks), static_cast<size_t>(rank), layout.hosts,
-           /*shm=*/layout.kind != LinkKind::kTcp, /*may_spin=*/size == 2,
+           /*shm=*/layout.kind != LinkKind::kTcp,
            Pipeline{.segment_bytes = size_t{64} << 10, .window = 1 + ranks.size() % 3}},
           open, waiter);
       TestMember member{rank, size, communicator};

@@ -25,7 +25,7 @@ std::shared_ptr<Region> Filled(int value) {
 }
 
 absl::Status ReadAll(Link& link, MutableBytes out, Waiter& waiter) {
-  ProgressEngine engine(waiter, /*may_spin=*/false);
+  ProgressEngine engine(waiter);
   size_t done = 0;
   return engine.Run([&] { return engine.Read({7, &link}, out, done); });
 }
