@@ -15,9 +15,13 @@ namespace {
 class RingmendBackend : public BenchBackend {
  public:
   RingmendBackend(Group group, bool shared, Device device = {})
-      : group_(std::move(group)), members_(group_.members()), shared_(shared), device_(device) {}
+      : group_(std::move(group)),
+        members_(group_.members()),
+        index_(group_.index()),
+        shared_(shared),
+        device_(device) {}
 
-  int index() const override { return group_.index(); }
+  int index() const override { return index_; }
   int size() const override { return static_cast<int>(members_.size()); }
 
   absl::StatusOr<std::shared_ptr<void>> Allocate(size_t bytes) override {
@@ -49,7 +53,14 @@ class RingmendBackend : public BenchBackend {
   absl::StatusOr<Outcome> Call(const BenchCall& call, const Tensor& input, const Tensor& output) {
     switch (call.collective) {
       case Verb::kAllReduce:
-        return group_.AllReduce(input, call.op);
+        if (call.output_count > 0) {
+          return group_.AllReduce(input,
+                                  {.op = call.op, .out = output, .compress = call.compression});
+        }
+        if (call.compression == Compression::kNone) return group_.AllReduce(input, call.op);
+        return group_.AllReduce(input, {.op = call.op, .compress = call.compression});
+      case Verb::kSend:
+        return PingPong(input);
       case Verb::kBroadcast:
         return group_.Broadcast(input, members_[0]);
       case Verb::kReduce:
@@ -63,8 +74,17 @@ class RingmendBackend : public BenchBackend {
     }
   }
 
+  absl::StatusOr<Outcome> PingPong(const Tensor& tensor) {
+    if ((index() ^ 1) == size()) return Outcome{members_};
+    const int peer = members_[index() ^ 1];
+    if (index() % 2 == 0) RINGMEND_TRY(group_.Send(tensor, peer).status());
+    absl::StatusOr<Outcome> received = group_.Recv(tensor, peer);
+    return index() % 2 == 0 || !received.ok() ? received : group_.Send(tensor, peer);
+  }
+
   Group group_;
   const Members members_;
+  const int index_;
   const bool shared_;
   const Device device_;
 };

@@ -10,13 +10,15 @@
 namespace ringmend {
 
 struct BenchOptions {
-  // all-reduce, all-gather, reduce-scatter, broadcast, reduce or all-to-all.
+  // all-reduce, all-gather, reduce-scatter, broadcast, reduce, all-to-all or send.
   std::vector<std::string> collectives = {"all-reduce"};
   std::vector<std::string> dtypes = {"float32"};
   std::string op = "sum";
   std::string device = "cpu";  // Or cuda.
   bool shared = false;         // Buffers come from Group::Empty.
   bool subgroup = false;       // Calls go to an abort subgroup of all the members.
+  bool out = false;            // An all-reduce has a separate output.
+  std::string compress;        // The format of an all-reduce, if it has one.
 
   // A size is that of a rank's largest buffer. `sizes`, if it has any, replaces the sweep.
   uint64_t min_bytes = 8;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
@@ -13,6 +14,7 @@
 #include "absl/strings/str_replace.h"
 #include "cli/bench_pattern.h"
 #include "collectives/base/errors.h"
+#include "collectives/codec.h"
 #include "collectives/types.h"
 
 namespace ringmend {
@@ -27,7 +29,8 @@ double SecondsSince(std::chrono::steady_clock::time_point start) {
 }
 
 constexpr Verb kCollectives[] = {Verb::kAllReduce, Verb::kAllGather, Verb::kReduceScatter,
-                                 Verb::kBroadcast, Verb::kReduce,    Verb::kAllToAll};
+                                 Verb::kBroadcast, Verb::kReduce,    Verb::kAllToAll,
+                                 Verb::kSend};
 
 // The collective's name as flags and output spell it, such as "all-reduce".
 std::string DashedName(Verb verb) { return absl::StrReplaceAll(NameOf(verb), {{"_", "-"}}); }
@@ -37,6 +40,8 @@ struct Row {
   DType dtype;
   ReduceOp op;
   uint64_t bytes;
+  bool separate_output;
+  Compression compression;
 };
 
 absl::StatusOr<Verb> ParseCollective(const std::string& name) {
@@ -70,6 +75,18 @@ absl::StatusOr<std::vector<uint64_t>> SizesOf(const BenchOptions& options) {
   return sizes;
 }
 
+absl::StatusOr<Compression> CompressionOf(const BenchOptions& options) {
+  const auto is_only = [](const std::vector<std::string>& list, const std::string& name) {
+    return list == std::vector{name};
+  };
+  if (options.compress.empty()) return Compression::kNone;
+  if (!is_only(options.dtypes, "float32") || options.op != "sum" || options.device != "cpu" ||
+      !(is_only(options.collectives, "all-reduce") || is_only(options.collectives, "all_reduce"))) {
+    return absl::InvalidArgumentError("--compress is for all-reduce of float32 by sum, on the cpu");
+  }
+  return ParseCompression(options.compress);
+}
+
 absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
   if (!(options.seconds >= 0 && options.seconds <= kMaxSecondsPerRow)) {
     return absl::InvalidArgumentError(
@@ -86,6 +103,7 @@ absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
   RINGMEND_TRY(sizes.status());
   const absl::StatusOr<ReduceOp> op = ParseReduceOp(options.op);
   RINGMEND_TRY(op.status());
+  RINGMEND_ASSIGN(const Compression compression, CompressionOf(options));
 
   std::vector<Row> rows;
   for (const std::string& collective : options.collectives) {
@@ -96,7 +114,8 @@ absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
       RINGMEND_TRY(dtype.status());
       if (Reduces(*verb)) RINGMEND_TRY(CheckDefined(*op, *dtype));
       for (const uint64_t bytes : *sizes) {
-        rows.push_back({*verb, *dtype, Reduces(*verb) ? *op : ReduceOp::kSum, bytes});
+        rows.push_back({*verb, *dtype, Reduces(*verb) ? *op : ReduceOp::kSum, bytes,
+                        options.out && *verb == Verb::kAllReduce, compression});
       }
     }
   }
@@ -107,23 +126,48 @@ absl::StatusOr<std::vector<Row>> RowsOf(const BenchOptions& options) {
 BenchCall CallFor(const Row& row, size_t ranks) {
   const bool in_place = IsInPlace(row.verb);
   const size_t count = std::max<size_t>(row.bytes / SizeOf(row.dtype) / (in_place ? 1 : ranks), 1);
-  const size_t output_count = row.verb == Verb::kReduceScatter ? count : count * ranks;
+  const size_t output_count = row.verb == Verb::kReduceScatter || in_place ? count : count * ranks;
   return {.collective = row.verb,
           .dtype = row.dtype,
           .op = row.op,
           .count = count,
           .input_count = in_place || row.verb == Verb::kAllGather ? count : count * ranks,
-          .output_count = in_place ? 0 : output_count};
+          .output_count = in_place && !row.separate_output ? 0 : output_count,
+          .compression = row.compression};
+}
+
+// How many floats of `result` miss the sum by more than their compression allows.
+size_t CountBeyondBound(const BenchCall& call, const std::byte* result, int ranks) {
+  std::vector<float> values(call.count);
+  const auto load = [&](const Pattern& pattern) {
+    pattern.Write(reinterpret_cast<std::byte*>(values.data()), values.size());
+  };
+  double bound = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    load(Pattern::InputOf(rank, ranks, call.dtype, call.op));
+    const auto [least, most] = std::ranges::minmax(values);
+    bound += std::max(-least, most) * ErrorBoundOf(call.compression);
+  }
+  load(Pattern::Reduced(ranks, call.dtype, call.op));
+  size_t wrong = 0;
+  for (size_t i = 0; i < call.count; ++i) {
+    wrong += std::abs(reinterpret_cast<const float*>(result)[i] - values[i]) <= bound ? 0 : 1;
+  }
+  return wrong;
 }
 
 size_t CountWrong(const BenchCall& call, int index, int ranks) {
+  const std::byte* result = call.output_count > 0 ? call.output : call.input;
+  if (call.compression != Compression::kNone) return CountBeyondBound(call, result, ranks);
   const auto input_of = [&](int rank) {
     return Pattern::InputOf(rank, ranks, call.dtype, call.op);
   };
   const Pattern reduced = Pattern::Reduced(ranks, call.dtype, call.op);
   switch (call.collective) {
     case Verb::kAllReduce:
-      return reduced.CountWrong(call.input, call.count);
+      return reduced.CountWrong(result, call.count);
+    case Verb::kSend:
+      return input_of(index - index % 2).CountWrong(call.input, call.count);
     case Verb::kBroadcast:
       return input_of(0).CountWrong(call.input, call.count);
     case Verb::kReduce:
@@ -161,7 +205,7 @@ absl::Status WarmUp(BenchBackend& backend) {
 
 // As nccl-tests defines it: the bytes that the busiest link must carry, divided by the size.
 double BusFactor(Verb verb, int ranks) {
-  if (HasRoot(verb)) return 1;
+  if (HasRoot(verb) || verb == Verb::kSend) return 1;
   return (verb == Verb::kAllReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }
 
@@ -255,10 +299,11 @@ absl::Status Sweep(const BenchOptions& options, BenchBackend& backend, std::ostr
     const absl::StatusOr<double> wrong = RunAndCountWrong(call, backend);
     RINGMEND_TRY(wrong.status());
     wrong_rows += *wrong > 0 ? 1 : 0;
-    const absl::StatusOr<double> seconds = TimeCalls(
+    absl::StatusOr<double> seconds = TimeCalls(
         options.seconds, [&](int64_t times) { return backend.Repeat(call, times); },
         [&](double value) { return backend.Max(value); });
     RINGMEND_TRY(seconds.status());
+    if (row.verb == Verb::kSend) *seconds /= 2;  // One way.
 
     if (backend.index() != 0) continue;
     if (!options.json && last_heading != row.verb) out << FormatHeading(row.verb, ranks);

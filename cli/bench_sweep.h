@@ -15,7 +15,8 @@
 
 namespace ringmend {
 
-// The root, where there is one, is the first rank.
+// The root, where there is one, is the first rank. kSend is a ping-pong: each rank at an even
+// position sends to the next, if there is one, which sends the same bytes back.
 struct BenchCall {
   Verb collective;  // One of those that BenchOptions lists.
   DType dtype;
@@ -25,6 +26,7 @@ struct BenchCall {
   size_t output_count;  // Zero for a collective that works in place.
   std::byte* input = nullptr;
   std::byte* output = nullptr;
+  Compression compression = Compression::kNone;
 };
 
 // One rank of the library that is timed.

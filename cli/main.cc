@@ -152,7 +152,7 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   const CLI::Validator size = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
   command
       .add_option("--collective", options.collectives,
-                  "all-reduce, all-gather, reduce-scatter, broadcast, reduce or all-to-all")
+                  "all-reduce, all-gather, reduce-scatter, broadcast, reduce, all-to-all or send")
       ->type_name("LIST")
       ->delimiter(',');
   command.add_option("--dtype", options.dtypes, "Element types, such as float32,bfloat16")
@@ -162,6 +162,9 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   command.add_option("--device", options.device, "cpu or cuda")->capture_default_str();
   command.add_flag("--shared", options.shared, "Use buffers in shared memory");
   command.add_flag("--subgroup", options.subgroup, "Use an abort subgroup of all the ranks");
+  command.add_flag("--out", options.out, "Give all-reduce a separate output");
+  command.add_option("--compress", options.compress, "For all-reduce: bfloat16, int8 or int4")
+      ->type_name("FORMAT");
   command.add_option("-b,--min-bytes", options.min_bytes, "First size of the sweep, such as 8")
       ->type_name("SIZE")
       ->transform(size);

@@ -26,6 +26,14 @@ Call WithParts(Verb verb, TensorList& outputs, TensorList& inputs, const CallOpt
   return call;
 }
 
+Call AllReduceCall(TensorList& tensors, AllReduceOptions& options) {
+  Call call = InPlace(Verb::kAllReduce, tensors, {options.timeout}, 0, options.op);
+  call.compression = options.compress;
+  if (options.out) SetSeparateOutputs(call, std::move(*options.out).Release());
+  if (options.residual) SetResidual(call, std::move(*options.residual));
+  return call;
+}
+
 }  // namespace
 
 Group::Group(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
@@ -55,6 +63,13 @@ absl::StatusOr<Outcome> Group::AllReduce(TensorList tensors, ReduceOp op, CallOp
 }
 Work Group::AllReduceAsync(TensorList tensors, ReduceOp op, CallOptions options) {
   return impl_->Start(InPlace(Verb::kAllReduce, tensors, options, 0, op));
+}
+
+absl::StatusOr<Outcome> Group::AllReduce(TensorList tensors, AllReduceOptions options) {
+  return impl_->Run(AllReduceCall(tensors, options));
+}
+Work Group::AllReduceAsync(TensorList tensors, AllReduceOptions options) {
+  return impl_->Start(AllReduceCall(tensors, options));
 }
 
 absl::StatusOr<Outcome> Group::Broadcast(TensorList tensors, int root, CallOptions options) {

@@ -12,3 +12,4 @@ ringmend_library(ringmend_tcp FOLDER tcp PUBLIC ringmend_collectives)
 # complex products even when told not to, and the loops that matter are vectorised by hand.
 set_source_files_properties(kernels.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-tree-vectorize")
+set_source_files_properties(codec.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

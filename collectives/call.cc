@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "collectives/codec.h"
 #include "collectives/types.h"
 
 namespace ringmend {
@@ -22,7 +24,7 @@ Extent PartOf(const TensorList::Storage& list, size_t first, size_t index, size_
   return {first, index * bytes, bytes};
 }
 
-std::string DescribeList(const TensorList::Storage& list) {
+std::string DescribeList(std::span<const Tensor> list) {
   std::string text;
   for (const Tensor& tensor : list) {
     if (text.size() > kLongestList) {
@@ -38,13 +40,28 @@ std::string DescribeList(const TensorList::Storage& list) {
 
 absl::string_view NameOf(Verb verb) { return kVerbNames[static_cast<size_t>(verb)]; }
 
+void SetSeparateOutputs(Call& call, TensorList::Storage outputs) {
+  const auto is_same = [](const Tensor& a, const Tensor& b) {
+    return a.data == b.data && a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides;
+  };
+  if (!std::ranges::equal(call.outputs, outputs, is_same)) call.inputs = std::move(call.outputs);
+  call.outputs = std::move(outputs);
+}
+
+void SetResidual(Call& call, Tensor residual) {
+  call.outputs.push_back(std::move(residual));
+  call.has_residual = true;
+}
+
 bool Reads(const Call& call, int rank, size_t number) {
-  if (!IsInPlace(call.verb)) return number >= call.outputs.size();
+  if (!IsInPlace(call.verb) || !call.inputs.empty()) return number >= call.outputs.size();
+  if (number >= call.result_count()) return false;
   return call.verb == Verb::kBroadcast ? rank == call.root : call.verb != Verb::kRecv;
 }
 
 bool Writes(const Call& call, int rank, size_t number) {
-  if (call.verb == Verb::kAllReduce || call.verb == Verb::kSync) return true;
+  if (call.verb == Verb::kAllReduce || call.verb == Verb::kSync)
+    return number < call.outputs.size();
   return call.verb == Verb::kReduce ? rank == call.root : !Reads(call, rank, number);
 }
 
@@ -75,11 +92,15 @@ Extent Whole(const Call& call, size_t number) { return {number, 0, BytesOf(call.
 
 std::string Describe(const Call& call) {
   std::vector<std::string> words;
-  if (!call.outputs.empty()) {
-    words.push_back((IsInPlace(call.verb) ? "" : "out=") + DescribeList(call.outputs));
+  if (call.result_count() > 0) {
+    words.push_back((IsInPlace(call.verb) && call.inputs.empty() ? "" : "out=") +
+                    DescribeList({call.outputs.data(), call.result_count()}));
   }
   if (!call.inputs.empty()) words.push_back("in=" + DescribeList(call.inputs));
   if (Reduces(call.verb)) words.push_back(absl::StrCat("op=", NameOf(call.op)));
+  if (call.compression != Compression::kNone) {
+    words.push_back(absl::StrCat("compress=", NameOf(call.compression)));
+  }
   if (HasRoot(call.verb)) words.push_back(absl::StrCat("root=", call.root));
   if (IsTransfer(call.verb)) {
     words.push_back(absl::StrCat(call.verb == Verb::kSend ? "to=" : "from=",

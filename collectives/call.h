@@ -8,13 +8,14 @@
 
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "ringmend/compression.h"
 #include "ringmend/outcome.h"
 #include "ringmend/tensor.h"
 
 namespace ringmend {
 
 enum class Verb : uint8_t {
-  // These work in place, on any number of tensors.
+  // These work in place, on any number of tensors. kAllReduce may instead have an input for each.
   kAllReduce,
   kBroadcast,
   kReduce,
@@ -45,7 +46,11 @@ struct Call {
   // Under on-failure=continue, the members that the caller knew when it issued the call. If unset,
   // the members of the previous call are assumed.
   std::optional<Members> issued;
+  Compression compression = Compression::kNone;
+  // The last output is no result. It receives what this member's compression rounded away.
+  bool has_residual = false;
 
+  size_t result_count() const { return outputs.size() - (has_residual ? 1 : 0); }
   // Outputs and inputs are numbered in one series, outputs first.
   size_t tensor_count() const { return outputs.size() + inputs.size(); }
   const Tensor& tensor(size_t number) const {
@@ -65,6 +70,12 @@ constexpr bool HasRoot(Verb verb) {
   return verb == Verb::kBroadcast || verb == Verb::kReduce || verb == Verb::kGather ||
          verb == Verb::kScatter;
 }
+
+// Makes `call`, an all-reduce in place, write to `outputs` instead, unless they are its very
+// tensors.
+void SetSeparateOutputs(Call& call, TensorList::Storage outputs);
+// Adds the residual to an all-reduce. It must come after SetSeparateOutputs.
+void SetResidual(Call& call, Tensor residual);
 
 // Whether the call, when run on `rank`, reads or writes the tensor with that number.
 bool Reads(const Call& call, int rank, size_t number);

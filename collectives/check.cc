@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "collectives/base/errors.h"
+#include "collectives/codec.h"
 #include "collectives/layout.h"
 #include "collectives/types.h"
 
@@ -14,8 +15,9 @@ namespace {
 std::string Argument(const Call& call, size_t number) {
   const bool output = number < call.outputs.size();
   const char* noun = output ? "output" : "input";
-  if (IsInPlace(call.verb)) noun = "tensor";
-  if ((output ? call.outputs : call.inputs).size() == 1) return absl::StrCat("the ", noun);
+  if (output && number == call.result_count()) return "the residual";
+  if (IsInPlace(call.verb) && call.inputs.empty()) noun = "tensor";
+  if ((output ? call.result_count() : call.inputs.size()) == 1) return absl::StrCat("the ", noun);
   return absl::StrCat(noun, " ", output ? number : number - call.outputs.size());
 }
 
@@ -98,6 +100,49 @@ absl::Status CheckParts(const Call& call, int rank, const Members& members) {
                 " in the input: ", Describe(call));
 }
 
+absl::Status CheckAlike(const Call& call, size_t a, size_t b) {
+  const Tensor& first = call.tensor(a);
+  const Tensor& second = call.tensor(b);
+  if (first.dtype == second.dtype && first.shape == second.shape) return absl::OkStatus();
+  return Refuse(call, Argument(call, a), " is ", Describe(first), ", but ", Argument(call, b),
+                " is ", Describe(second));
+}
+
+absl::Status CheckCompression(const Call& call) {
+  if (static_cast<int>(call.compression) >= kCompressionCount) {
+    return Refuse(call, "unknown compression");
+  }
+  if (call.compression == Compression::kNone) {
+    return call.has_residual ? Refuse(call, "a residual needs compression") : absl::OkStatus();
+  }
+  if (call.op != ReduceOp::kSum && call.op != ReduceOp::kAvg) {
+    return Refuse(call, "compression is for sum and avg, not for ", NameOf(call.op));
+  }
+  for (size_t number = 0; number < call.result_count(); ++number) {
+    const Tensor& tensor = call.outputs[number];
+    const DType wide = AccumulatorOf(tensor.dtype);
+    if ((wide != DType::kFloat32 && wide != DType::kFloat64) ||
+        tensor.device.type != DeviceType::kHost) {
+      return Refuse(call, "compression is for real floats in host memory, but ",
+                    Argument(call, number), " is ", Describe(tensor));
+    }
+  }
+  if (!call.has_residual) return absl::OkStatus();
+  if (call.result_count() == 1) return CheckAlike(call, 1, 0);
+  return Refuse(call, "a residual goes with one tensor, not ", call.result_count());
+}
+
+absl::Status CheckAllReduce(const Call& call) {
+  if (!call.inputs.empty() && call.inputs.size() != call.result_count()) {
+    return Refuse(call, "it needs one output for each of its ", call.inputs.size(), " inputs, not ",
+                  call.result_count());
+  }
+  for (size_t number = 0; number < call.inputs.size(); ++number) {
+    RINGMEND_TRY(CheckAlike(call, number, call.outputs.size() + number));
+  }
+  return CheckCompression(call);
+}
+
 // Whether tensors `a` and `b` overlap in the one way that is allowed: the call's single tensor is
 // exactly this rank's part of the other one, as in an in-place all-gather.
 bool IsOwnPart(const Call& call, int rank, const Members& members, size_t a, size_t b) {
@@ -165,6 +210,7 @@ absl::Status CheckCall(const Call& call, int rank, const Members& members) {
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     RINGMEND_TRY(CheckTensor(call, number));
   }
+  if (call.verb == Verb::kAllReduce) return CheckAllReduce(call);
   if (!IsInPlace(call.verb)) return CheckParts(call, rank, members);
   if (!call.inputs.empty() || (call.verb == Verb::kBarrier && !call.outputs.empty())) {
     return Refuse(call, "it was given tensors that it does not take");

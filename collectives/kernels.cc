@@ -1,5 +1,6 @@
 #include "collectives/kernels.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -15,6 +16,7 @@
 
 // Must come after highway.h.
 #include "collectives/kernels-inl.h"
+#include "hwy/cache_control.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace ringmend::HWY_NAMESPACE {
@@ -199,6 +201,19 @@ void NarrowVectors(DType dtype, const void* in, void* out, size_t count) {
   Map<Plain<float>, Plain<float>, BFloat16>(First(), x);
 }
 
+void StreamVectors(const std::byte* from, std::byte* to, size_t size) {
+  const hn::ScalableTag<uint8_t> d;
+  const size_t lanes = hn::Lanes(d);
+  // A non-temporal store must be aligned.
+  size_t i = std::min(size, -reinterpret_cast<uintptr_t>(to) % lanes);
+  std::memcpy(to, from, i);
+  for (; lanes > 1 && i + lanes <= size; i += lanes) {
+    hn::Stream(hn::LoadU(d, reinterpret_cast<const uint8_t*>(from) + i), d,
+               reinterpret_cast<uint8_t*>(to) + i);
+  }
+  std::memcpy(to + i, from + i, size - i);
+}
+
 }  // namespace
 }  // namespace ringmend::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -209,6 +224,7 @@ namespace ringmend {
 HWY_EXPORT(CombineVectors);
 HWY_EXPORT(WidenVectors);
 HWY_EXPORT(NarrowVectors);
+HWY_EXPORT(StreamVectors);
 
 void Combine(const Reduction& reduction, const void* partial, const void* own, void* out,
              size_t count) {
@@ -222,6 +238,12 @@ void Widen(DType dtype, const void* in, void* out, size_t count) {
 void Narrow(DType dtype, const void* in, void* out, size_t count) {
   HWY_DYNAMIC_DISPATCH(NarrowVectors)(dtype, in, out, count);
 }
+
+void CopyPastCache(const std::byte* from, std::byte* to, size_t size) {
+  HWY_DYNAMIC_DISPATCH(StreamVectors)(from, to, size);
+}
+
+void FinishCopiesPastCache() { hwy::FlushStream(); }
 
 }  // namespace ringmend
 #endif  // HWY_ONCE

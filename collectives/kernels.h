@@ -27,4 +27,9 @@ void Combine(const Reduction& reduction, const void* partial, const void* own, v
 void Widen(DType dtype, const void* in, void* out, size_t count);
 void Narrow(DType dtype, const void* in, void* out, size_t count);
 
+// Copies with non-temporal stores, which neither read the destination nor keep it in the cache.
+// Another thread may read the copies only after FinishCopiesPastCache.
+void CopyPastCache(const std::byte* from, std::byte* to, size_t size);
+void FinishCopiesPastCache();
+
 }  // namespace ringmend

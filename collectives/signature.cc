@@ -23,9 +23,12 @@ uint64_t DigestOf(const Call& call, uint64_t sequence, size_t size) {
   const Verb verb = call.verb == Verb::kRecv ? Verb::kSend : call.verb;
   const uint64_t op = Reduces(verb) ? static_cast<uint64_t>(call.op) : 0;
   const auto root = static_cast<uint32_t>(HasRoot(verb) ? call.root : call.tag);
-  uint64_t hash = Mix(sequence << 16 | static_cast<uint64_t>(verb) << 8 | op, uint64_t{root} << 32);
+  uint64_t hash = Mix(sequence << 16 | static_cast<uint64_t>(verb) << 8 | op,
+                      uint64_t{root} << 32 | static_cast<uint64_t>(call.compression) << 24);
   if (IsInPlace(verb)) {
-    for (const Tensor& tensor : call.outputs) hash = MixShape(Mix(hash, KindOf(tensor)), tensor);
+    for (size_t number = 0; number < call.result_count(); ++number) {
+      hash = MixShape(Mix(hash, KindOf(call.outputs[number])), call.outputs[number]);
+    }
     return hash;
   }
   hash = Mix(hash, KindOf(call.tensor(0)));

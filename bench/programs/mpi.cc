@@ -42,6 +42,12 @@ class MpiBackend : public BenchBackend {
       case Verb::kAllReduce:
         MPI_Allreduce(MPI_IN_PLACE, call.input, count, MPI_FLOAT, MPI_SUM, world);
         break;
+      case Verb::kSend:
+        if ((rank_ ^ 1) == size_) break;
+        if (rank_ % 2 == 0) MPI_Send(call.input, count, MPI_FLOAT, rank_ ^ 1, 0, world);
+        MPI_Recv(call.input, count, MPI_FLOAT, rank_ ^ 1, 0, world, MPI_STATUS_IGNORE);
+        if (rank_ % 2 == 1) MPI_Send(call.input, count, MPI_FLOAT, rank_ ^ 1, 0, world);
+        break;
       case Verb::kBroadcast:
         MPI_Bcast(call.input, count, MPI_FLOAT, 0, world);
         break;

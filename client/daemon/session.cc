@@ -83,6 +83,8 @@ void EncodeHeader(uint64_t group, const Call& call, local::Run& run) {
   run.set_op(static_cast<uint32_t>(call.op));
   run.set_root(call.root);
   run.set_tag(call.tag);
+  run.set_compression(static_cast<uint32_t>(call.compression));
+  run.set_has_residual(call.has_residual);
   if (call.issued) run.mutable_issued()->Add(call.issued->begin(), call.issued->end());
   if (call.timeout) run.set_timeout_nanos(std::max<int64_t>(1, ToInt64Nanoseconds(*call.timeout)));
 }

@@ -7,6 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/group_impl.h"
 #include "client/python/blocking.h"
+#include "collectives/check.h"
+#include "collectives/codec.h"
 #include "collectives/types.h"
 
 namespace ringmend::python {
@@ -28,6 +30,24 @@ absl::Status StatusSoFar(const Work& work) {
   absl::Status status;
   if (work.Done()) work.OnDone([&](const auto& outcome) { status = outcome.status(); });
   return status;
+}
+
+nb::object Submit(Group& group, Call& call, Arrays& arrays, std::string_view op,
+                  std::optional<double> timeout_seconds, bool async_op) {
+  call.op = ValueOrRaise(ParseReduceOp({op.data(), op.size()}));
+  call.timeout = TimeoutFrom(timeout_seconds);
+  Group::Impl& impl = Group::Impl::Of(group);
+  if (!async_op) return nb::cast(BlockingValue([&] { return impl.Run(std::move(call)); }));
+
+  // Start does not block for a collective, so the GIL is kept: retaking it could mean waiting for
+  // other threads. A send or receive waits for the daemon to take note of it.
+  std::optional<nb::gil_scoped_release> released;
+  if (IsTransfer(call.verb)) released.emplace();
+  Work work = impl.Start(std::move(call));
+  released.reset();
+  // A bad argument is raised here, where the traceback shows it.
+  if (const absl::Status status = StatusSoFar(work); absl::IsInvalidArgument(status)) Raise(status);
+  return nb::cast(PythonWork(std::move(work), std::move(arrays)));
 }
 
 }  // namespace
@@ -77,20 +97,25 @@ nb::object Run(Group& group, Verb verb, nb::handle out, nb::handle x, std::strin
   if (!x.is_none() || !x_is_optional) {
     (IsInPlace(verb) ? call.outputs : call.inputs) = arrays.Borrow(x, "x");
   }
-  call.op = ValueOrRaise(ParseReduceOp({op.data(), op.size()}));
-  call.timeout = TimeoutFrom(timeout_seconds);
-  Group::Impl& impl = Group::Impl::Of(group);
-  if (!async_op) return nb::cast(BlockingValue([&] { return impl.Run(std::move(call)); }));
+  return Submit(group, call, arrays, op, timeout_seconds, async_op);
+}
 
-  // Start does not block for a collective, so the GIL is kept: retaking it could mean waiting for
-  // other threads. A send or receive waits for the daemon to take note of it.
-  std::optional<nb::gil_scoped_release> released;
-  if (IsTransfer(verb)) released.emplace();
-  Work work = impl.Start(std::move(call));
-  released.reset();
-  // A bad argument is raised here, where the traceback shows it.
-  if (const absl::Status status = StatusSoFar(work); absl::IsInvalidArgument(status)) Raise(status);
-  return nb::cast(PythonWork(std::move(work), std::move(arrays)));
+nb::object RunAllReduce(Group& group, nb::handle out, nb::handle x, std::string_view op,
+                        std::optional<std::string_view> compress, nb::handle residual,
+                        std::optional<double> timeout_seconds, bool async_op) {
+  PythonWork::FreeDropped();
+  Arrays arrays;
+  Call call{.verb = Verb::kAllReduce, .outputs = arrays.Borrow(x, "x")};
+  if (!out.is_none()) SetSeparateOutputs(call, arrays.Borrow(out, "out"));
+  if (compress) {
+    call.compression = ValueOrRaise(ParseCompression({compress->data(), compress->size()}));
+  }
+  if (!residual.is_none()) {
+    TensorList::Storage tensors = arrays.Borrow(residual, "residual");
+    if (tensors.size() != 1) Raise(Refuse(call, "the residual must be one array"));
+    SetResidual(call, std::move(tensors[0]));
+  }
+  return Submit(group, call, arrays, op, timeout_seconds, async_op);
 }
 
 }  // namespace ringmend::python

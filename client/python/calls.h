@@ -48,5 +48,10 @@ class PythonWork {
 nanobind::object Run(Group& group, Verb verb, nanobind::handle out, nanobind::handle x,
                      std::string_view op, int peer, int tag, std::optional<double> timeout_seconds,
                      bool async_op);
+// The same for an all-reduce, with the arguments that only it takes.
+nanobind::object RunAllReduce(Group& group, nanobind::handle out, nanobind::handle x,
+                              std::string_view op, std::optional<std::string_view> compress,
+                              nanobind::handle residual, std::optional<double> timeout_seconds,
+                              bool async_op);
 
 }  // namespace ringmend::python

@@ -80,6 +80,8 @@ void BindGroup(nb::module_& module) {
       .def_prop_ro("continues", &Group::continues)
       .def("run", &Run, "verb"_a, "out"_a.none(), "x"_a.none(), "op"_a, "peer"_a, "tag"_a,
            "timeout"_a.none(), "async_op"_a)
+      .def("all_reduce", &RunAllReduce, "out"_a.none(), "x"_a.none(), "op"_a, "compress"_a.none(),
+           "residual"_a.none(), "timeout"_a.none(), "async_op"_a)
       .def("subgroup",
            [](Group& group, const std::vector<int>& ranks, bool continues) {
              return BlockingValue([&] { return group.Subgroup(ranks, {continues}); });

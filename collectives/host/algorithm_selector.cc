@@ -1,10 +1,12 @@
 #include "collectives/host/algorithm_selector.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <numeric>
 
 #include "collectives/base/socket.h"
+#include "collectives/codec.h"
 #include "collectives/host/pair_all_reduce.h"
 #include "collectives/kernels.h"
 
@@ -39,6 +41,11 @@ absl::Status NegotiateLending(const Plan& plan, const Peer& peer, ProgressEngine
 
 }  // namespace
 
+bool IsFullyConnected(const Placement& placement) {
+  return placement.shm && placement.hosts.size() <= kMaxDirectMembers &&
+         std::ranges::count(placement.hosts, placement.hosts[0]) == std::ssize(placement.hosts);
+}
+
 AlgorithmSelector::AlgorithmSelector(const Placement& placement, LinkCache& links,
                                      ProgressEngine& engine)
     : links_(links),
@@ -49,10 +56,11 @@ AlgorithmSelector::AlgorithmSelector(const Placement& placement, LinkCache& link
   std::map<int, std::vector<size_t>> by_host;
   for (size_t index = 0; index < size; ++index) by_host[placement.hosts[index]].push_back(index);
 
+  one_host_ = by_host.size() == 1;
   all_members_ = {std::vector<size_t>(size), placement.index,
-                  by_host.size() == 1 && SuitsDirect(placement, size)};
+                  one_host_ && SuitsDirect(placement, size)};
   std::iota(all_members_.positions.begin(), all_members_.positions.end(), 0);
-  if (by_host.size() == 1 || by_host.size() == size) return;
+  if (one_host_ || by_host.size() == size) return;
 
   const std::vector<size_t>& here = by_host[placement.hosts[placement.index]];
   intra_host_ = {here, static_cast<size_t>(std::ranges::find(here, placement.index) - here.begin()),
@@ -75,8 +83,7 @@ absl::Status AlgorithmSelector::RunAmong(const MemberSet& set, Plan plan) {
   plan.pipeline = pipeline_;
   const auto after = [&](size_t distance) { return set.positions[(set.index + distance) % size]; };
   if (set.direct) {
-    exchanges_.resize(size - 1);
-    for (size_t i = 1; i < size; ++i) RINGMEND_TRY(links_.Get(after(i), exchanges_[i - 1].peer));
+    RINGMEND_TRY(OpenLinksToAll(set));
     return RunDirect(plan, exchanges_, scratch_.get(), engine_);
   }
   Peer next;
@@ -91,59 +98,104 @@ absl::Status AlgorithmSelector::RunAmong(const MemberSet& set, Plan plan) {
   return RunRing(plan, previous, next, scratch_.get(), engine_);
 }
 
-// Returns one part for each of `members`. The first `owners` parts split the block at cache-line
-// boundaries, and the rest are empty.
-std::span<const Part> AlgorithmSelector::Divide(MutableBytes block, DType dtype, size_t owners,
-                                                size_t members) {
-  const size_t lines = (block.size() + kCacheLine - 1) / kCacheLine;
-  const size_t share = (lines + owners - 1) / owners * kCacheLine;
-  parts_.clear();
-  for (size_t index = 0; index < members; ++index) {
-    const size_t start = std::min(index * share, block.size());
-    std::byte* data = block.data() + start;
-    parts_.push_back({data, data, std::min(share, block.size() - start) / SizeOf(dtype)});
+// Fills `exchanges_` with the other members, in ring order starting with the next one. That order
+// dials every later member before it waits to be dialled by an earlier one.
+absl::Status AlgorithmSelector::OpenLinksToAll(const MemberSet& set) {
+  const size_t size = set.positions.size();
+  exchanges_.resize(size - 1);
+  for (size_t i = 1; i < size; ++i) {
+    RINGMEND_TRY(links_.Get(set.positions[(set.index + i) % size], exchanges_[i - 1].peer));
   }
-  return parts_;
+  return absl::OkStatus();
 }
 
-absl::Status AlgorithmSelector::AllReduce(MutableBytes block, DType dtype, ReduceOp op) {
-  const size_t size = all_members_.positions.size();
-  Plan plan{.dtype = dtype, .op = op, .divisor = static_cast<int>(size)};
-  if (inter_host_rings_ == 0) {
-    plan.parts = Divide(block, dtype, size, size);
-    return Run(plan);
+// The plan has one part for each of `members`. The first `owners` parts split the block, at cache
+// lines or where the compression allows, and the rest are empty.
+Plan AlgorithmSelector::PlanFor(const Block& block, size_t owners, size_t members) {
+  const size_t element = SizeOf(block.dtype);
+  const size_t unit =
+      block.compression == Compression::kNone ? kCacheLine : kCodecAlignment * element;
+  const size_t share = ((block.size + unit - 1) / unit + owners - 1) / owners * unit;
+  parts_.clear();
+  for (size_t index = 0; index < members; ++index) {
+    const size_t start = std::min(index * share, block.size);
+    parts_.push_back(
+        {block.in + start, block.out + start, std::min(share, block.size - start) / element});
   }
-  plan.dtype = AccumulatorOf(dtype);
-  if (plan.dtype == dtype) return HierarchicalAllReduce(block, plan);
+  return {.parts = parts_,
+          .dtype = block.dtype,
+          .op = block.op,
+          .divisor = static_cast<int>(all_members_.positions.size()),
+          .undo = block.undo};
+}
+
+absl::Status AlgorithmSelector::AllReduce(const Block& block) {
+  const size_t count = block.size / SizeOf(block.dtype);
+  // Only members that send to other hosts round anything away, and only in what they send.
+  if (block.residual.data != nullptr && (one_host_ || inter_host_rings_ > 0)) {
+    std::memset(block.residual.data, 0, block.size);
+  }
+  if (all_members_.positions.size() == 1 && block.in != block.out) {
+    std::memcpy(block.out, block.in, block.size);
+  }
+  if (inter_host_rings_ == 0) return AllReduceAmong(all_members_, block);
+  if (AccumulatorOf(block.dtype) == block.dtype) return HierarchicalAllReduce(block);
 
   // Partial results pass from one ring to the next here, so widen 16-bit floats first to round them
   // only once.
-  const size_t count = block.size() / SizeOf(dtype);
-  const size_t bytes = count * SizeOf(plan.dtype);
-  if (widened_.size() < bytes) widened_.resize(bytes);
-  Widen(dtype, block.data(), widened_.data(), count);
-  RINGMEND_TRY(HierarchicalAllReduce({widened_.data(), bytes}, plan));
-  Narrow(dtype, widened_.data(), block.data(), count);
+  Block wide = block;
+  wide.dtype = AccumulatorOf(block.dtype);
+  wide.size = count * SizeOf(wide.dtype);
+  if (widened_.size() < wide.size) widened_.resize(wide.size);
+  wide.in = wide.out = widened_.data();
+  wide.undo = nullptr;
+  Widen(block.dtype, block.in, wide.out, count);
+  RINGMEND_TRY(HierarchicalAllReduce(wide));
+  if (block.undo != nullptr) block.undo->Save({block.out, block.size});
+  Narrow(block.dtype, wide.out, block.out, count);
   return absl::OkStatus();
+}
+
+absl::Status AlgorithmSelector::AllReduceAmong(const MemberSet& set, const Block& block) {
+  const size_t size = set.positions.size();
+  if (block.compression == Compression::kNone || one_host_) {
+    // The parts, and so the bits, are those of a call without compression.
+    Block plain = block;
+    plain.compression = Compression::kNone;
+    return RunAmong(set, PlanFor(plain, size, size));
+  }
+  Plan plan = PlanFor(block, size, size);
+  plan.index = set.index;
+  RINGMEND_TRY(OpenLinksToAll(set));
+  return compressed_.Run(plan, block.compression, block.residual, exchanges_);
 }
 
 // Reduce-scatters within each host, all-reduces between hosts, and all-gathers within each host.
 // The network then carries no more bytes than if every host had one member.
-absl::Status AlgorithmSelector::HierarchicalAllReduce(MutableBytes block, Plan plan) {
-  Plan local = plan;
+absl::Status AlgorithmSelector::HierarchicalAllReduce(const Block& block) {
+  const size_t local_members = intra_host_.positions.size();
+  Plan local = PlanFor(block, inter_host_rings_, local_members);
   local.phases = Phases::kReduce;
-  if (plan.op == ReduceOp::kAvg) local.op = ReduceOp::kSum;
-  local.parts = Divide(block, plan.dtype, inter_host_rings_, intra_host_.positions.size());
+  if (block.op == ReduceOp::kAvg) local.op = ReduceOp::kSum;
   RINGMEND_TRY(RunAmong(intra_host_, local));
 
-  if (const size_t hosts = inter_host_.positions.size(); hosts > 0) {
+  if (!inter_host_.positions.empty()) {
     const Part own = local.parts[intra_host_.index];
-    plan.parts = Divide({own.out, own.count * SizeOf(plan.dtype)}, plan.dtype, hosts, hosts);
-    RINGMEND_TRY(RunAmong(inter_host_, plan));
+    Block part = block;
+    part.in = local_members == 1 ? own.in : own.out;
+    part.out = own.out;
+    part.size = own.count * SizeOf(block.dtype);
+    if (part.residual.data != nullptr) {
+      part.residual.data +=
+          (own.out - block.out) / SizeOf(block.dtype) * SizeOf(part.residual.dtype);
+    }
+    RINGMEND_TRY(AllReduceAmong(inter_host_, part));
   }
 
+  Block results = block;
+  results.in = block.out;
+  local = PlanFor(results, inter_host_rings_, local_members);
   local.phases = Phases::kGather;
-  local.parts = Divide(block, plan.dtype, inter_host_rings_, intra_host_.positions.size());
   return RunAmong(intra_host_, local);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "collectives/host/compressed_all_reduce.h"
 #include "collectives/host/direct.h"
 #include "collectives/host/link_cache.h"
 #include "collectives/host/ring.h"
@@ -22,6 +23,22 @@ struct Placement {
   Pipeline pipeline;
 };
 
+// Whether the members are few and all have shm links, so that each is best served by a link to
+// every other.
+bool IsFullyConnected(const Placement& placement);
+
+// One block of an all-reduce, in contiguous memory.
+struct Block {
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;  // May equal `in`.
+  size_t size = 0;           // In bytes.
+  DType dtype = DType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;
+  Compression compression = Compression::kNone;
+  Residual residual;
+  UndoLog* undo = nullptr;  // If set, `out` is its current block.
+};
+
 // Links may still refer to lent memory (see Link::Lend) when a method returns.
 class AlgorithmSelector {
  public:
@@ -29,7 +46,7 @@ class AlgorithmSelector {
 
   // Runs `plan` among all members.
   absl::Status Run(const Plan& plan) { return RunAmong(all_members_, plan); }
-  absl::Status AllReduce(MutableBytes block, DType dtype, ReduceOp op);
+  absl::Status AllReduce(const Block& block);
 
  private:
   // The positions of the members that run one algorithm together. This member is
@@ -41,13 +58,16 @@ class AlgorithmSelector {
   };
 
   absl::Status RunAmong(const MemberSet& set, Plan plan);
-  absl::Status HierarchicalAllReduce(MutableBytes block, Plan plan);
-  std::span<const Part> Divide(MutableBytes block, DType dtype, size_t owners, size_t members);
+  absl::Status OpenLinksToAll(const MemberSet& set);
+  absl::Status AllReduceAmong(const MemberSet& set, const Block& block);
+  absl::Status HierarchicalAllReduce(const Block& block);
+  Plan PlanFor(const Block& block, size_t owners, size_t members);
 
   LinkCache& links_;
   ProgressEngine& engine_;
   const Pipeline pipeline_;
   MemberSet all_members_;
+  bool one_host_ = false;
   // These are for the hierarchical all-reduce, which is used when there are several hosts and at
   // least one has several members. `intra_host_` is the members on this host, and `inter_host_` has
   // one member from each host. There are `inter_host_rings_` such sets, formed by the first members
@@ -60,6 +80,7 @@ class AlgorithmSelector {
   std::vector<std::byte> widened_;
   std::vector<Part> parts_;
   std::vector<PeerExchange> exchanges_;
+  CompressedAllReduce compressed_{engine_};
 };
 
 }  // namespace ringmend

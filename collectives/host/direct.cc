@@ -29,6 +29,7 @@ class PartReducer {
       const auto add = [&](const std::byte* theirs, size_t first, size_t count) {
         std::byte* running = scratch_ + first * partial;
         const size_t offset = (start_ + first) * element;
+        if (reduction.last) plan_.BeforeWrite(part.out + offset, count * element);
         Combine(reduction, reduction.first ? part.in + offset : running, theirs,
                 reduction.last ? part.out + offset : running, count);
       };
@@ -88,6 +89,7 @@ absl::Status RunDirect(const Plan& plan, std::span<PeerExchange> exchanges, std:
   const Bytes result(plan.phases == Phases::kGather ? own.in : own.out, own.count * element);
   for (size_t i = 0; i < exchanges.size(); ++i) {
     exchanges[i] = {exchanges[i].peer, result, {part_of(i).out, part_of(i).count * element}};
+    plan.BeforeWrite(part_of(i).out, part_of(i).count * element);
   }
   return RunExchanges(exchanges, engine);
 }

@@ -1,6 +1,7 @@
 #include "collectives/host/eager_protocol.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "collectives/kernels.h"
 
@@ -9,6 +10,8 @@ namespace {
 
 constexpr size_t kMaxMemberBytes = size_t{16} << 10;
 constexpr size_t kMaxTotalBytes = size_t{128} << 10;
+// In the accumulator type.
+constexpr size_t kMaxBytesInRounds = size_t{64} << 10;
 
 size_t TotalBytes(const TensorList::Storage& tensors) {
   size_t bytes = 0;
@@ -18,8 +21,21 @@ size_t TotalBytes(const TensorList::Storage& tensors) {
 
 }  // namespace
 
-bool IsEager(const Call& call, size_t members) {
-  if (IsPairwise(call.verb)) return false;
+bool EagerProtocol::ReducesInRounds(const Call& call) const {
+  if (call.verb != Verb::kAllReduce || signatures_.fully_connected() || members_.size() == 1 ||
+      call.outputs.empty()) {
+    return false;
+  }
+  const DType dtype = call.outputs[0].dtype;
+  return std::ranges::count(call.outputs, dtype, &Tensor::dtype) == std::ssize(call.outputs) &&
+         TotalBytes(call.outputs) / SizeOf(dtype) * SizeOf(AccumulatorOf(dtype)) <=
+             kMaxBytesInRounds;
+}
+
+bool EagerProtocol::Takes(const Call& call) const {
+  if (IsPairwise(call.verb) || call.compression != Compression::kNone) return false;
+  if (ReducesInRounds(call)) return true;
+  const size_t members = members_.size();
   const size_t bytes = TotalBytes(call.verb == Verb::kReduceScatter ? call.inputs : call.outputs);
   if (call.verb == Verb::kAllGather) {
     return bytes <= std::min(kMaxMemberBytes * members, kMaxTotalBytes);
@@ -41,7 +57,10 @@ size_t EagerProtocol::PayloadSize(const Call& call, size_t index) const {
 }
 
 absl::Status EagerProtocol::Run(const Call& call, uint64_t sequence) {
-  RINGMEND_TRY(PackInputs(call));
+  RINGMEND_TRY(OpenInputs(call));
+  if (ReducesInRounds(call)) return RunInRounds(call, sequence);
+  auto to = signatures_.Prepare(PayloadSize(call, index_)).begin();
+  for (const MutableBytes bytes : opened_) to = std::ranges::copy(bytes, to).out;
   RINGMEND_TRY(signatures_.Run(call, sequence));
   for (size_t index = 0; index < members_.size(); ++index) {
     if (signatures_.PayloadOf(index).size() != PayloadSize(call, index)) {
@@ -51,17 +70,50 @@ absl::Status EagerProtocol::Run(const Call& call, uint64_t sequence) {
   return WriteOutputs(call);
 }
 
-absl::Status EagerProtocol::PackInputs(const Call& call) {
+absl::Status EagerProtocol::RunInRounds(const Call& call, uint64_t sequence) {
+  const DType dtype = call.outputs[0].dtype;
+  const Reduction reduction{
+      .dtype = AccumulatorOf(dtype), .op = call.op, .divisor = static_cast<int>(members_.size())};
+  const size_t growth = SizeOf(reduction.dtype) / SizeOf(dtype);
+  const size_t size = TotalBytes(call.outputs) * growth;
+  std::byte* to = signatures_.Prepare(size).data();
+  for (const MutableBytes in : opened_) {
+    growth > 1 ? Widen(dtype, in.data(), to, in.size() / SizeOf(dtype))
+               : static_cast<void>(std::ranges::copy(in, to));
+    to += in.size() * growth;
+  }
+  RINGMEND_TRY(signatures_.Run(call, sequence, &reduction));
+  // Only a member that is handed the result by another can get one of the wrong size.
+  if (signatures_.Reduced().size() != size) {
+    return LinkFailure(members_[index_ ^ std::bit_floor(members_.size())],
+                       "its data does not fit its call");
+  }
+  const std::byte* from = signatures_.Reduced().data();
+  for (size_t number = 0; number < call.outputs.size(); ++number) {
+    const Extent extent = Whole(call, number);
+    std::byte* out = staging_.Open(extent, Access::kWrite);
+    growth > 1 ? Narrow(dtype, from, out, extent.size / SizeOf(dtype))
+               : static_cast<void>(std::copy_n(from, extent.size, out));
+    from += extent.size * growth;
+  }
+  return StoreOutputs();
+}
+
+absl::Status EagerProtocol::OpenInputs(const Call& call) {
   opened_.clear();
   for (size_t number = 0; number < call.tensor_count(); ++number) {
     if (!Reads(call, members_[index_], number)) continue;
     const Extent extent = Whole(call, number);
     opened_.emplace_back(staging_.Open(extent, Access::kRead), extent.size);
   }
+  return staging_.Load();
+}
+
+// The inputs were no longer needed, so the staging buffer has been filled before the Load that
+// would normally begin this block. The second Load then stores the outputs.
+absl::Status EagerProtocol::StoreOutputs() {
   RINGMEND_TRY(staging_.Load());
-  auto to = signatures_.Prepare(PayloadSize(call, index_)).begin();
-  for (const MutableBytes bytes : opened_) to = std::ranges::copy(bytes, to).out;
-  return absl::OkStatus();
+  return staging_.Load();
 }
 
 absl::Status EagerProtocol::WriteOutputs(const Call& call) {
@@ -69,8 +121,6 @@ absl::Status EagerProtocol::WriteOutputs(const Call& call) {
   if (call.verb == Verb::kReduceScatter) {
     for (size_t i = 0; i < index_; ++i) offset += InputPart(call, i, members_.size()).size;
   }
-  // The inputs are no longer needed, so the staging buffer can be filled before the Load that would
-  // normally begin this block. The second Load then stores the outputs.
   const bool gathers = call.verb == Verb::kAllGather;
   const size_t count = gathers ? members_.size() : call.outputs.size();
   for (size_t i = 0; i < count && Writes(call, members_[index_], 0); ++i) {
@@ -86,8 +136,7 @@ absl::Status EagerProtocol::WriteOutputs(const Call& call) {
     }
     offset += extent.size;
   }
-  RINGMEND_TRY(staging_.Load());
-  return staging_.Load();
+  return StoreOutputs();
 }
 
 // Reduces in member order, so that every member gets the same bits.

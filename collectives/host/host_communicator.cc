@@ -10,13 +10,17 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kBlockBytesPerMember = size_t{1} << 20;
+// Links between hosts run dry at the end of a block, so a compressed call has the largest blocks
+// whose input, output and residual all fit in the staging memory.
+constexpr size_t kCompressedBlockBytes = size_t{10} << 20;
+static_assert(3 * (kCompressedBlockBytes + kCacheLine) <= kStagingBytes);
 // Tensors of a list up to this size are packed into one block. That costs a copy, but saves the
 // round trips of a block for each.
 constexpr size_t kLargestPacked = size_t{128} << 10;
 
 // Returns the index after the last tensor that is packed together with `first`, and sets `bytes` to
 // their total size.
-size_t EndOfPack(const TensorList::Storage& tensors, size_t first, size_t& bytes) {
+size_t EndOfPack(std::span<const Tensor> tensors, size_t first, size_t& bytes) {
   bytes = BytesOf(tensors[first]);
   size_t end = first + 1;
   if (bytes > kLargestPacked) return end;
@@ -42,7 +46,7 @@ HostCommunicator::HostCommunicator(const Placement& placement, LinkOpener open, 
       waiter_(waiter),
       engine_(waiter),
       links_(members_, std::move(open)),
-      signatures_(members_, index_, links_, engine_),
+      signatures_(members_, index_, IsFullyConnected(placement), links_, engine_),
       eager_(members_, index_, signatures_, staging_),
       selector_(placement, links_, engine_) {}
 
@@ -52,14 +56,13 @@ absl::Status HostCommunicator::Run(const Call& call, uint64_t sequence, Pager* p
   return status;
 }
 
-absl::Status HostCommunicator::RunWithoutRevoking(const Call& call, uint64_t sequence,
-                                                  Pager* pager) {
+absl::Status HostCommunicator::RunWithoutRevoking(const Call& call, uint64_t sequence, Pager* pager,
+                                                  UndoLog* undo) {
   // Sync moves no data here: every member keeps its own state.
   if (call.verb == Verb::kSync) return ExchangeSignatures(call, sequence);
   waiter_.Restart();
   staging_.Begin(call, pager);
-  if (IsEager(call, members_.size())) return eager_.Run(call, sequence);
-  return RunLarge(call, sequence);
+  return IsEager(call) ? eager_.Run(call, sequence) : RunLarge(call, sequence, undo);
 }
 
 absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t sequence,
@@ -69,11 +72,11 @@ absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t seq
   return signatures_.Run(call, sequence);
 }
 
-absl::Status HostCommunicator::RunLarge(const Call& call, uint64_t sequence) {
+absl::Status HostCommunicator::RunLarge(const Call& call, uint64_t sequence, UndoLog* undo) {
   RINGMEND_TRY(ExchangeSignatures(call, sequence));
   waiter_.Restart();
   if (IsInPlace(call.verb)) {
-    RINGMEND_TRY(RunInPlace(call));
+    RINGMEND_TRY(RunInPlace(call, undo));
   } else if (IsPairwise(call.verb)) {
     RINGMEND_TRY(RunPairwise(call));
   } else {
@@ -91,39 +94,62 @@ absl::Status HostCommunicator::EndBlock() {
   return InterruptRequested() ? Interrupted() : absl::OkStatus();
 }
 
-absl::Status HostCommunicator::RunInPlace(const Call& call) {
-  if (members_.size() == 1) return absl::OkStatus();
-  const int rank = members_[index_];
-  Access access = Reads(call, rank, 0) ? Access::kRead : Access::kWrite;
-  if (Reads(call, rank, 0) && Writes(call, rank, 0)) access = Access::kBoth;
-
-  for (size_t first = 0, end = 0; first < call.outputs.size(); first = end) {
+absl::Status HostCommunicator::RunInPlace(const Call& call, UndoLog* undo) {
+  if (members_.size() == 1 && call.inputs.empty() && !call.has_residual) return absl::OkStatus();
+  const std::span results(call.outputs.data(), call.result_count());
+  const size_t block_bytes =
+      call.compression == Compression::kNone ? block_bytes_ : kCompressedBlockBytes;
+  for (size_t first = 0, end = 0; first < results.size(); first = end) {
     size_t bytes = 0;
-    end = EndOfPack(call.outputs, first, bytes);
-    for (size_t start = 0; start < bytes; start += block_bytes_) {
-      const Extent extent = Extent{first, 0, bytes}.Slice(start, block_bytes_);
-      std::byte* data = end - first == 1 ? staging_.Open(extent, access)
-                                         : staging_.OpenPacked(first, end, access);
+    end = EndOfPack(results, first, bytes);
+    for (size_t start = 0; start < bytes; start += block_bytes) {
+      Block block = OpenBlock(call, Extent{first, 0, bytes}.Slice(start, block_bytes), end, undo);
       RINGMEND_TRY(staging_.Load());
-      RINGMEND_TRY(RunInPlaceBlock(call, call.outputs[first].dtype, {data, extent.size}));
+      if (undo != nullptr) undo->BeginBlock({block.out, block.size});
+      const absl::Status status = CatchExhaustion([&] { return RunInPlaceBlock(call, block); });
+      if (undo != nullptr) undo->EndBlock();
+      RINGMEND_TRY(status);
       RINGMEND_TRY(EndBlock());
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status HostCommunicator::RunInPlaceBlock(const Call& call, DType dtype, MutableBytes block) {
-  if (call.verb == Verb::kAllReduce) return selector_.AllReduce(block, dtype, call.op);
+// `extent` is of the results from its own tensor to the one before `end`, packed together.
+Block HostCommunicator::OpenBlock(const Call& call, const Extent& extent, size_t end,
+                                  UndoLog* undo) {
+  const int rank = members_[index_];
+  const size_t count = end - extent.tensor;
+  const auto open = [&](size_t first) {
+    const bool reads = Reads(call, rank, first) || (undo != nullptr && first == extent.tensor);
+    Access access = reads ? Access::kRead : Access::kWrite;
+    if (reads && Writes(call, rank, first)) access = Access::kBoth;
+    return count == 1 ? staging_.Open({first, extent.offset, extent.size}, access)
+                      : staging_.OpenPacked(first, first + count, access);
+  };
+  Block block{.out = open(extent.tensor),
+              .size = extent.size,
+              .dtype = call.outputs[extent.tensor].dtype,
+              .op = call.op,
+              .compression = call.compression,
+              .undo = undo};
+  block.in = call.inputs.empty() ? block.out : open(call.outputs.size() + extent.tensor);
+  if (call.has_residual) block.residual = {open(call.result_count()), block.dtype};
+  return block;
+}
+
+absl::Status HostCommunicator::RunInPlaceBlock(const Call& call, const Block& block) {
+  if (call.verb == Verb::kAllReduce) return selector_.AllReduce(block);
   const bool reduces = call.verb == Verb::kReduce;
-  if (!reduces) dtype = DType::kUInt8;
+  const DType dtype = reduces ? block.dtype : DType::kUInt8;
   parts_.assign(members_.size(), {});
-  parts_[SourceOf(call, members_, index_)] = {block.data(), block.data(),
-                                              block.size() / SizeOf(dtype)};
+  parts_[SourceOf(call, members_, index_)] = {block.in, block.out, block.size / SizeOf(dtype)};
   return selector_.Run({.parts = parts_,
                         .phases = reduces ? Phases::kReduce : Phases::kGather,
                         .dtype = dtype,
                         .op = call.op,
-                        .divisor = static_cast<int>(members_.size())});
+                        .divisor = static_cast<int>(members_.size()),
+                        .undo = block.undo});
 }
 
 absl::Status HostCommunicator::RunAllGather(const Call& call) {

@@ -25,8 +25,11 @@ class HostCommunicator final : public Communicator {
 
   absl::Status Run(const Call& call, uint64_t sequence, Pager* pager) override;
   // Like Run, except that after an error peers may still read the call's tensors until Revoke is
-  // called (see Link::Revoke).
-  absl::Status RunWithoutRevoking(const Call& call, uint64_t sequence, Pager* pager);
+  // called (see Link::Revoke). `undo` is for a call in place that is not eager. It must be
+  // reserved for the call, and then holds all that the call has overwritten.
+  absl::Status RunWithoutRevoking(const Call& call, uint64_t sequence, Pager* pager,
+                                  UndoLog* undo = nullptr);
+  bool IsEager(const Call& call) const { return eager_.Takes(call); }
   void Revoke() { links_.Revoke(); }
 
   // Runs only the signature exchange, for a call whose data moves by other means. Each member may
@@ -36,9 +39,10 @@ class HostCommunicator final : public Communicator {
   Bytes PayloadOf(size_t index) const { return signatures_.PayloadOf(index); }
 
  private:
-  absl::Status RunLarge(const Call& call, uint64_t sequence);
-  absl::Status RunInPlace(const Call& call);
-  absl::Status RunInPlaceBlock(const Call& call, DType dtype, MutableBytes block);
+  absl::Status RunLarge(const Call& call, uint64_t sequence, UndoLog* undo);
+  absl::Status RunInPlace(const Call& call, UndoLog* undo);
+  Block OpenBlock(const Call& call, const Extent& extent, size_t end, UndoLog* undo);
+  absl::Status RunInPlaceBlock(const Call& call, const Block& block);
   absl::Status RunAllGather(const Call& call);
   absl::Status RunReduceScatter(const Call& call);
   absl::Status RunPairwise(const Call& call);

@@ -17,7 +17,8 @@ constexpr size_t kPairSliceBytes = size_t{8} << 10;
 class PairAllReduce {
  public:
   PairAllReduce(const Plan& plan, const Peer& peer, ProgressEngine& engine)
-      : peer_(peer),
+      : plan_(plan),
+        peer_(peer),
         buffers_(*peer.link->round_trip_buffers()),
         engine_(engine),
         reduction_{.dtype = plan.dtype, .op = plan.op, .divisor = plan.divisor},
@@ -44,7 +45,9 @@ class PairAllReduce {
   // Each of these handles one buffer and returns its size, or returns zero if it has to wait.
   size_t Send() {
     const size_t size = std::min(RoundTripBuffers::kBytes, other_bytes_ - sent_);
-    return buffers_.Send({other_.in + sent_, size}) ? size : 0;
+    if (!buffers_.Send({other_.in + sent_, size})) return 0;
+    plan_.BeforeWrite(other_.out + sent_, size);  // Now, while those bytes are in the cache.
+    return size;
   }
 
   size_t Reduce() {
@@ -54,6 +57,7 @@ class PairAllReduce {
     for (size_t at = 0; at < size; at += kPairSliceBytes) {
       const size_t slice = std::min(kPairSliceBytes, size - at);
       std::byte* out = own_.out + reduced_ + at;
+      plan_.BeforeWrite(out, slice);
       Combine(reduction_, buffer + at, own_.in + reduced_ + at, out, slice / element_);
       std::memcpy(buffer + at, out, slice);
     }
@@ -66,6 +70,7 @@ class PairAllReduce {
     return buffers_.Collect({other_.out + collected_, size}) ? size : 0;
   }
 
+  const Plan& plan_;
   const Peer peer_;
   RoundTripBuffers& buffers_;
   ProgressEngine& engine_;

@@ -88,6 +88,7 @@ class Ring {
     if (message.step >= size_ - 1) {
       const MutableBytes out(message.part->out + message.first * element_,
                              message.count * element_);
+      if (receive_at_ == 0) plan_.BeforeWrite(out.data(), out.size());
       done = engine_.Read(previous_, out, receive_at_);
     } else {
       done = Reduce(message);
@@ -108,6 +109,7 @@ class Ring {
     return engine_.Receive(
         previous_, reduction.first ? element_ : partial_, message.count, receive_at_, split_,
         [&](const std::byte* partial, size_t first, size_t count) {
+          if (reduction.last) plan_.BeforeWrite(out + first * element_, count * element_);
           Combine(reduction, partial, own + first * element_, out + first * out_element, count);
         });
   }

@@ -13,6 +13,7 @@
 
 #include "absl/status/status.h"
 #include "collectives/host/progress_engine.h"
+#include "collectives/host/undo_log.h"
 #include "ringmend/tensor.h"
 
 namespace ringmend {
@@ -45,6 +46,12 @@ struct Plan {
   ReduceOp op = ReduceOp::kSum;
   int divisor = 1;
   Pipeline pipeline;
+  UndoLog* undo = nullptr;  // If set, the parts' `out` are in its current block.
+
+  // An algorithm calls this before it writes to a part's `out`.
+  void BeforeWrite(const std::byte* out, size_t size) const {
+    if (undo != nullptr) undo->Save({out, size});
+  }
 };
 
 // Needs at least two members. Links may still refer to the parts' memory (see Link::Lend) when it

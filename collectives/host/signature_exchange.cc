@@ -1,6 +1,7 @@
 #include "collectives/host/signature_exchange.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
@@ -9,6 +10,7 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kMaxDescriptionBytes = 8192;
+constexpr size_t kMissing = SIZE_MAX;
 
 template <typename T>
 T ReadAt(Bytes bytes, size_t offset) {
@@ -19,87 +21,153 @@ T ReadAt(Bytes bytes, size_t offset) {
 
 }  // namespace
 
-SignatureExchange::SignatureExchange(Members members, size_t index, LinkCache& links,
-                                     ProgressEngine& engine)
+SignatureExchange::SignatureExchange(Members members, size_t index, bool fully_connected,
+                                     LinkCache& links, ProgressEngine& engine)
     : members_(std::move(members)),
       index_(index),
+      fully_connected_(fully_connected),
       links_(links),
       engine_(engine),
-      starts_(members_.size() + 1) {}
+      starts_(members_.size()) {}
 
 MutableBytes SignatureExchange::Prepare(size_t payload_size) {
-  starts_[1] = sizeof(Header) + payload_size;
-  if (records_.size() < starts_[1]) records_.resize(starts_[1]);
-  const Header header{.payload_size = payload_size};
+  std::ranges::fill(starts_, kMissing);
+  starts_[index_] = 0;
+  end_ = sizeof(Header) + payload_size;
+  if (records_.size() < end_) records_.resize(end_);
+  const Header header{.index = static_cast<uint32_t>(index_),
+                      .payload_size = static_cast<uint32_t>(payload_size)};
   std::memcpy(records_.data(), &header, sizeof header);
   return {records_.data() + sizeof header, payload_size};
 }
 
-Bytes SignatureExchange::PayloadOf(size_t index) const {
-  const size_t record = index >= index_ ? index - index_ : index + members_.size() - index_;
-  return {records_.data() + starts_[record] + sizeof(Header),
-          records_.data() + starts_[record + 1]};
-}
-
-SignatureExchange::Header SignatureExchange::HeaderOf(size_t index) const {
+SignatureExchange::Header SignatureExchange::HeaderAt(size_t start) const {
   Header header;
-  std::memcpy(&header, PayloadOf(index).data() - sizeof header, sizeof header);
+  std::memcpy(&header, records_.data() + start, sizeof header);
   return header;
 }
 
-absl::Status SignatureExchange::Run(const Call& call, uint64_t sequence) {
+Bytes SignatureExchange::PayloadAt(size_t start) const {
+  return {records_.data() + start + sizeof(Header), HeaderAt(start).payload_size};
+}
+
+Bytes SignatureExchange::PayloadOf(size_t index) const { return PayloadAt(starts_[index]); }
+
+absl::Status SignatureExchange::Run(const Call& call, uint64_t sequence,
+                                    const Reduction* reduction) {
   const Signature signature = SignatureOf(call, sequence, members_, index_);
   std::memcpy(records_.data(), &signature, sizeof signature);
-  RINGMEND_TRY(AllGatherRecords());
+  RINGMEND_TRY(AllGatherRecords(reduction));
   return Agreed() ? absl::OkStatus() : DescribeMismatch(call, sequence);
 }
 
-absl::Status SignatureExchange::AllGatherRecords() {
-  for (size_t distance = 1; distance < members_.size(); distance *= 2) {
-    RINGMEND_TRY(Round(distance));
+absl::Status SignatureExchange::AllGatherRecords(const Reduction* reduction) {
+  if (!fully_connected_) return RunRecursiveDoubling(reduction);
+  // In this order a member dials its peers before it waits for others to dial it.
+  for (const size_t size = members_.size(); others_.size() < size - 1;) {
+    Peer peer;
+    RINGMEND_TRY(links_.Get((index_ + 1 + others_.size()) % size, peer));
+    others_.push_back({.peer = peer, .records = 1});
   }
-  return absl::OkStatus();
+  return RunRound(others_, /*sends=*/true);
 }
 
-absl::Status SignatureExchange::Round(size_t distance) {
+absl::Status SignatureExchange::RunRecursiveDoubling(const Reduction* reduction) {
   const size_t size = members_.size();
-  Peer to;
-  Peer from;
-  RINGMEND_TRY(links_.Get((index_ + size - distance) % size, to));
-  RINGMEND_TRY(links_.Get((index_ + distance) % size, from));
+  const size_t power = std::bit_floor(size);
+  if (index_ >= power) {
+    RINGMEND_TRY(Swap(index_ - power, /*sends=*/true, 0));
+    end_ = 0;
+    starts_[index_] = kMissing;
+    return Swap(index_ - power, /*sends=*/false, size);
+  }
+  const auto swap_and_reduce = [&](size_t other, bool sends, size_t records, bool last) {
+    const size_t start = end_;
+    RINGMEND_TRY(Swap(other, sends, records));
+    if (reduction == nullptr) return absl::OkStatus();
+    Reduction step = *reduction;
+    step.last = last;
+    ReduceArrived(start, step);
+    return absl::OkStatus();
+  };
+  const size_t extras = size - power;
+  if (index_ < extras) RINGMEND_TRY(swap_and_reduce(index_ + power, false, 1, false));
+  for (size_t bit = 1; bit < power; bit *= 2) {
+    // The other member has the records of `bit` positions from `first` on, and of their extras.
+    const size_t first = (index_ ^ bit) & ~(bit - 1);
+    const size_t records = bit + std::min(bit, extras - std::min(extras, first));
+    RINGMEND_TRY(swap_and_reduce(index_ ^ bit, true, records, 2 * bit == power));
+  }
+  return index_ < extras ? Swap(index_ + power, /*sends=*/true, 0) : absl::OkStatus();
+}
 
-  const size_t count = std::min(distance, size - distance);
-  size_t sent = 0;
-  size_t record = distance;
-  size_t received = 0;               // Bytes of that record so far.
+absl::Status SignatureExchange::Swap(size_t other, bool sends, size_t records) {
+  Source source{.records = records};
+  RINGMEND_TRY(links_.Get(other, source.peer));
+  return RunRound({&source, 1}, sends);
+}
+
+// If `sends`, each source is sent the records that this member has so far.
+absl::Status SignatureExchange::RunRound(std::span<Source> sources, bool sends) {
+  const size_t message_size = sends ? end_ : 0;
+  for (Source& source : sources) source.sent = 0;
+  auto from = sources.begin();
+  size_t arrived = 0;                // Whole records from that source.
+  size_t received = 0;               // Bytes of its next record so far.
   size_t expected = sizeof(Header);  // Grows once the record's header has arrived.
-  bool oversized = false;
+  bool malformed = false;
   RINGMEND_TRY(engine_.Run([&] {
-    const bool all_sent = engine_.Write(to, {records_.data(), starts_[count]}, sent);
-    while (record < distance + count) {
-      const size_t start = starts_[record];
-      if (records_.size() < start + expected) records_.resize(start + expected);
-      if (!engine_.Read(from, {records_.data() + start, expected}, received)) return false;
-      const uint64_t payload_size = ReadAt<Header>(records_, start).payload_size;
-      oversized = payload_size > kMaxPayload;
-      if (oversized) return true;
-      expected = sizeof(Header) + payload_size;
-      if (received < expected) continue;
-      starts_[++record] = start + expected;
-      received = 0;
-      expected = sizeof(Header);
+    bool all_sent = true;
+    for (Source& to : sources) {
+      all_sent &= engine_.Write(to.peer, {records_.data(), message_size}, to.sent);
+    }
+    for (; from != sources.end(); ++from, arrived = 0) {
+      while (arrived < from->records) {
+        if (records_.size() < end_ + expected) records_.resize(end_ + expected);
+        if (!engine_.Read(from->peer, {records_.data() + end_, expected}, received)) return false;
+        const Header header = HeaderAt(end_);
+        malformed = header.payload_size > kMaxPayload || header.index >= starts_.size() ||
+                    starts_[header.index] != kMissing;
+        if (malformed) return true;
+        expected = sizeof(Header) + header.payload_size;
+        if (received < expected) continue;
+        starts_[header.index] = std::exchange(end_, end_ + expected);
+        ++arrived;
+        received = 0;
+        expected = sizeof(Header);
+      }
     }
     return all_sent;
   }));
-  return oversized ? LinkFailure(from.rank, "it sent an oversized record") : absl::OkStatus();
+  return malformed ? LinkFailure(from->peer.rank, "it sent a malformed record") : absl::OkStatus();
+}
+
+// Moves the payload of the record at `start` into this member's own. Every op gives the same bits
+// for either order of its operands, so the two members of a round get the same result. If their
+// calls differ, the exchange goes on for the sake of the signatures alone.
+void SignatureExchange::ReduceArrived(size_t start, const Reduction& reduction) {
+  Header header = HeaderAt(start);
+  const Header own = HeaderAt(0);
+  if (header.signature.digest != own.signature.digest) return;
+  const size_t size = std::exchange(header.payload_size, 0);
+  std::byte* const sum = records_.data() + sizeof(Header);
+  std::byte* const payload = sum + start;
+  Combine(reduction, sum, payload, sum,
+          std::min<size_t>(size, own.payload_size) / SizeOf(reduction.dtype));
+  std::memcpy(records_.data() + start, &header, sizeof header);
+  end_ -= size;
+  std::memmove(payload, payload + size, end_ - start - sizeof(Header));
+  for (size_t& other : starts_) {
+    if (other != kMissing && other > start) other -= size;
+  }
 }
 
 bool SignatureExchange::Agreed() const {
-  const uint64_t digest = HeaderOf(index_).signature.digest;
+  const uint64_t digest = HeaderAt(0).signature.digest;
   uint64_t shape_hash = 0;
   uint64_t balance = 0;
-  for (size_t index = 0; index < members_.size(); ++index) {
-    const Signature signature = HeaderOf(index).signature;
+  for (const size_t start : starts_) {
+    const Signature signature = HeaderAt(start).signature;
     if (shape_hash == 0) shape_hash = signature.shape_hash;
     if (signature.digest != digest) return false;
     if (signature.shape_hash != 0 && signature.shape_hash != shape_hash) return false;
@@ -135,7 +203,7 @@ std::pair<size_t, size_t> SignatureExchange::FindMismatch(const std::vector<Sign
 absl::Status SignatureExchange::DescribeMismatch(const Call& call, uint64_t sequence) {
   std::vector<Signature> signatures;
   signatures.reserve(members_.size());
-  for (size_t i = 0; i < members_.size(); ++i) signatures.push_back(HeaderOf(i).signature);
+  for (const size_t start : starts_) signatures.push_back(HeaderAt(start).signature);
   const bool same_kind = std::ranges::all_of(
       signatures, [&](const Signature& other) { return other.digest == signatures[0].digest; });
   const size_t row = same_kind ? members_.size() * sizeof(PairHashes) : 0;
@@ -148,7 +216,7 @@ absl::Status SignatureExchange::DescribeMismatch(const Call& call, uint64_t sequ
     std::memcpy(&payload[other * sizeof hashes], &hashes, sizeof hashes);
   }
   std::memcpy(&payload[row], description.data(), description.size());
-  RINGMEND_TRY(AllGatherRecords());
+  RINGMEND_TRY(AllGatherRecords(nullptr));
 
   const auto call_of = [&](size_t index) {
     const Bytes bytes = PayloadOf(index).subspan(std::min(row, PayloadOf(index).size()));

@@ -1,19 +1,22 @@
 // The first step of every call: an all-gather of each member's record, which is its Signature and a
-// small payload.
+// small payload. The links that it uses do not depend on the call.
 //
-// It is Bruck's algorithm, which takes log2(n) rounds over links that do not depend on the call. In
-// the round of distance d, a member sends the records that it has to the member d positions before
-// it, which doubles the number of records there.
+// Members that are fully connected send their records straight to each other, in one round. Others
+// use recursive doubling: in each of log2(n) rounds, two members whose positions differ in one bit
+// swap all the records that they have. If n is no power of two, each member beyond the largest one
+// hands its record to a member below it first, and gets all records back at the end.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "collectives/call.h"
 #include "collectives/host/link_cache.h"
 #include "collectives/host/progress_engine.h"
+#include "collectives/kernels.h"
 #include "collectives/signature.h"
 
 namespace ringmend {
@@ -22,27 +25,45 @@ class SignatureExchange {
  public:
   static constexpr size_t kMaxPayload = size_t{128} << 10;
 
-  SignatureExchange(Members members, size_t index, LinkCache& links, ProgressEngine& engine);
+  SignatureExchange(Members members, size_t index, bool fully_connected, LinkCache& links,
+                    ProgressEngine& engine);
+
+  bool fully_connected() const { return fully_connected_; }
 
   // Starts this member's record, and returns its payload to be filled in.
   MutableBytes Prepare(size_t payload_size);
 
   // If the members' calls differ, every member gets FAILED_PRECONDITION with two of the calls
   // described.
-  absl::Status Run(const Call& call, uint64_t sequence);
+  //
+  // With a `reduction`, which is not for fully connected members, the payloads are reduced in each
+  // round, so that a message carries only one. Its type must be its own accumulator.
+  absl::Status Run(const Call& call, uint64_t sequence, const Reduction* reduction = nullptr);
 
-  // Valid from Run until the next Prepare. Its size is whatever that member sent.
-  Bytes PayloadOf(size_t index) const;
+  // These are valid from Run until the next Prepare. Their sizes are whatever the peers sent.
+  Bytes PayloadOf(size_t index) const;  // After a Run without a reduction.
+  Bytes Reduced() const { return PayloadAt(0); }
 
  private:
   struct Header {
     Signature signature;
-    uint64_t payload_size = 0;
+    uint32_t index = 0;
+    uint32_t payload_size = 0;
+  };
+  // The records that are expected from one peer.
+  struct Source {
+    Peer peer;
+    size_t records = 0;
+    size_t sent = 0;  // Bytes of this member's message to it.
   };
 
-  Header HeaderOf(size_t index) const;
-  absl::Status AllGatherRecords();
-  absl::Status Round(size_t distance);
+  Header HeaderAt(size_t start) const;
+  Bytes PayloadAt(size_t start) const;
+  absl::Status AllGatherRecords(const Reduction* reduction);
+  absl::Status RunRecursiveDoubling(const Reduction* reduction);
+  absl::Status Swap(size_t other, bool sends, size_t records);
+  absl::Status RunRound(std::span<Source> sources, bool sends);
+  void ReduceArrived(size_t start, const Reduction& reduction);
   bool Agreed() const;
   absl::Status DescribeMismatch(const Call& call, uint64_t sequence);
   std::pair<size_t, size_t> FindMismatch(const std::vector<Signature>& signatures,
@@ -50,11 +71,14 @@ class SignatureExchange {
 
   const Members members_;
   const size_t index_;
+  const bool fully_connected_;
   LinkCache& links_;
   ProgressEngine& engine_;
-  // This member's record, then those of the members after it. The vector never shrinks.
+  std::vector<Source> others_;  // If fully connected, once their links are open.
+  // The records in the order of their arrival, up to `end_`. The vector never shrinks.
   std::vector<std::byte> records_;
-  std::vector<size_t> starts_;  // The offset of each record, and the end of the last.
+  size_t end_ = 0;
+  std::vector<size_t> starts_;  // The offset of each member's record, or kMissing.
 };
 
 }  // namespace ringmend

@@ -1,8 +1,10 @@
-// A dense copy of a call's outputs, from which they can be restored if the call is rolled back.
+// A dense copy of a call's results, from which their tensors can be restored if the call is rolled
+// back.
 #pragma once
 
 #include <cstddef>
 #include <memory>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "collectives/base/bytes.h"
@@ -11,14 +13,27 @@
 
 namespace ringmend {
 
+// It is filled either all at once or, for a large call, just before each range is overwritten. The
+// range is then in the cache already, which saves a pass over the tensors.
+//
 // Its memory is reused between calls. An error comes from the pager, or means out of memory.
 class UndoLog {
  public:
-  // Resizes bytes() to the size of the outputs, without copying them.
+  // Resizes bytes() to the size of the results, for the caller to fill.
   absl::Status Fit(const Call& call);
-  // Calls Fit, and copies the outputs.
+  // Calls Fit, and copies the results' tensors.
   absl::Status Take(const Call& call, Pager* pager);
-  // Copies bytes() back to the outputs. `call` must be the one last given to Fit or Take.
+
+  // Calls Fit, and leaves the log empty. Each block of the call then goes through the next three
+  // methods, in order.
+  absl::Status Reserve(const Call& call);
+  void BeginBlock(Bytes block);
+  // Call it before a range of the block is first overwritten. Ranges may overlap.
+  void Save(Bytes range);
+  // Saves the rest of the block, and so must come after a failure too.
+  void EndBlock();
+
+  // Copies what the log holds back to the tensors of the call that it was made for.
   absl::Status Restore(const Call& call, Pager* pager) { return Copy(call, pager, Access::kWrite); }
 
   MutableBytes bytes() const { return {memory_.get(), size_}; }
@@ -29,6 +44,9 @@ class UndoLog {
   std::unique_ptr<std::byte[]> memory_;
   size_t size_ = 0;
   size_t capacity_ = 0;
+  size_t filled_ = 0;  // The current block goes at this offset.
+  Bytes block_;
+  std::vector<char> is_saved_;  // For each chunk of the block.
 };
 
 }  // namespace ringmend

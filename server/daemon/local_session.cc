@@ -165,7 +165,13 @@ class Session final : public Pager {
     Call call{.verb = static_cast<Verb>(run.verb()),
               .op = static_cast<ReduceOp>(run.op()),
               .root = run.root(),
-              .tag = run.tag()};
+              .tag = run.tag(),
+              .compression = static_cast<Compression>(run.compression()),
+              .has_residual = run.has_residual()};
+    if ((run.compression() != 0 && call.verb != Verb::kAllReduce) ||
+        (call.has_residual && (run.compression() == 0 || run.outputs().empty()))) {
+      return Malformed("the compression of a call");
+    }
     if (run.timeout_nanos() != 0) call.timeout = absl::Nanoseconds(run.timeout_nanos());
     for (const local::Tensor& entry : run.outputs()) RINGMEND_TRY(Decode(entry, call.outputs));
     for (const local::Tensor& entry : run.inputs()) RINGMEND_TRY(Decode(entry, call.inputs));

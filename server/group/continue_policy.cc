@@ -2,6 +2,7 @@
 
 #include "collectives/base/job_event.h"
 #include "collectives/base/resources.h"
+#include "collectives/layout.h"
 
 namespace ringmend {
 namespace {
@@ -22,17 +23,27 @@ int32_t DigestOf(const Call& call) {
   return static_cast<int32_t>(hash) | INT32_MIN;
 }
 
+bool OverwritesInput(const Call& call, int rank) {
+  // NCCL works on a copy.
+  if (call.result_count() == 0 || OnGpu(call) || !Writes(call, rank, 0)) return false;
+  if (IsInPlace(call.verb)) return call.verb != Verb::kSync && call.inputs.empty();
+  // The output of a reduce_scatter may be a part of its input.
+  const Tensor& output = call.outputs[0];
+  if (call.verb != Verb::kReduceScatter || BytesOf(output) == 0) return false;
+  return std::ranges::any_of(call.inputs, [&](const Tensor& input) {
+    if (output.data == nullptr || input.data == nullptr) return true;  // It is in the trainer.
+    return BytesOf(input) > 0 && FootprintOf(input).begin < FootprintOf(output).end &&
+           FootprintOf(output).begin < FootprintOf(input).end;
+  });
+}
+
 CallInfo InfoOf(GroupId group, const Call& call, const Settings& settings, const Members& issued) {
-  // The output of a reduce_scatter may be a part of its input. NCCL works on a copy.
-  const bool in_place =
-      (IsInPlace(call.verb) && call.verb != Verb::kSync) || call.verb == Verb::kReduceScatter;
   return {.group = group,
           .admits = group == kWorldGroup && call.verb == Verb::kSync,
           .root = HasRoot(call.verb) ? std::optional(call.root) : std::nullopt,
           .needs_issued_members = !IsInPlace(call.verb),
           .issued = {issued.begin(), issued.end()},
-          .overwrites_input =
-              in_place && !call.outputs.empty() && !OnGpu(call) && Writes(call, settings.rank, 0),
+          .overwrites_input = OverwritesInput(call, settings.rank),
           .digest = DigestOf(call),
           .evicts_late = settings.on_timeout == OnTimeout::kEvict};
 }
@@ -89,7 +100,7 @@ absl::Status ContinuePolicy::Run(const Call& call, Pager* pager) {
   Waiter& waiter = group_.waiter();
   waiter.Restart();
   waited_before_ = waited_ = absl::ZeroDuration();
-  awaits_state_ = false;
+  awaits_state_ = saves_while_running_ = false;
   bool reported = false;
   for (absl::Status result;;) {
     if (waiter.aborted()) pending.Abandon(waiter.status());
@@ -122,7 +133,8 @@ absl::Status ContinuePolicy::Perform(Action action, PendingCall& pending, const 
     case Action::kOpenLinks:
       return OpenLinks(pending.step().view);
     case Action::kSaveInput:
-      return undo_log_.Take(call, pager);
+      saves_while_running_ = IsInPlace(call.verb) && !communicators->host().IsEager(call);
+      return saves_while_running_ ? undo_log_.Reserve(call) : undo_log_.Take(call, pager);
     case Action::kExchange:
       return Exchange(pending, call, pager);
     case Action::kExchangeEmpty:
@@ -186,7 +198,10 @@ absl::Status ContinuePolicy::Exchange(PendingCall& pending, const Call& call, Pa
   if (call.verb == Verb::kSync && IsWorld()) {
     return state_sync_.Run(pending, call, number, pager, communicators.host(), *epoch_waiter_);
   }
-  if (!OnGpu(call)) return communicators.host().RunWithoutRevoking(call, number, pager);
+  if (!OnGpu(call)) {
+    UndoLog* undo = std::exchange(saves_while_running_, false) ? &undo_log_ : nullptr;
+    return communicators.host().RunWithoutRevoking(call, number, pager, undo);
+  }
   const absl::StatusOr<Call> staged = gpu_staging_.Load(call, settings_.rank);
   return staged.ok() ? communicators.gpu().RunToEnd(*staged, number) : staged.status();
 }

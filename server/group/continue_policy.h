@@ -67,6 +67,7 @@ class ContinuePolicy final : public FailurePolicy {
   absl::Duration waited_;
   bool awaits_state_ = false;  // The current call is a sync that has to admit this rank.
   UndoLog undo_log_;
+  bool saves_while_running_ = false;  // The next exchange has to fill the undo log.
   GpuStagingBuffer gpu_staging_;
   StateSync state_sync_{settings_, membership_, connections_, undo_log_};
 };

@@ -53,6 +53,48 @@ def test_every_collective_with_0_1_and_3_elements(daemons, async_op):
     run_ranks(rank, daemons=daemons)
 
 
+@pytest.mark.parametrize("on_failure", ["abort", "continue"])
+def test_all_reduce_into_a_separate_output(daemons, on_failure):
+    def rank(group):
+        for count in (0, 3, 50_000, 700_000):
+            x, out = [values(group.rank, count), np.ones(2, "i8")], [np.empty(count, "f")]
+            out.append(np.empty(2, "i8"))
+            x[0].flags.writeable = False
+            group.all_reduce(x, out=out, async_op=True).wait()
+            assert_array_equal(out[0], sum(values(r, count) for r in group.members))
+            assert out[1].tolist() == [3, 3] and x[1].tolist() == [1, 1]
+        x = np.ones(4, "f")
+        group.all_reduce(x, out=x)
+        assert x.tolist() == [3] * 4
+        residual = np.ones(4, "f")
+        group.all_reduce(x, "avg", compress="int4", residual=residual)
+        assert x.tolist() == [3] * 4 and not residual.any()  # On one host nothing is rounded.
+
+    run_ranks(rank, daemons=daemons, on_failure=on_failure)
+
+
+def test_bad_options_of_all_reduce_are_named():
+    def rank(group):
+        x, like = np.ones(4, "f"), np.ones(4, "f")
+        for array_, options, text in [
+            (x, {"out": np.ones(5, "f")}, r"the output is float32\[5\], but the input is float32"),
+            (x, {"out": []}, "one output for each of its 1 inputs, not 0"),
+            (x[:3], {"out": x[1:]}, "the output overlaps the input"),
+            (x, {"compress": "int2"}, 'unknown compression "int2"; use one of bfloat16, int8'),
+            (x, {"compress": "int8", "op": "max"}, "for sum and avg, not for max"),
+            (np.ones(4, "i4"), {"compress": "int8"}, "real floats in host memory, but the tensor"),
+            (x, {"residual": like}, "a residual needs compression"),
+            (x, {"compress": "int8", "residual": x}, "the tensor overlaps the residual"),
+            (x, {"compress": "int8", "residual": np.ones(4)}, r"the residual is float64\[4\]"),
+            ([x, x[:0]], {"compress": "int8", "residual": like}, "goes with one tensor, not 2"),
+        ]:
+            with pytest.raises(ValueError, match=text):
+                group.all_reduce(array_, **options)
+        group.barrier()
+
+    run_ranks(rank, size=1)
+
+
 def test_every_dtype_and_op():
     def rank(group):
         for dtype in DTYPES:

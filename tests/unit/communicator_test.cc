@@ -1,68 +1,16 @@
 // The algorithms, with a thread for each member. The conformance suite covers their use by real
 // jobs; this one is for the sanitizers, and for placements and splits that those do not produce.
-#include <functional>
-#include <map>
-#include <mutex>
 #include <numeric>
-#include <thread>
 #include <vector>
 
-#include "collectives/host/host_communicator.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "collectives/shm/region.h"
 #include "gtest/gtest.h"
-#include "tests/unit/link_pair.h"
+#include "tests/unit/members.h"
 
 namespace ringmend::test {
 namespace {
-
-struct Layout {
-  LinkKind kind;
-  std::vector<int> hosts;
-};
-
-// What one member's thread works with.
-struct TestMember {
-  int rank;
-  int size;
-  HostCommunicator& communicator;
-  uint64_t sequence = 0;
-
-  absl::Status Run(const Call& call) { return communicator.Run(call, ++sequence, nullptr); }
-};
-
-void RunOnEachMember(const Layout& layout, const std::function<void(TestMember&)>& script) {
-  const int size = static_cast<int>(layout.hosts.size());
-  std::vector<int> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  std::mutex mutex;
-  std::map<std::pair<int, int>, LinkPair> pairs;
-  std::vector<std::jthread> threads;
-  for (const int rank : ranks) {
-    threads.emplace_back([&, rank] {
-      const auto open = [&](int peer) {
-        const std::lock_guard lock(mutex);
-        const auto [entry, is_new] = pairs.try_emplace(std::minmax(rank, peer));
-        if (is_new) entry->second = NewLinkPair(layout.kind);
-        return std::move(entry->second[rank < peer ? 0 : 1]);
-      };
-      Waiter waiter([](absl::Duration waited) {
-        return waited < absl::Minutes(1) ? absl::OkStatus() : absl::DeadlineExceededError("stuck");
-      });
-      HostCommunicator communicator(
-          {Members(ranks), static_cast<size_t>(rank), layout.hosts,
-           /*shm=*/layout.kind != LinkKind::kTcp,
-           Pipeline{.segment_bytes = size_t{64} << 10, .window = 1 + ranks.size() % 3}},
-          open, waiter);
-      TestMember member{rank, size, communicator};
-      script(member);
-    });
-  }
-}
-
-template <typename T>
-Tensor View(std::vector<T>& values, DType dtype = DTypeOf<T>()) {
-  return {values.data(), dtype, {std::ssize(values)}};
-}
 
 std::vector<int64_t> Series(size_t count, int64_t first, int64_t step = 1) {
   std::vector<int64_t> values(count);
@@ -177,6 +125,90 @@ TEST_P(Algorithms, RoundBFloat16Once) {
       EXPECT_EQ(std::ranges::count(values, kSums.at(self.size - 1)), std::ssize(values));
     }
   });
+}
+
+TEST_P(Algorithms, WriteASeparateOutputOnTheMembersThatHaveOne) {
+  RunOnEachMember(GetParam(), [](TestMember& self) {
+    for (const size_t count : kCounts) {
+      std::vector<int64_t> input = Series(count, self.rank);
+      std::vector<int64_t> gapped(2 * count, -1);
+      Tensor strided(gapped.data(), DType::kInt64, {std::ssize(input)});
+      strided.strides = {2};
+      Call call{.verb = Verb::kAllReduce, .outputs = {View(input)}};
+      const bool separate = self.rank != 1;
+      if (separate) SetSeparateOutputs(call, {strided});
+      ASSERT_EQ(self.Run(call), absl::OkStatus());
+      const std::vector<int64_t> sum = Series(count, self.size * (self.size - 1) / 2, self.size);
+      EXPECT_TRUE(input == (separate ? Series(count, self.rank) : sum)) << count;
+      for (size_t i = 0; separate && i < count; ++i) ASSERT_EQ(gapped[2 * i], sum[i]) << count;
+    }
+  });
+}
+
+// Fails after `stop_at` blocks, so that its member leaves a call halfway.
+class StoppingPager final : public Pager {
+ public:
+  explicit StoppingPager(int stop_at) : swaps_left_(stop_at) {}
+  std::byte* staging() override { return memory_.get(); }
+  absl::Status Swap(std::span<const Page> /*stores*/, std::span<const Page> loads) override {
+    for (const Page& page : loads) std::memset(staging() + page.at, 1, page.extent.size);
+    return --swaps_left_ < 0 ? absl::CancelledError("stopped") : absl::OkStatus();
+  }
+
+ private:
+  int swaps_left_;
+  std::unique_ptr<std::byte[]> memory_ = std::make_unique_for_overwrite<std::byte[]>(kStagingBytes);
+};
+
+TEST_P(Algorithms, LeaveInTheUndoLogAllThatAnInterruptedCallOverwrote) {
+  if (GetParam().hosts.size() == 1) return;
+  for (const Verb verb : {Verb::kAllReduce, Verb::kBroadcast}) {
+    for (const int stop_at : {1, 2, 99}) {
+      RunOnEachMember(GetParam(), [&](TestMember& self) {
+        // A strided tensor of one block, and a dense one of two.
+        const std::vector<int64_t> original = Series(40'000 + self.size * 140'001, self.rank + 7);
+        std::vector<int64_t> values = original;
+        Call call{.verb = verb,
+                  .root = self.size - 1,
+                  .outputs = {Tensor(values.data(), DType::kInt64, {20'000}),
+                              Tensor(&values[40'000], DType::kInt64, {self.size * 140'001L})}};
+        if (self.rank == self.size - 1) {
+          StoppingPager pager(stop_at);
+          for (Tensor& tensor : call.outputs) tensor.data = nullptr;
+          EXPECT_EQ(self.communicator.Run(call, 1, &pager).ok(), stop_at == 99);
+          return;
+        }
+        call.outputs[0].strides = {2};
+        UndoLog undo;
+        ASSERT_EQ(undo.Reserve(call), absl::OkStatus());
+        const absl::Status status = self.communicator.RunWithoutRevoking(call, 1, nullptr, &undo);
+        ASSERT_EQ(status.ok(), stop_at == 99) << status;
+        EXPECT_TRUE(!status.ok() || values != original);
+        ASSERT_EQ(undo.Restore(call, nullptr), absl::OkStatus());
+        EXPECT_TRUE(values == original) << NameOf(verb) << " stopped at " << stop_at;
+      });
+    }
+  }
+}
+
+TEST(SignatureExchange, AveragesAndFindsAMismatchInGroupsOfEverySize) {
+  for (int size = 2; size <= 13; ++size) {
+    std::vector<int> hosts(size);
+    std::iota(hosts.begin(), hosts.end(), 0);
+    RunOnEachMember({LinkKind::kTcp, hosts}, [](TestMember& self) {
+      std::vector<double> values(100, 2 * self.rank);
+      const Call call{.verb = Verb::kAllReduce, .op = ReduceOp::kAvg, .outputs = {View(values)}};
+      ASSERT_EQ(self.Run(call), absl::OkStatus());
+      EXPECT_EQ(std::ranges::count(values, self.size - 1), 100);
+
+      values.assign(self.rank == self.size - 1 ? 7 : 100, 1);
+      const absl::Status status = self.Run({.verb = Verb::kAllReduce, .outputs = {View(values)}});
+      EXPECT_TRUE(absl::StrContains(
+          status.message(), absl::StrCat("rank ", self.size - 1, " made all_reduce(float64[7]")))
+          << status;
+      EXPECT_EQ(std::ranges::count(values, 1), std::ssize(values));
+    });
+  }
 }
 
 TEST(SignatureExchange, ShowsBothVersionsToAllAndWritesNothing) {

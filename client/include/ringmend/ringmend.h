@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "ringmend/compression.h"
 #include "ringmend/outcome.h"
 #include "ringmend/tensor.h"
 
@@ -25,6 +26,19 @@ using Options = std::map<std::string, std::string>;
 struct CallOptions {
   // The longest wait for a live but late rank. Without it, the `timeout` setting applies.
   std::optional<absl::Duration> timeout;
+};
+
+struct AllReduceOptions {
+  ReduceOp op = ReduceOp::kSum;
+  // One tensor like each input, to receive its result. The inputs are then only read, so
+  // on-failure=continue needs no copy of them. Each member may choose for itself.
+  std::optional<TensorList> out;
+  // The format in which floats travel between hosts, for kSum and kAvg. All members must agree.
+  Compression compress = Compression::kNone;
+  // With compression of a single tensor: a tensor like it, to receive what this member rounded
+  // away. Added to the member's next input, it makes up for the loss.
+  std::optional<Tensor> residual;
+  std::optional<absl::Duration> timeout;  // As in CallOptions.
 };
 
 struct SubgroupOptions {
@@ -100,6 +114,7 @@ class Group {
   // These three work in place, on one tensor or on a list of any mix of types.
   absl::StatusOr<Outcome> AllReduce(TensorList tensors, ReduceOp op = ReduceOp::kSum,
                                     CallOptions options = {});
+  absl::StatusOr<Outcome> AllReduce(TensorList tensors, AllReduceOptions options);
   absl::StatusOr<Outcome> Broadcast(TensorList tensors, int root, CallOptions options = {});
   // Writes the root's tensors only.
   absl::StatusOr<Outcome> Reduce(TensorList tensors, int root, ReduceOp op = ReduceOp::kSum,
@@ -131,6 +146,7 @@ class Group {
   // The same calls without waiting. Every error comes from Work::Wait, and a call with a bad
   // argument is done at once.
   Work AllReduceAsync(TensorList tensors, ReduceOp op = ReduceOp::kSum, CallOptions options = {});
+  Work AllReduceAsync(TensorList tensors, AllReduceOptions options);
   Work BroadcastAsync(TensorList tensors, int root, CallOptions options = {});
   Work ReduceAsync(TensorList tensors, int root, ReduceOp op = ReduceOp::kSum,
                    CallOptions options = {});

@@ -64,6 +64,16 @@ class Group:
         timeout: float | None,
         async_op: bool,
     ) -> Any: ...
+    def all_reduce(
+        self,
+        out: object,
+        x: object,
+        op: str,
+        compress: str | None,
+        residual: object,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Any: ...
     def subgroup(self, ranks: Sequence[int], continues: bool, /) -> Group: ...
     @property
     def domain_size(self) -> int: ...

@@ -16,6 +16,7 @@ from ringmend._stack import StackReporter, printable
 from ringmend._state import State
 
 Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
+Compression = Literal["bfloat16", "int8", "int4"]
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -34,6 +35,15 @@ if TYPE_CHECKING:
     class _Async(TypedDict, total=False):
         timeout: float | None
         async_op: Required[Literal[True]]
+
+    class _AllReduce(TypedDict, total=False):
+        out: Arrays | None
+        compress: Compression | None
+        residual: Array | None
+
+    class _AllReduceBlocking(_AllReduce, _Blocking): ...
+
+    class _AllReduceAsync(_AllReduce, _Async): ...
 
 
 # Groups stay open until they are closed, so that the garbage collector never tells peers that this
@@ -91,14 +101,29 @@ class Group:
         return self._native.domain_size
 
     @overload
-    def all_reduce(self, x: Arrays, op: Op = "sum", **kw: Unpack[_Blocking]) -> Outcome: ...
-    @overload
-    def all_reduce(self, x: Arrays, op: Op = "sum", **kw: Unpack[_Async]) -> Work: ...
     def all_reduce(
-        self, x: Arrays, op: Op = "sum", *, timeout: float | None = None, async_op: bool = False
+        self, x: Arrays, op: Op = "sum", **kw: Unpack[_AllReduceBlocking]
+    ) -> Outcome: ...
+    @overload
+    def all_reduce(self, x: Arrays, op: Op = "sum", **kw: Unpack[_AllReduceAsync]) -> Work: ...
+    def all_reduce(
+        self,
+        x: Arrays,
+        op: Op = "sum",
+        *,
+        timeout: float | None = None,
+        async_op: bool = False,
+        out: Arrays | None = None,
+        compress: Compression | None = None,
+        residual: Array | None = None,
     ) -> Any:
-        """Replaces `x`, an array or a list of any mix of types, by its reduction over members."""
-        return self._run(Verb.ALL_REDUCE, None, x, op, 0, 0, timeout, async_op)
+        """Replaces `x`, an array or a list of any mix of types, by its reduction over members.
+
+        With `out`, which is like `x`, the result goes there and `x` is only read. `compress` is the
+        format in which floats travel between hosts. `residual`, an array like a single `x`, then
+        receives what this rank rounded away: add it to the next `x` to make up for the loss.
+        """
+        return self._native.all_reduce(out, x, op, compress, residual, timeout, async_op)
 
     @overload
     def broadcast(self, x: Arrays, root: int = 0, **kw: Unpack[_Blocking]) -> Outcome: ...
