@@ -23,6 +23,23 @@ if(MPI_CXX_FOUND)
   add_dependencies(bench bench_mpi)
 endif()
 
+# bench/compare sets this to the folder into which `scripts/setup mpi` installs further libraries.
+set(RINGMEND_MPI_FOLDER "" CACHE PATH "Has a prefix for each further MPI library to time")
+if(RINGMEND_MPI_FOLDER)
+  file(GLOB prefixes ${RINGMEND_MPI_FOLDER}/*)
+  foreach(prefix IN LISTS prefixes)
+    get_filename_component(name ${prefix} NAME)
+    add_executable(bench_${name} programs/mpi.cc)
+    target_include_directories(bench_${name} SYSTEM PRIVATE ${prefix}/include)
+    target_compile_definitions(bench_${name} PRIVATE MPICH_SKIP_MPICXX)
+    target_link_libraries(bench_${name} PRIVATE ringmend_bench_sweep ${prefix}/lib/libmpi.so)
+    set_target_properties(bench_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+    add_custom_command(TARGET bench_${name} POST_BUILD
+      COMMAND ln -sfn ${prefix} $<TARGET_FILE_DIR:bench_${name}>/${name})
+    add_dependencies(bench bench_${name})
+  endforeach()
+endif()
+
 if(TARGET ringmend_cuda_headers)
   add_executable(bench_nccl programs/nccl.cc ../cli/bench_gpu.cc)
   target_link_libraries(bench_nccl

@@ -5,15 +5,17 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 # One environment serves every checkout, because torch is large.
 venv=${RINGMEND_VENV:-$HOME/.cache/ringmend/venv}
+mpi_folder=$(dirname "$venv")/mpi
 
 say() { printf '\n== %s\n' "$*"; }
 
 # configure FOLDER [CMAKE OPTIONS...]
 configure() { cmake -S . -B "$1" -G Ninja --log-level=WARNING "${@:2}"; }
 
-# The build that scripts/test runs and scripts/lint reads.
+# configure_everything [CMAKE OPTIONS...]: the build that scripts/test runs and scripts/lint reads.
+# shellcheck disable=SC2120
 configure_everything() {
-  configure build -DRINGMEND_TESTS=ON -DRINGMEND_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python"
+  configure build -DRINGMEND_TESTS=ON -DRINGMEND_PYTHON=ON -DPython_EXECUTABLE="$venv/bin/python" "$@"
 }
 
 # build FOLDER [TARGETS...]. Ninja's own default starts more compilers than there are cores.
@@ -25,6 +27,9 @@ run_ctest() { ctest --test-dir "$1" --output-on-failure --no-tests=error -j "$(n
 # run_harness MODULE [ARGUMENTS...]: builds what the benchmarks need, and becomes one of them.
 run_harness() {
   if [[ " $* " != *" --help "* && " $* " != *" -h "* ]]; then
+    if [[ $1 == compare ]]; then
+      { scripts/setup mpi && configure_everything -DRINGMEND_MPI_FOLDER="$mpi_folder"; } >&2 || exit
+    fi
     { scripts/setup && configure_everything && build build bench; } >&2 || exit
   fi
   [[ -x $venv/bin/python ]] || scripts/setup >&2

@@ -1,7 +1,8 @@
-"""Times Ringmend beside Open MPI and Gloo, alternating between them in one run."""
+"""Times Ringmend beside MPI and Gloo, alternating between them in one run."""
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
@@ -9,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness.implementations import ENTRIES, GPU_ENTRIES
-from harness.processes import BIN, BenchError
-from harness.report import Sample, plot, print_tables, tabulate
+from harness.processes import BIN, BenchError, Processes
+from harness.report import Sample, plot, print_fastest_mpi, print_tables, tabulate
 from harness.sweep import DDP, Cell, Sweep
 from harness.text import KIB, MIB, parse_count, parse_size
 
@@ -26,13 +27,23 @@ class Part:
     dtypes: list[str]
     rounds: int = 3
     seconds: float = 0.04
+    bursts: bool = False  # Another process takes a quarter of each core.
 
 
 ON_HOST = list(dict.fromkeys(entry.implementation for entry in ENTRIES))
 ON_GPU = [entry.implementation for entry in GPU_ENTRIES]
 LOWER_BOUNDS = ["pass", "copy", "socket"]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
-COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast"]
+CONTINUE = ["shm", "continue", "shm-out", "continue-out"]
+COLLECTIVES = [
+    "all-reduce",
+    "all-gather",
+    "reduce-scatter",
+    "broadcast",
+    "reduce",
+    "all-to-all",
+    "send",
+]
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
 SIZES = [8, KIB, 32 * KIB, MIB, 25 * MIB]
 LARGE_SIZES = [25 * MIB, 256 * MIB]
@@ -45,10 +56,23 @@ PARTS = {
     "large": Part([2, 4, 8], [*MAIN, *LOWER_BOUNDS], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
     "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
+    "bursts": Part([2], ["shm", "mpi-shm"], SIZES[-2:], ["all-reduce"], ["float32"], 5, 0.3, True),
+    "one-rank": Part([1], ["shm", "daemon", "torch"], [8], ["all-reduce"], ["float32"], rounds=7),
+    "continue": Part([2], CONTINUE, SIZES[-2:], ["all-reduce"], ["float32"], rounds=15),
     "subgroup": Part([2], ["shm", "subgroup"], SIZES[-2:], ["all-reduce"], ["float32"], rounds=31),
     "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),
     "gpu": Part([2], ON_GPU, SIZES, ["all-reduce"], ["float32"], rounds=5, seconds=0.5),
 }
+
+# Computes for 2 ms in every 8, on average.
+BURSTS = """
+import random, time
+while True:
+    start, end = time.monotonic(), time.process_time() + 0.002
+    while time.process_time() < end:
+        pass
+    time.sleep(max(0, start + random.uniform(0.004, 0.012) - time.monotonic()))
+"""
 
 EXAMPLES = """examples:
   bench/compare
@@ -118,19 +142,24 @@ def collect(arguments: argparse.Namespace) -> list[Sample]:
             fields = ["ranks", "only", "rounds", "seconds"]
             fields += [] if name == "ddp" else ["sizes", "collectives", "dtypes"]
             given = {field: value for field in fields if (value := getattr(arguments, field))}
-            for sample in measure(name, replace(PARTS[name], **given)):
-                samples.append(sample)
-                print(json.dumps(asdict(sample)), file=saved)
+            with Processes() as others:
+                for core in os.sched_getaffinity(0) if PARTS[name].bursts else ():
+                    others.start(["taskset", "-c", str(core), sys.executable, "-c", BURSTS], {})
+                for sample in measure(name, replace(PARTS[name], **given)):
+                    samples.append(sample)
+                    print(json.dumps(asdict(sample)), file=saved)
     return samples
 
 
 def main() -> None:
     arguments = parse_arguments()
     try:
-        tables = tabulate(collect(arguments))
+        samples = collect(arguments)
+        tables = tabulate(samples)
         if not tables:
             raise BenchError("none of those implementations runs any of those cells")
         print_tables(tables)
+        print_fastest_mpi(samples)
         if arguments.plot or not arguments.parts:
             path = arguments.plot or BIN.parent / "compare.png"
             plot(tables, path)

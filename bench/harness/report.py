@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from harness.processes import BenchError
@@ -24,19 +24,22 @@ class Row:
 # In the order of a table's rows.
 ROWS = {
     "shm": Row("`shm`", ["mpi-shm", "mpi-shm-default", "gloo"], colour="#0072b2"),
-    "shm-shared": Row("`shm`, shared buffers", ["mpi-shm", "mpi-shm-default"], colour="#56b4e9"),
-    "continue": Row("`shm`, `continue`", ["gloo"]),
+    "shm-bound": Row("`shm`, bound to cores", ["mpi-shm"]),
+    "shm-shared": Row("`shm`, shared buffers", ["mpi-shm"], colour="#56b4e9"),
+    "shm-out": Row("`shm`, `out=`"),
+    "continue": Row("`shm`, `continue`", ["shm", "gloo"]),
+    "continue-out": Row("`shm`, `continue`, `out=`", ["shm-out", "shm"]),
     "subgroup": Row("`shm`, `abort` subgroup under `continue`", ["shm"]),
-    "daemon": Row("Daemons", ["mpi-shm", "mpi-shm-default"]),
-    "daemon-shared": Row("Daemons, shared buffers", ["gloo"]),
+    "daemon": Row("Daemons", ["mpi-shm"]),
+    "daemon-shared": Row("Daemons, shared buffers", ["mpi-shm"]),
     "tcp": Row("`tcp`", ["mpi-tcp", "mpi-tcp-default", "gloo"], colour="#d55e00"),
-    "grpc": Row("`grpc`", ["mpi-tcp", "gloo"], colour="#e69f00"),
+    "grpc": Row("`grpc`", ["gloo"], colour="#e69f00"),
     "torch": Row("PyTorch backend", ["gloo"]),
     "torch-daemon": Row("PyTorch backend, daemons", ["gloo"]),
-    "mpi-shm": Row("Open MPI shm, best", colour="#0072b2", line="--"),
-    "mpi-shm-default": Row("Open MPI shm, default"),
-    "mpi-tcp": Row("Open MPI TCP, best", colour="#d55e00", line="--"),
-    "mpi-tcp-default": Row("Open MPI TCP, default"),
+    "mpi-shm": Row("MPI shm, best", colour="#0072b2", line="--"),
+    "mpi-shm-default": Row("MPI shm, default"),
+    "mpi-tcp": Row("MPI TCP, best", colour="#d55e00", line="--"),
+    "mpi-tcp-default": Row("MPI TCP, default"),
     "gloo": Row("Gloo", colour="#009e73", line="--"),
     "pass": Row("Pass over the tensor"),
     "copy": Row("Memory copy", colour="#000000", line=":"),
@@ -48,6 +51,9 @@ ROWS = {
 TITLES = {name: row.title for name, row in ROWS.items()}
 
 
+TableKey = tuple[str, int, str, str]  # Part, ranks, collective and dtype.
+
+
 @dataclass(frozen=True)
 class Sample:
     part: str
@@ -56,24 +62,48 @@ class Sample:
     cell: Cell
     time_us: float
 
+    def table_key(self) -> TableKey:
+        return self.part, self.cell.ranks, self.cell.collective, self.cell.dtype
+
 
 Table = dict[str, dict[int, float]]  # Microseconds, by implementation and size.
-Tables = dict[tuple[str, int, str, str], Table]  # By part, ranks, collective and dtype.
+Tables = dict[TableKey, Table]
 
 
-def tabulate(samples: Iterable[Sample]) -> Tables:
-    """For each cell, the median over the rounds under the fastest settings."""
+def medians_of(samples: Iterable[Sample]) -> list[Sample]:
+    """For each cell and choice of settings, the median over its rounds. The slowest are first."""
     rounds = defaultdict(list)
     for sample in samples:
-        rounds[sample.part, sample.cell, sample.contestant, sample.settings].append(sample.time_us)
-    tables: Tables = defaultdict(lambda: defaultdict(dict))
-    for (part, cell, name, settings), times in rounds.items():
-        table = tables[part, cell.ranks, cell.collective, cell.dtype]
-        median = statistics.median(times)
-        table[name][cell.size] = min(median, table[name].get(cell.size, median))
-        if settings == "default" and f"{name}-default" in TITLES:
-            table[f"{name}-default"][cell.size] = median
+        rounds[replace(sample, time_us=0)].append(sample.time_us)
+    medians = [replace(key, time_us=statistics.median(times)) for key, times in rounds.items()]
+    return sorted(medians, key=lambda sample: -sample.time_us)
+
+
+def tabulate(samples: Sequence[Sample]) -> Tables:
+    """For each cell, the median over the rounds under the fastest settings."""
+    tables: Tables = {sample.table_key(): defaultdict(dict) for sample in samples}
+    for sample in medians_of(samples):
+        table, name = tables[sample.table_key()], sample.contestant
+        table[name][sample.cell.size] = sample.time_us
+        if sample.settings.endswith("default") and f"{name}-default" in TITLES:
+            table[f"{name}-default"][sample.cell.size] = sample.time_us
     return tables
+
+
+def print_fastest_mpi(samples: Sequence[Sample]) -> None:
+    fastest: dict[tuple[TableKey, str], dict[int, str]] = defaultdict(dict)
+    for sample in medians_of(samples):
+        if sample.contestant.startswith("mpi-"):
+            fastest[sample.table_key(), sample.contestant][sample.cell.size] = sample.settings
+    rows = [
+        [
+            f"{part}: {collective}, {ranks} ranks, {TITLES[name]}",
+            "; ".join(f"{format_size(size)}: {cells[size]}" for size in sorted(cells)),
+        ]
+        for ((part, ranks, collective, _), name), cells in sorted(fastest.items())
+    ]
+    if rows:
+        print_table(["Row", "The fastest library and settings"], rows)
 
 
 def format_ratio(ratio: float) -> str:
@@ -116,8 +146,8 @@ def plot(tables: Tables, path: Path) -> None:
     from matplotlib.figure import Figure  # Importing it takes a second.
 
     panels: dict[int, Table] = defaultdict(dict)
-    for (_, ranks, collective, dtype), table in tables.items():
-        if (collective, dtype) == ("all-reduce", "float32"):
+    for (part, ranks, collective, dtype), table in tables.items():
+        if (collective, dtype) == ("all-reduce", "float32") and part not in ("bursts", "one-rank"):
             for name, times in table.items():
                 panels[ranks][name] = times | panels[ranks].get(name, {})
     if not panels:

@@ -1,8 +1,10 @@
-"""What bench/compare measures: one cell of a table, and the cells of one run."""
+"""What bench/compare measures: one cell of a table, the cells of one run, and who runs them."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from harness.processes import json_lines_of
 
 DDP = "ddp"  # Used as a collective's name, to time one training step.
 
@@ -36,3 +38,29 @@ class Sweep:
             f"--sizes={','.join(map(str, self.sizes))}",
             f"--seconds={self.seconds}",
         ]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An implementation with one choice of settings. Tables show the fastest in each cell."""
+
+    implementation: str
+    measure: Callable[[Sweep], list[float]]  # Microseconds for each cell.
+    settings: str = "default"
+    supports: Callable[[Cell], bool] = lambda cell: cell.collective != DDP
+
+    def run(self, sweep: Sweep) -> dict[Cell, float]:
+        cells = list(filter(self.supports, sweep.cells()))
+        if not cells:
+            return {}
+        sweep = replace(
+            sweep,
+            collectives=list(dict.fromkeys(cell.collective for cell in cells)),
+            dtypes=list(dict.fromkeys(cell.dtype for cell in cells)),
+            sizes=list(dict.fromkeys(cell.size for cell in cells)),
+        )
+        return dict(zip(sweep.cells(), self.measure(sweep), strict=True))
+
+
+def time_program(command: Sequence[str], sweep: Sweep) -> list[float]:
+    return [row["time_us"] for row in json_lines_of([*command, *sweep.flags()])]

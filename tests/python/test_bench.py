@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from harness.compare import ON_GPU
-from harness.report import TITLES, Sample, print_tables, tabulate
+from harness.report import TITLES, Sample, print_fastest_mpi, print_tables, tabulate
 from harness.sweep import Cell
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
@@ -35,10 +35,13 @@ def test_a_baseline_is_shown_at_its_best_median_and_a_loss_is_shown(capsys):
         ("mpi-shm", "tuned"): [2, 2, 90],
     }
     cell = Cell(2, "all-reduce", "float32", 8)
-    print_tables(tabulate(Sample("", *key, cell, time) for key in rounds for time in rounds[key]))
+    samples = [Sample("", *key, cell, time) for key in rounds for time in rounds[key]]
+    print_tables(tabulate(samples))
+    print_fastest_mpi(samples)
     table = " ".join(capsys.readouterr().out.split())
-    assert "| `shm` / Open MPI shm, best | *0.50x* |" in table
-    assert "| `shm` / Open MPI shm, default | 2.00x |" in table
+    assert "8 B: tuned |" in table
+    assert "| `shm` / MPI shm, best | *0.50x* |" in table
+    assert "| `shm` / MPI shm, default | 2.00x |" in table
 
 
 def test_compare_times_every_implementation_and_reads_back_what_it_saved(tmp_path):
