@@ -41,12 +41,11 @@ absl::StatusOr<Outcome> PointToPoint::Run(ProcessGroup& group, const Call& call,
     }
     transfer->state = Transfer::State::kRunning;
   }
-  Waiter waiter;
-  absl::Status status = matches_.wait_queue().Await(waiter, [&] {
+  absl::Status status = match_links_.Await([&] {
     const MutexLock lock(mutex_);
     return Advance(*transfer);
   });
-  status.Update(transfer->failure);
+  if (status.ok() && !transfer->failure.ok()) status = DiagnoseMatchFailure(*transfer);
   if (status.ok()) status = Move(*transfer->direction, call, transfer->ticket.value_or(0), pager);
   const int peer = status.ok() ? ToInt(transfer->direction->peer.rank) : 0;
   status = End(transfer, std::move(status));
@@ -79,8 +78,7 @@ std::vector<PendingTransfer> PointToPoint::AwaitPosted(const ProcessGroup& group
     }
     return !ready.empty() || !any_left;
   };
-  Waiter waiter;
-  failure = matches_.wait_queue().Await(waiter, collect);
+  failure = match_links_.Await(collect);
   if (!failure.ok()) collect();
   return ready;
 }
@@ -97,8 +95,8 @@ absl::StatusOr<PointToPoint::Transfers::iterator> PointToPoint::Begin(ProcessGro
   if (call.verb == Verb::kSend) transfer.failure = CheckCanMatch(transfer, call.root);
   if (call.verb == Verb::kSend && transfer.failure.ok()) {
     transfer.direction = DirectionOf(transfer, call.root);
-    messenger_.PostReliably(Rank{call.root},
-                            {Kind::kSendOffer, transfer.direction->channel, call.tag});
+    match_links_.Post(transfer.direction->match_link.get(), Rank{call.root},
+                      {Kind::kSendOffer, transfer.direction->channel, call.tag});
   }
   return transfers_.insert(transfers_.end(), std::move(transfer));
 }
@@ -116,6 +114,9 @@ bool PointToPoint::Advance(Transfer& transfer) {
 absl::Status PointToPoint::Match(Transfer& transfer) {
   const Call& call = transfer.call;
   RINGMEND_TRY(transfer.group->waiter().status());
+  // This is read first, since a ticket that came on the link is in the queue before it breaks.
+  const bool link_broke = transfer.direction && transfer.direction->match_link &&
+                          MatchLinks::IsBroken(*transfer.direction->match_link);
   if (call.verb == Verb::kSend) {
     if (const auto accept =
             matches_.Take(call.root, {Kind::kSendAccept, transfer.direction->channel, call.tag})) {
@@ -132,6 +133,7 @@ absl::Status PointToPoint::Match(Transfer& transfer) {
   }
   RINGMEND_TRY(call.root == kAnySource ? CheckAnyCanMatch(transfer)
                                        : CheckCanMatch(transfer, call.root));
+  if (link_broke) return LinkFailure(call.root, "the link broke");
   return transfer.timeout.Check(Uptime() - transfer.start, [&] {
     return LateRanks{call.root == kAnySource ? OthersIn(*transfer.group, settings_.rank)
                                              : std::vector{call.root}};
@@ -144,8 +146,8 @@ bool PointToPoint::AcceptOffer(Transfer& transfer, int sender) {
   if (!matches_.Take(sender, {Kind::kSendOffer, direction->channel, transfer.call.tag}))
     return false;
   const uint64_t ticket = direction->next_ticket++;
-  messenger_.PostReliably(Rank{sender},
-                          {Kind::kSendAccept, direction->channel, transfer.call.tag, ticket});
+  match_links_.Post(direction->match_link.get(), Rank{sender},
+                    {Kind::kSendAccept, direction->channel, transfer.call.tag, ticket});
   transfer.ticket = ticket;
   transfer.direction = std::move(direction);
   return true;
@@ -232,7 +234,34 @@ void PointToPoint::Retire(DirectionPtr direction) {
   if (!direction) return;
   matches_.Discard(direction->channel, direction->channel);
   connections_.Discard(direction->channel, direction->channel);
+  connections_.Discard(direction->MatchChannel(), direction->MatchChannel());
   retired_.push_back(std::move(direction));
+}
+
+// A match link also breaks when the peer closes the group or gives the direction up, of which a
+// notice is then on its way.
+absl::Status PointToPoint::DiagnoseMatchFailure(Transfer& transfer) {
+  if (!PeerOfLinkFailure(transfer.failure)) return transfer.failure;
+  absl::Status cause;
+  Waiter waiter([&](absl::Duration /*waited*/) {
+    const MutexLock lock(mutex_);
+    cause.Update(CheckDirection(*transfer.direction, /*bears_finished_peer=*/false));
+    cause.Update(CheckCanMatch(transfer, transfer.call.root));
+    return cause;
+  });
+  const WaitQueue::Registration registration(matches_.wait_queue(), waiter);
+  absl::Status status = transfer.group->policy().Diagnose(transfer.failure, waiter);
+  transfer.link_failed = cause.ok();
+  return status;
+}
+
+absl::Status PointToPoint::OpenMatchLink(TransferDirection& direction) {
+  RINGMEND_ASSIGN(std::unique_ptr<Link> link,
+                  connections_.Open(direction.peer, direction.MatchChannel(), direction.waiter));
+  const MutexLock lock(mutex_);
+  direction.match_link =
+      match_links_.Add(std::move(link), ToInt(direction.peer.rank), direction.channel);
+  return absl::OkStatus();
 }
 
 absl::Status PointToPoint::Move(TransferDirection& direction, const Call& call, uint64_t ticket,
@@ -240,8 +269,11 @@ absl::Status PointToPoint::Move(TransferDirection& direction, const Call& call, 
   const WaitQueue::Registration registration(matches_.wait_queue(), direction.waiter);
   direction.call = &call;
   direction.timeout = CallTimeout(settings_, call);
-  const absl::Status status =
-      CatchExhaustion([&] { return direction.communicators->Run(call, ticket + 1, pager); });
+  const absl::Status status = CatchExhaustion([&] {
+    // Not for the first, so that a pair with a single transfer does not pay for a second link.
+    if (ticket == 1) RINGMEND_TRY(OpenMatchLink(direction));
+    return direction.communicators->Run(call, ticket + 1, pager);
+  });
   direction.broken = !status.ok();
   return direction.broken ? direction.group.policy().Diagnose(status, direction.waiter) : status;
 }
@@ -251,7 +283,8 @@ absl::Status PointToPoint::End(Transfers::iterator transfer, absl::Status status
   FailurePolicy& policy = transfer->group->policy();
   const DirectionPtr direction = transfer->direction;
   // A peer that has gone or closed fails only the calls that it has not matched.
-  const bool is_contained = !transfer->ticket && absl::IsUnavailable(status);
+  const bool is_contained =
+      !transfer->ticket && !transfer->link_failed && absl::IsUnavailable(status);
   std::vector<DirectionPtr> retired;
   {
     const MutexLock lock(mutex_);

@@ -1,6 +1,7 @@
 // Send and recv, for all of a worker's groups. The sender posts an offer, and the receiver accepts
 // it with a ticket. In ticket order, each pair then runs as a broadcast between the two, on a link
-// that only this direction uses, so it holds up no collective.
+// that only this direction uses, so it holds up no collective. Offers and tickets travel over gRPC
+// until the direction's second transfer, which opens a link for them.
 #pragma once
 
 #include <list>
@@ -56,6 +57,7 @@ class PointToPoint {
     DirectionPtr direction;  // A send has it from the start, and a receive once it is matched.
     std::optional<uint64_t> ticket;
     absl::Status failure;
+    bool link_failed = false;  // Its direction's match link broke, though the peer is present.
   };
   using Transfers = std::list<Transfer>;
 
@@ -73,6 +75,8 @@ class PointToPoint {
   DirectionPtr DirectionOf(const Transfer& transfer, int peer)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Retire(DirectionPtr direction) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status DiagnoseMatchFailure(Transfer& transfer);
+  absl::Status OpenMatchLink(TransferDirection& direction);
   absl::Status Move(TransferDirection& direction, const Call& call, uint64_t ticket, Pager* pager);
   absl::Status End(Transfers::iterator transfer, absl::Status status);
 
@@ -81,6 +85,7 @@ class PointToPoint {
   MatchQueue& matches_;
   ConnectionManager& connections_;
   const ClosedGroups& closed_groups_;
+  MatchLinks match_links_{messenger_, matches_};
 
   Mutex mutex_;
   Transfers transfers_ ABSL_GUARDED_BY(mutex_);

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 
+#include "server/group/match_links.h"
 #include "server/group/process_group.h"
 
 namespace ringmend {
@@ -36,6 +37,11 @@ struct TransferDirection {
     return {id, hash | Channel::kFirstTransfer};
   }
 
+  // That of `match_link`.
+  Channel MatchChannel() const {
+    return {channel.group, Mix(channel.number, 0) | Channel::kFirstTransfer};
+  }
+
   ProcessGroup& group;
   const PeerInfo own;
   const PeerInfo peer;
@@ -47,6 +53,7 @@ struct TransferDirection {
   uint64_t next_ticket = 0;
   uint64_t serving = 0;  // The call with this ticket owns the members below.
   absl::Status failure;
+  std::shared_ptr<MatchLinks::Connection> match_link;  // From the second transfer on.
 
   const Call* call = nullptr;
   CallTimeout timeout;
