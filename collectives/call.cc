@@ -90,6 +90,14 @@ Extent InputPart(const Call& call, size_t index, size_t size) {
 
 Extent Whole(const Call& call, size_t number) { return {number, 0, BytesOf(call.tensor(number))}; }
 
+size_t BytesOf(const Call& call) {
+  size_t bytes = 0;
+  for (size_t number = 0; number < call.tensor_count(); ++number) {
+    bytes += BytesOf(call.tensor(number));
+  }
+  return bytes;
+}
+
 std::string Describe(const Call& call) {
   std::vector<std::string> words;
   if (call.result_count() > 0) {

@@ -104,6 +104,9 @@ Extent OutputPart(const Call& call, size_t index, size_t size);
 Extent InputPart(const Call& call, size_t index, size_t size);
 Extent Whole(const Call& call, size_t number);
 
+// Of all its tensors.
+size_t BytesOf(const Call& call);
+
 // Returns text such as "all_reduce(float32[100], op=sum)". A long tensor list is truncated.
 std::string Describe(const Call& call);
 

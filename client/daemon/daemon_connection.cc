@@ -76,28 +76,30 @@ void DaemonConnection::RunHeartbeats() {
         if (!reply.ParseFromArray(message.data(), static_cast<int>(message.size()))) {
           return absl::UnavailableError("it sent a malformed reply");
         }
-        absl::MutexLock lock(&mutex_);
+        const MutexLock lock(mutex_);
         if (!joined_) joined_ = OutcomeOf(reply.done());
+        joined_or_failed_.notify_all();
         return absl::OkStatus();
       });
   OnDaemonLost(seen).IgnoreError();
 }
 
 absl::StatusOr<Outcome> DaemonConnection::WaitForJoin() {
-  const auto finished = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+  const auto finished = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return joined_.has_value() || !failure_.ok();
   };
   for (;;) {
     if (InterruptRequested()) Abort(std::string(Interrupted().message()));
-    absl::MutexLock lock(&mutex_);
-    if (mutex_.AwaitWithTimeout(absl::Condition(&finished), kInterruptInterval)) {
+    const MutexLock lock(mutex_);
+    if (joined_or_failed_.wait_for(mutex_, absl::ToChronoNanoseconds(kInterruptInterval),
+                                   finished)) {
       return joined_ ? *joined_ : failure_;
     }
   }
 }
 
 absl::StatusOr<Session*> DaemonConnection::AcquireSession() {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   RINGMEND_TRY(failure_);
   if (idle_.empty()) {
     RINGMEND_ASSIGN(std::unique_ptr<Session> session, Session::Open(path_, welcome_.key()));
@@ -117,16 +119,17 @@ absl::StatusOr<Outcome> DaemonConnection::WithSession(
     return OnDaemonLost(status);
   }
   absl::StatusOr<Outcome> outcome = OutcomeOf((*session)->done());
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   idle_.push_back(*session);
   return outcome;
 }
 
 absl::Status DaemonConnection::Fail(const absl::Status& cause) {
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   if (!failure_.ok()) return failure_;
   if (absl::IsAborted(cause) && joined_ && joined_->ok()) Log(rank(), cause.message());
   for (const std::unique_ptr<Session>& session : sessions_) session->Abort(cause);
+  joined_or_failed_.notify_all();
   return failure_ = cause;
 }
 
@@ -155,7 +158,7 @@ void DaemonConnection::Disconnect() {
   waiter_.Abort(Fail(absl::CancelledError("the group is closed")));
   thread_.join();
   socket_->HangUp();
-  absl::MutexLock lock(&mutex_);
+  const MutexLock lock(mutex_);
   idle_.clear();
   sessions_.clear();
 }

@@ -1,6 +1,7 @@
 // A trainer's connection to its daemon: a heartbeat thread, and a pool of sessions for requests.
 #pragma once
 
+#include <condition_variable>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,7 +11,6 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 #include "client/backend.h"
 #include "client/daemon/session.h"
 
@@ -55,7 +55,8 @@ class DaemonConnection {
   const v1::local::Welcome welcome_;
   Waiter waiter_;
 
-  absl::Mutex mutex_;
+  Mutex mutex_;
+  std::condition_variable_any joined_or_failed_;
   std::optional<absl::StatusOr<Outcome>> joined_ ABSL_GUARDED_BY(mutex_);
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<Session>> sessions_ ABSL_GUARDED_BY(mutex_);

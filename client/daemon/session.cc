@@ -14,8 +14,10 @@ namespace {
 
 namespace local = v1::local;
 
-// The staging region has kStagingBytes for paging, followed by this many bytes. A call whose
-// unshared tensors fit in the second part is copied there whole, and takes one round trip.
+// The staging region has kStagingBytes for paging, the memory of the SessionChannel, and then
+// kSingleCopyBytes. A call whose unshared tensors fit in the last part is copied there whole, and
+// takes one round trip.
+constexpr size_t kSingleCopyStart = kStagingBytes + SessionChannel::kSharedBytes;
 constexpr size_t kSingleCopyBytes = size_t{2} << 20;
 constexpr size_t kChunkBytes = size_t{64} << 10;
 
@@ -90,12 +92,14 @@ void EncodeHeader(uint64_t group, const Call& call, local::Run& run) {
 }
 
 Session::Session(Fd path, std::shared_ptr<Region> staging)
-    : socket_(std::move(path)), staging_(std::move(staging)) {}
+    : socket_(std::move(path)),
+      staging_(std::move(staging)),
+      channel_(socket_, waiter_, staging_->data() + kStagingBytes, 0) {}
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& path, uint64_t key) {
   // A kLend region is zeroed when it is freed, but a peer of the daemon may still be reading it.
   RINGMEND_ASSIGN(auto staging,
-                  Region::Create(kStagingBytes + kSingleCopyBytes, Region::Use::kLink));
+                  Region::Create(kSingleCopyStart + kSingleCopyBytes, Region::Use::kLink));
   absl::StatusOr<Fd> connection = ConnectUnix(path);
   if (!connection.ok()) return absl::UnavailableError(connection.status().message());
   std::unique_ptr<Session> session(new Session(*std::move(connection), staging));
@@ -103,25 +107,25 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const std::string& path, 
   local::Request request;
   request.mutable_attach()->set_key(key);
   request.mutable_attach()->set_region(staging->id());
-  RINGMEND_TRY(session->Send(request, staging->fd()));
+  RINGMEND_TRY(session->socket_.Send(request.SerializeAsString(), session->waiter_, staging->fd()));
   staging->CloseFile();
   return session;
 }
 
 absl::Status Session::Send(const local::Request& request, int file) {
   if (!request.SerializeToString(&bytes_)) return absl::InternalError("cannot encode a request");
-  return socket_.Send(bytes_, waiter_, file);
+  return channel_.Send(bytes_, file);
 }
 
-absl::Status Session::Receive() {
-  RINGMEND_ASSIGN(const absl::string_view message, socket_.Receive(waiter_));
+absl::Status Session::Receive(bool spins) {
+  RINGMEND_ASSIGN(const absl::string_view message, channel_.Receive(spins));
   return reply_.ParseFromArray(message.data(), static_cast<int>(message.size())) ? absl::OkStatus()
                                                                                  : Malformed();
 }
 
 absl::Status Session::RoundTrip(const local::Request& request) {
   RINGMEND_TRY(Send(request));
-  RINGMEND_TRY(Receive());
+  RINGMEND_TRY(Receive(/*spins=*/true));
   return reply_.has_done() ? absl::OkStatus() : Malformed();
 }
 
@@ -170,7 +174,7 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
   local::Run& run = *request_.mutable_run();
   run.Clear();
   EncodeHeader(group, call, run);
-  for (size_t number = 0, at = kStagingBytes; number < call.tensor_count(); ++number) {
+  for (size_t number = 0, at = kSingleCopyStart; number < call.tensor_count(); ++number) {
     const Tensor& tensor = call.tensor(number);
     local::Tensor& entry = number < call.outputs.size() ? *run.add_outputs() : *run.add_inputs();
     entry.set_dtype(static_cast<uint32_t>(tensor.dtype));
@@ -192,15 +196,15 @@ absl::Status Session::Encode(uint64_t group, const Call& call, int rank) {
 
 absl::Status Session::SendAndAwaitDone(const Call& call, int rank) {
   RINGMEND_TRY(Send(request_));
-  RINGMEND_TRY(Receive());
+  RINGMEND_TRY(Receive(BytesOf(call) <= SessionChannel::kMostBytesToSpinFor));
   while (reply_.has_paging() && !OnGpu(call)) {
     RINGMEND_TRY(ServePaging(call, rank));
-    RINGMEND_TRY(Receive());
+    RINGMEND_TRY(Receive(/*spins=*/false));
   }
   if (!reply_.has_done()) return Malformed();
   if (done().code() != 0) return absl::OkStatus();
   if (OnGpu(call)) return gpu_export_.UnstageOutputs(call, rank);
-  for (size_t number = 0, at = kStagingBytes; number < call.tensor_count(); ++number) {
+  for (size_t number = 0, at = kSingleCopyStart; number < call.tensor_count(); ++number) {
     if (regions_[number] != staging_) continue;
     const Tensor& tensor = call.tensor(number);
     if (Writes(call, rank, number)) Unpack(tensor, 0, {staging_->data() + at, BytesOf(tensor)});

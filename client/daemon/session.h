@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/daemon/gpu_export.h"
-#include "collectives/base/message_socket.h"
+#include "collectives/base/session_channel.h"
 #include "collectives/base/waiter.h"
 #include "collectives/call.h"
 #include "collectives/shm/region.h"
@@ -40,7 +40,7 @@ class Session {
   Session(Fd path, std::shared_ptr<Region> staging);
 
   absl::Status Send(const v1::local::Request& request, int file = -1);
-  absl::Status Receive();
+  absl::Status Receive(bool spins);
   absl::Status Encode(uint64_t group, const Call& call, int rank);
   absl::Status Share(const std::shared_ptr<Region>& region);
   absl::Status SendAndAwaitDone(const Call& call, int rank);
@@ -49,6 +49,7 @@ class Session {
   MessageSocket socket_;
   Waiter waiter_;
   const std::shared_ptr<Region> staging_;
+  SessionChannel channel_;
   std::map<uint64_t, std::weak_ptr<Region>> shared_;  // Regions that the daemon has mapped, by id.
 
   v1::local::Request request_;

@@ -5,9 +5,13 @@
 
 namespace ringmend {
 
-// One wait. It keeps the core only while no other thread wants it, which it learns from how long
-// its own yields take. So it suits ranks that are bound to a core each and ranks that outnumber the
-// cores alike.
+// One wait. How it spins depends on who else wants the core, which a thread learns from how long
+// its own yields take:
+//
+// - Nobody, as when ranks are bound to a core each. It yields only now and then, to find out.
+// - Threads that soon give the core back, as when ranks outnumber cores. It yields at once.
+// - A thread that keeps the core for a whole time slice. It stops yielding for a while, and sleeps
+//   early, because the scheduler lets a thread that wakes up run sooner than one that has yielded.
 class Spinner {
  public:
   // Pauses for a moment, after which the caller tests its condition again. Returns false, without
@@ -17,9 +21,12 @@ class Spinner {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void Yield(Clock::time_point now);
+
   int spins_ = 0;
-  Clock::time_point start_;
-  Clock::duration used_{};  // The processor time that this wait has taken from the other threads.
+  bool over_ = false;
+  Clock::time_point counted_;  // Up to when `used_` is counted.
+  Clock::duration used_{};     // How long this wait has kept the core.
 };
 
 }  // namespace ringmend

@@ -1,5 +1,6 @@
 #include "server/daemon/local_session.h"
 
+#include "collectives/base/session_channel.h"
 #include "collectives/check.h"
 #include "collectives/shm/region.h"
 #include "ringmend/v1/local.pb.h"
@@ -23,6 +24,18 @@ void AddPages(std::span<const Page> pages, google::protobuf::RepeatedPtrField<lo
   }
 }
 
+void EncodeDone(const absl::StatusOr<Outcome>& outcome, GroupId group, local::Done& done) {
+  done.Clear();
+  done.set_group(static_cast<uint64_t>(group));
+  if (outcome.ok()) {
+    done.mutable_ranks()->Add(outcome->members.begin(), outcome->members.end());
+  } else {
+    done.set_code(static_cast<int>(outcome.status().code()));
+    done.set_message(std::string(outcome.status().message()));
+    for (const int rank : LostRanks(outcome.status())) done.add_ranks(rank);
+  }
+}
+
 class Session final : public Pager {
  public:
   Session(Worker& worker, GpuImports& gpu_imports, MessageSocket& messages, Waiter& waiter)
@@ -31,7 +44,10 @@ class Session final : public Pager {
   absl::Status Serve(uint64_t staging) {
     RINGMEND_TRY(Adopt(staging));
     staging_ = regions_[staging];
-    if (staging_->size() < kStagingBytes) return Malformed("the staging region is too small");
+    if (staging_->size() < kStagingBytes + SessionChannel::kSharedBytes)
+      return Malformed("the staging region is too small");
+    channel_ =
+        std::make_unique<SessionChannel>(messages_, waiter_, staging_->data() + kStagingBytes, 1);
     for (local::Request request;;) {
       RINGMEND_TRY(Receive(request));
       RINGMEND_TRY(Handle(request));
@@ -45,7 +61,7 @@ class Session final : public Pager {
     AddPages(stores, *reply.mutable_paging()->mutable_stores());
     AddPages(loads, *reply.mutable_paging()->mutable_loads());
     local::Request answer;
-    absl::Status status = messages_.Send(reply.SerializeAsString(), waiter_);
+    absl::Status status = Send(reply);
     if (status.ok()) status = Receive(answer);
     if (status.ok() && !answer.has_swapped()) status = Malformed("a swap was not answered");
     if (status.ok()) return status;
@@ -53,16 +69,27 @@ class Session final : public Pager {
   }
 
  private:
+  absl::Status Send(const local::Reply& reply) {
+    return reply.SerializeToString(&bytes_) ? channel_->Send(bytes_)
+                                            : absl::InternalError("cannot encode a reply");
+  }
+
+  absl::Status Done(const absl::StatusOr<Outcome>& outcome, GroupId group = {}) {
+    EncodeDone(outcome, group, *done_.mutable_done());
+    return Send(done_);
+  }
+
   absl::Status Receive(local::Request& request) {
-    RINGMEND_ASSIGN(const absl::string_view message, messages_.Receive(waiter_));
+    RINGMEND_ASSIGN(const absl::string_view message,
+                    channel_->Receive(std::exchange(spins_, false)));
     return request.ParseFromArray(message.data(), static_cast<int>(message.size()))
                ? absl::OkStatus()
                : Malformed("it does not parse");
   }
 
   absl::Status Answer(const absl::StatusOr<Outcome>& outcome) {
-    if (!outcome.ok()) return SendDone(messages_, waiter_, worker_.ForTrainer(outcome.status()));
-    return SendDone(messages_, waiter_, outcome);
+    if (!outcome.ok()) return Done(worker_.ForTrainer(outcome.status()));
+    return Done(outcome);
   }
 
   absl::Status Handle(const local::Request& request) {
@@ -78,8 +105,7 @@ class Session final : public Pager {
             GroupId{request.subgroup().parent()}, {ranks.begin(), ranks.end()},
             request.subgroup().continues() ? OnFailure::kContinue : OnFailure::kAbort);
         if (!process_group.ok()) return Answer(process_group.status());
-        return SendDone(messages_, waiter_, Outcome{(*process_group)->members()},
-                        (*process_group)->id());
+        return Done(Outcome{(*process_group)->members()}, (*process_group)->id());
       }
       case local::Request::kBeginClose: {
         std::vector<PendingTransfer> pending;
@@ -96,10 +122,10 @@ class Session final : public Pager {
       case local::Request::kClose:
         worker_.Close(GroupId{request.close()});
         if (GroupId{request.close()} == Worker::kWorld) gpu_imports_.Release();
-        return SendDone(messages_, waiter_, Outcome());
+        return Done(Outcome());
       case local::Request::kAbortSubgroup:
         worker_.AbortSubgroup(GroupId{request.abort_subgroup()});
-        return SendDone(messages_, waiter_, Outcome());
+        return Done(Outcome());
       default:
         return Malformed("a session does not take it");
     }
@@ -131,7 +157,9 @@ class Session final : public Pager {
   absl::StatusOr<Outcome> Run(const local::Run& run) {
     const std::shared_ptr<ProcessGroup> process_group = worker_.Find(GroupId{run.group()});
     RINGMEND_ASSIGN(const Call call, Decode(run, process_group.get()));
-    return process_group->Run(call, this);
+    absl::StatusOr<Outcome> outcome = process_group->Run(call, this);
+    spins_ = BytesOf(call) <= SessionChannel::kMostBytesToSpinFor;
+    return outcome;
   }
 
   absl::StatusOr<Outcome> Post(const local::Run& run) {
@@ -153,7 +181,7 @@ class Session final : public Pager {
       entry.set_peer(transfer.peer);
       entry.set_tag(transfer.tag);
     }
-    return messages_.Send(reply.SerializeAsString(), waiter_);
+    return Send(reply);
   }
 
   absl::StatusOr<Call> Decode(const local::Run& run, ProcessGroup* process_group) {
@@ -193,6 +221,10 @@ class Session final : public Pager {
   MessageSocket& messages_;
   Waiter& waiter_;
   std::shared_ptr<Region> staging_;
+  std::unique_ptr<SessionChannel> channel_;
+  bool spins_ = false;  // In the wait for the next request.
+  local::Reply done_;
+  std::string bytes_;
   std::map<uint64_t, std::shared_ptr<Region>> regions_;  // By the trainer's ids.
 };
 
@@ -206,15 +238,7 @@ absl::Status ServeSession(Worker& worker, GpuImports& gpu_imports, MessageSocket
 absl::Status SendDone(MessageSocket& messages, Waiter& waiter,
                       const absl::StatusOr<Outcome>& outcome, GroupId group) {
   local::Reply reply;
-  local::Done& done = *reply.mutable_done();
-  done.set_group(static_cast<uint64_t>(group));
-  if (outcome.ok()) {
-    done.mutable_ranks()->Add(outcome->members.begin(), outcome->members.end());
-  } else {
-    done.set_code(static_cast<int>(outcome.status().code()));
-    done.set_message(std::string(outcome.status().message()));
-    for (const int rank : LostRanks(outcome.status())) done.add_ranks(rank);
-  }
+  EncodeDone(outcome, group, *reply.mutable_done());
   return messages.Send(reply.SerializeAsString(), waiter);
 }
 

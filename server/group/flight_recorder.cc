@@ -11,7 +11,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "collectives/base/errors.h"
-#include "collectives/types.h"
 
 namespace ringmend {
 
@@ -19,10 +18,8 @@ void FlightRecorder::Record(GroupId group, Sequence sequence, const Call& call,
                             Clock::time_point start, absl::StatusCode result) {
   if (result == absl::StatusCode::kInvalidArgument) return;  // It never began.
   const bool failed = result != absl::StatusCode::kOk;
-  Entry entry{group, sequence, start, Clock::now() - start, 0, call.root, call.verb, result};
-  for (size_t number = 0; number < call.tensor_count(); ++number) {
-    entry.bytes += BytesOf(call.tensor(number));
-  }
+  const Entry entry{group,         sequence,  start,     Clock::now() - start,
+                    BytesOf(call), call.root, call.verb, result};
   const uint64_t microseconds = entry.time / std::chrono::microseconds(1);
   const size_t bucket = std::min<size_t>((std::bit_width(microseconds) + 1) / 2, kBuckets - 1);
   {

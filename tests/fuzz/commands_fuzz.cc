@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
+#include "collectives/base/session_channel.h"
 #include "collectives/base/socket.h"
 #include "collectives/host/staging_buffer.h"
 #include "collectives/shm/region.h"
@@ -71,7 +72,8 @@ std::string NewRequest(size_t kind, Input& input) {
 }
 
 void Fuzz(Input& input) {
-  static const auto kRoomRegion = Region::Create(kStagingBytes, Region::Use::kLend).value();
+  static const auto kRoomRegion =
+      Region::Create(kStagingBytes + SessionChannel::kSharedBytes, Region::Use::kLend).value();
   static const auto kBuffer = Region::Create(8192, Region::Use::kLend).value();
   GpuImports gpu_imports;
   std::array<int, 2> ends{};
