@@ -252,7 +252,9 @@ bool Detector::Record(const Notice& notice, Identity source) {
     uint64_t& latest = closes_[notice.subject];  // One worker's notices arrive in order.
     is_new = std::exchange(latest, std::max(latest, notice.number)) < notice.number;
   } else {
-    is_new = departed_.emplace(notice.subject, log_.size()).second;
+    const auto [known, added] = departed_.emplace(notice.subject, log_.size());
+    if (!added) log_.AddSource(known->second, source);
+    is_new = added;
   }
   if (is_new) log_.Append(notice, source);
   return is_new;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "health/ids.h"
@@ -17,14 +18,16 @@ class GossipLog {
  public:
   // `source` is the worker that the entry came from, to which it is not sent back.
   void Append(Entry entry, Identity source) {
-    log_.emplace(end_++, std::pair(std::move(entry), source));
+    log_.emplace(end_++, std::pair(std::move(entry), std::set{source}));
   }
+  // The entry at `position` has also come from `source`.
+  void AddSource(size_t position, Identity source) { log_.at(position).second.insert(source); }
 
   // Moves `cursor` to the next entry that did not come from `reader`, and says whether there is
   // one.
   bool SkipToUnsent(Identity reader, size_t& cursor) const {
     auto next = log_.lower_bound(cursor);
-    while (next != log_.end() && next->second.second == reader) ++next;
+    while (next != log_.end() && next->second.second.contains(reader)) ++next;
     cursor = next != log_.end() ? next->first : end_;
     return next != log_.end();
   }
@@ -43,7 +46,7 @@ class GossipLog {
   size_t retained() const { return log_.size(); }
 
  private:
-  std::map<size_t, std::pair<Entry, Identity>> log_;
+  std::map<size_t, std::pair<Entry, std::set<Identity>>> log_;
   size_t end_ = 0;
 };
 

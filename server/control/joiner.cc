@@ -19,6 +19,10 @@ constexpr absl::Duration kAnnounceLimit = absl::Milliseconds(250);
 // A worker that starts later sends its own hello at once, so these do not set how fast a job forms.
 constexpr absl::Duration kFirstRetry = absl::Milliseconds(50);
 constexpr absl::Duration kLongestRetry = absl::Seconds(1);
+// While workers are missing, news of those that came is collected for this long for each missing
+// one. Passed on at once, every arrival would cost a hello between every pair of neighbours.
+constexpr absl::Duration kDelayPerAbsentRank = absl::Milliseconds(10);
+constexpr absl::Duration kLongestDelay = absl::Milliseconds(300);
 constexpr absl::Duration kFirstReport = absl::Seconds(1);
 constexpr absl::Duration kLongestBetweenReports = absl::Seconds(30);
 constexpr size_t kRanksTriedAtOnce = 8;
@@ -141,6 +145,8 @@ std::optional<absl::Duration> Joiner::Gossip(PeerClient& client) {
   const absl::Duration now = Uptime();
   AddNeighbours(now);
   absl::Duration pause = kLongestRetry;
+  const auto absent = static_cast<int64_t>(job_size_ - std::min(job_size_, latest_.size()));
+  const absl::Duration delay = std::min(absent * kDelayPerAbsentRank, kLongestDelay);
   bool done = Complete() && !checking_own_address_;
   for (auto& [rank, neighbour] : neighbours_) {
     if (checking_own_address_ != (rank == settings_.rank)) continue;
@@ -150,10 +156,12 @@ std::optional<absl::Duration> Joiner::Gossip(PeerClient& client) {
     done = false;
     if (neighbour.in_flight) continue;
     const bool is_up = neighbour.backoff == absl::ZeroDuration() || Complete();
-    if (now >= neighbour.due || (is_behind && is_up)) {
+    const absl::Duration due =
+        is_behind && is_up ? std::min(neighbour.due, neighbour.exchanged + delay) : neighbour.due;
+    if (now >= due) {
       SendHello(client, rank, neighbour);
     } else {
-      pause = std::min(pause, neighbour.due - now);
+      pause = std::min(pause, due - now);
     }
   }
   return done ? std::nullopt : std::optional(pause);
@@ -226,7 +234,8 @@ void Joiner::OnHelloReply(int rank, size_t sent_up_to, const v1::HelloResponse& 
   neighbour.incarnation = Unpack(response.from()).incarnation;
   neighbour.received_up_to = response.cursor();
   neighbour.backoff = absl::ZeroDuration();
-  neighbour.due = Uptime() + kLongestRetry;
+  neighbour.exchanged = Uptime();
+  neighbour.due = neighbour.exchanged + kLongestRetry;
   neighbour.sent_up_to = std::max(neighbour.sent_up_to, sent_up_to);
   Merge(response.peers(), Unpack(response.from()));
 }
@@ -291,6 +300,7 @@ grpc::Status Joiner::OnHello(const v1::HelloRequest& request, v1::HelloResponse&
   if (const auto found = neighbours_.find(request.from().rank()); found != neighbours_.end()) {
     found->second.sent_up_to = log_.size();
     found->second.backoff = absl::ZeroDuration();
+    found->second.exchanged = Uptime();
   }
   if (waiter_ != nullptr && (log_.size() > known || Complete())) waiter_->Wake();
   return grpc::Status::OK;

@@ -42,6 +42,7 @@ class Joiner {
     size_t received_up_to = 0;  // This worker's cursor in its log.
     bool in_flight = false;
     absl::Duration due;
+    absl::Duration exchanged;  // When the two last swapped their news.
     absl::Duration backoff;
     std::string problem = "no answer";
   };
