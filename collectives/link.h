@@ -7,6 +7,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -74,7 +75,7 @@ class Link {
   // which case the bytes that were read are invalid and the link is broken.
   virtual bool Consume(size_t size) = 0;
   // Copies received bytes into `out`, and returns their number.
-  virtual size_t Read(MutableBytes out);
+  virtual size_t Read(MutableBytes out) { return ReadFrom(*this, out); }
 
   // Null, at both ends, if the transport has no round-trip buffers.
   virtual RoundTripBuffers* round_trip_buffers() { return nullptr; }
@@ -97,6 +98,21 @@ class Link {
   virtual const char* kind() const { return ""; }
   // If set, a thread that sleeps on this link adds the nanoseconds that it slept to this counter.
   std::atomic<int64_t>* slept = nullptr;
+
+ protected:
+  // Read, in terms of Peek and Consume. Given a final class, it makes no virtual calls.
+  template <typename Self>
+  static size_t ReadFrom(Self& link, MutableBytes out) {
+    size_t done = 0;
+    while (done < out.size()) {
+      const Bytes view = link.Peek(out.size() - done);
+      if (view.empty()) break;
+      std::memcpy(out.data() + done, view.data(), view.size());
+      if (!link.Consume(view.size())) break;
+      done += view.size();
+    }
+    return done;
+  }
 };
 
 // Generated at random by each worker, and sent to its peers over gRPC.

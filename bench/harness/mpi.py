@@ -94,8 +94,13 @@ def mpich(transport: str, program: Path, prefix: Path) -> Iterator[Entry]:
             f" -bind-to {'none' if shares_cores else 'core'}"
         )
 
-    yield entry(transport, program, launcher, "MPICH 5, default")
-    yield entry(transport, program, launcher, "MPICH 5, heap kept", KEEP_HEAP, any_cell)
+    def applies(cell: Cell) -> bool:
+        """Over shm it never yields, so ranks that share a core take a time slice for each step."""
+        shares_cores = cell.ranks > len(os.sched_getaffinity(0))
+        return fits_default_settings(cell) and not (transport == "shm" and shares_cores)
+
+    yield entry(transport, program, launcher, "MPICH 5, default", "", applies)
+    yield entry(transport, program, launcher, "MPICH 5, heap kept", KEEP_HEAP, applies)
 
 
 def intel_mpi(transport: str, program: Path, prefix: Path) -> Iterator[Entry]:

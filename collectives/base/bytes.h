@@ -1,6 +1,7 @@
 // Helpers for raw memory.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 
@@ -18,6 +19,11 @@ bool SecretsEqual(const Range& a, const Range& b) {
   volatile int difference = 0;
   for (size_t i = 0; i < a.size(); ++i) difference = difference | (a[i] ^ b[i]);
   return difference == 0;
+}
+
+// Returns the end of the copy. GCC 12 compiles std::ranges::copy of const bytes to a byte loop.
+inline std::byte* CopyBytes(Bytes from, std::byte* to) {
+  return std::copy(from.begin(), from.end(), to);
 }
 
 }  // namespace ringmend

@@ -128,7 +128,7 @@ void CompressedAllReduce::Compute(size_t round) {
     std::vector<std::byte>& message = stream.outgoing[round % stream.outgoing.size()];
     message.resize(EncodedSizeOf(input) + result_.size());
     if (input.count > 0) EncodeSlice(input, Load(input), 1, message.data());
-    std::ranges::copy(result_, message.data() + EncodedSizeOf(input));
+    CopyBytes(result_, message.data() + EncodedSizeOf(input));
     DecodeResult(SliceOf(stream.position, round, 2 * kLag),
                  stream.incoming.data() + result_.size());
   }

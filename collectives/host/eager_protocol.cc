@@ -59,11 +59,13 @@ size_t EagerProtocol::PayloadSize(const Call& call, size_t index) const {
 absl::Status EagerProtocol::Run(const Call& call, uint64_t sequence) {
   RINGMEND_TRY(OpenInputs(call));
   if (ReducesInRounds(call)) return RunInRounds(call, sequence);
-  auto to = signatures_.Prepare(PayloadSize(call, index_)).begin();
-  for (const MutableBytes bytes : opened_) to = std::ranges::copy(bytes, to).out;
+  const size_t own_size = PayloadSize(call, index_);
+  std::byte* to = signatures_.Prepare(own_size).data();
+  for (const MutableBytes bytes : opened_) to = CopyBytes(bytes, to);
   RINGMEND_TRY(signatures_.Run(call, sequence));
   for (size_t index = 0; index < members_.size(); ++index) {
-    if (signatures_.PayloadOf(index).size() != PayloadSize(call, index)) {
+    if (signatures_.PayloadOf(index).size() !=
+        (Reduces(call.verb) ? own_size : PayloadSize(call, index))) {
       return LinkFailure(members_[index], "its data does not fit its call");
     }
   }
@@ -79,7 +81,7 @@ absl::Status EagerProtocol::RunInRounds(const Call& call, uint64_t sequence) {
   std::byte* to = signatures_.Prepare(size).data();
   for (const MutableBytes in : opened_) {
     growth > 1 ? Widen(dtype, in.data(), to, in.size() / SizeOf(dtype))
-               : static_cast<void>(std::ranges::copy(in, to));
+               : static_cast<void>(CopyBytes(in, to));
     to += in.size() * growth;
   }
   RINGMEND_TRY(signatures_.Run(call, sequence, &reduction));
@@ -127,12 +129,12 @@ absl::Status EagerProtocol::WriteOutputs(const Call& call) {
     const Extent extent = gathers ? OutputPart(call, i, members_.size()) : Whole(call, i);
     const MutableBytes out(staging_.Open(extent, Access::kWrite), extent.size);
     if (gathers) {
-      std::ranges::copy(signatures_.PayloadOf(i), out.begin());
+      CopyBytes(signatures_.PayloadOf(i), out.data());
     } else if (Reduces(call.verb)) {
       Reduce(call, call.outputs[i].dtype, offset, out);
     } else {
       const Bytes payload = signatures_.PayloadOf(SourceOf(call, members_, index_));
-      std::ranges::copy(payload.subspan(offset, out.size()), out.begin());
+      CopyBytes(payload.subspan(offset, out.size()), out.data());
     }
     offset += extent.size;
   }

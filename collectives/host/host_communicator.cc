@@ -68,7 +68,7 @@ absl::Status HostCommunicator::RunWithoutRevoking(const Call& call, uint64_t seq
 absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t sequence,
                                                   Bytes payload) {
   waiter_.Restart();
-  std::ranges::copy(payload, signatures_.Prepare(payload.size()).begin());
+  CopyBytes(payload, signatures_.Prepare(payload.size()).data());
   return signatures_.Run(call, sequence);
 }
 

@@ -10,7 +10,7 @@ namespace {
 
 // With more in flight, the first buffer's part of the tensor would leave the cache before its
 // result is back.
-constexpr size_t kMaxBytesInFlight = 4 * RoundTripBuffers::kBytes;
+constexpr size_t kMaxBytesInFlight = 2 * RoundTripBuffers::kBytes;
 // Small enough for a result to be copied to the round-trip buffer while it is in the L1 cache.
 constexpr size_t kPairSliceBytes = size_t{8} << 10;
 
@@ -45,9 +45,9 @@ class PairAllReduce {
   // Each of these handles one buffer and returns its size, or returns zero if it has to wait.
   size_t Send() {
     const size_t size = std::min(RoundTripBuffers::kBytes, other_bytes_ - sent_);
-    if (!buffers_.Send({other_.in + sent_, size})) return 0;
-    plan_.BeforeWrite(other_.out + sent_, size);  // Now, while those bytes are in the cache.
-    return size;
+    // Early, so that reading these bytes from memory overlaps with writing the undo log.
+    plan_.BeforeWrite(other_.out + sent_, size);
+    return buffers_.Send({other_.in + sent_, size}) ? size : 0;
   }
 
   size_t Reduce() {

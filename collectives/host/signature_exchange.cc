@@ -41,18 +41,6 @@ MutableBytes SignatureExchange::Prepare(size_t payload_size) {
   return {records_.data() + sizeof header, payload_size};
 }
 
-SignatureExchange::Header SignatureExchange::HeaderAt(size_t start) const {
-  Header header;
-  std::memcpy(&header, records_.data() + start, sizeof header);
-  return header;
-}
-
-Bytes SignatureExchange::PayloadAt(size_t start) const {
-  return {records_.data() + start + sizeof(Header), HeaderAt(start).payload_size};
-}
-
-Bytes SignatureExchange::PayloadOf(size_t index) const { return PayloadAt(starts_[index]); }
-
 absl::Status SignatureExchange::Run(const Call& call, uint64_t sequence,
                                     const Reduction* reduction) {
   const Signature signature = SignatureOf(call, sequence, members_, index_);

@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -41,7 +42,7 @@ class SignatureExchange {
   absl::Status Run(const Call& call, uint64_t sequence, const Reduction* reduction = nullptr);
 
   // These are valid from Run until the next Prepare. Their sizes are whatever the peers sent.
-  Bytes PayloadOf(size_t index) const;  // After a Run without a reduction.
+  Bytes PayloadOf(size_t index) const { return PayloadAt(starts_[index]); }  // Without a reduction.
   Bytes Reduced() const { return PayloadAt(0); }
 
  private:
@@ -57,8 +58,14 @@ class SignatureExchange {
     size_t sent = 0;  // Bytes of this member's message to it.
   };
 
-  Header HeaderAt(size_t start) const;
-  Bytes PayloadAt(size_t start) const;
+  Header HeaderAt(size_t start) const {
+    Header header;
+    std::memcpy(&header, records_.data() + start, sizeof header);
+    return header;
+  }
+  Bytes PayloadAt(size_t start) const {
+    return {records_.data() + start + sizeof(Header), HeaderAt(start).payload_size};
+  }
   absl::Status AllGatherRecords(const Reduction* reduction);
   absl::Status RunRecursiveDoubling(const Reduction* reduction);
   absl::Status Swap(size_t other, bool sends, size_t records);

@@ -19,8 +19,18 @@ namespace {
 // Below this, a copy is cheaper than waiting for the reader.
 constexpr size_t kMinLentBytes = size_t{16} << 10;
 constexpr size_t kMaxLentBytes = size_t{1} << 30;
+constexpr size_t kMostPrefetchedBytes = 4096;
 constexpr std::array<std::byte, 1> kWakeUpByte{};
 static_assert(RoundTripBuffers::kBytes <= kSlotBytes);
+
+void PrefetchForWrite(const std::byte* address) {
+#if defined(__x86_64__)
+  // GCC's builtin emits this only for a newer baseline, though older processors ignore it.
+  asm volatile("prefetchw %0" : : "m"(*address));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
 
 class ShmLink final : public Link, private RoundTripBuffers {
  public:
@@ -38,13 +48,15 @@ class ShmLink final : public Link, private RoundTripBuffers {
       Slot& slot = out_.slots[sent_ % kSlots];
       const size_t size = std::min(bytes.size() - done, kSlotBytes);
       const bool fits = size <= slot.body.size();
-      std::memcpy(fits ? slot.body.data() : out_.buffers[sent_ % kSlots].data(), &bytes[done],
-                  size);
+      std::memcpy(fits ? slot.body.data() : NextBuffer(size), &bytes[done], size);
       Publish(fits ? Kind::kInline : Kind::kCopied, size);
       done += size;
     }
+    if (done > sizeof(Slot::body) && done <= kMostPrefetchedBytes) PrefetchNextBuffer(done);
     return done;
   }
+
+  size_t Read(MutableBytes out) override { return ReadFrom(*this, out); }
 
   size_t Lend(Bytes bytes) override {
     if (bytes.size() < kMinLentBytes || !HasFreeSlot()) return Write(bytes);
@@ -115,7 +127,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
  private:
   bool Send(Bytes bytes) override {
     if (!HasFreeSlot()) return false;
-    std::memcpy(out_.buffers[sent_ % kSlots].data(), bytes.data(), bytes.size());
+    std::memcpy(NextBuffer(bytes.size()), bytes.data(), bytes.size());
     Publish(Kind::kRoundTrip, bytes.size());
     ++uncollected_;
     return true;
@@ -125,7 +137,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
     if (!HasMessage()) return nullptr;
     const Slot& slot = in_.slots[received_ % kSlots];
     if (slot.kind == Kind::kRoundTrip && slot.size == size && message_.empty()) {
-      return in_.buffers[received_ % kSlots].data();
+      return in_.buffers[slot.buffer % kSlots].data();
     }
     MarkCorrupt();
     return nullptr;
@@ -138,8 +150,27 @@ class ShmLink final : public Link, private RoundTripBuffers {
 
   bool Collect(MutableBytes out) override {
     if (!ReplyIsReady()) return false;
-    std::memcpy(out.data(), out_.buffers[(sent_ - uncollected_--) % kSlots].data(), out.size());
+    std::memcpy(out.data(), out_.buffers[BufferOf(sent_ - uncollected_--)].data(), out.size());
     return true;
+  }
+
+  size_t BufferOf(uint64_t message) const { return (message - in_first_buffer_) % kSlots; }
+
+  // The buffer for the next message. A long one starts over at the first buffer if all are free, so
+  // that a rank with many links does not cycle through more memory than the cache holds.
+  std::byte* NextBuffer(size_t size) {
+    if (size >= kMostPrefetchedBytes && uncollected_ == 0) {
+      consumed_ = out_.consumed.load();
+      if (consumed_ == sent_) in_first_buffer_ = sent_;
+    }
+    return out_.buffers[BufferOf(sent_)].data();
+  }
+
+  // The next message is likely to be of the same size. Its cache lines are taken over from the
+  // reader now, while this end waits anyway.
+  void PrefetchNextBuffer(size_t size) {
+    const std::byte* buffer = out_.buffers[BufferOf(sent_)].data();
+    for (size_t at = 0; at < size; at += kCacheLine) PrefetchForWrite(buffer + at);
   }
 
   bool ReplyIsReady() {
@@ -160,6 +191,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
   void Publish(Kind kind, size_t size) {
     Slot& slot = out_.slots[sent_ % kSlots];
     slot.kind = kind;
+    slot.buffer = static_cast<uint16_t>(BufferOf(sent_));
     slot.size = static_cast<uint32_t>(size);
     slot.number.store(++sent_);
     Wake(out_.reader_asleep);
@@ -184,7 +216,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
     const size_t size = slot.size;
     const Kind kind = slot.kind;
     Bytes available =
-        kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[received_ % kSlots]);
+        kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[slot.buffer % kSlots]);
     borrowed_ = kind == Kind::kLent || kind == Kind::kLentNew;
     if (borrowed_) {
       LentRange range;
@@ -195,6 +227,9 @@ class ShmLink final : public Link, private RoundTripBuffers {
       MarkCorrupt();
     } else {
       message_ = available.first(size);
+      const size_t prefetched = std::min(size, kMostPrefetchedBytes);
+      for (size_t at = kCacheLine; at < prefetched; at += kCacheLine)
+        __builtin_prefetch(&message_[at]);
     }
   }
 
@@ -231,6 +266,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
   uint64_t sent_ = 0;
   uint64_t consumed_ = 0;  // A cached copy of `out_.consumed`.
   uint64_t last_lent_message_ = 0;
+  uint64_t in_first_buffer_ = 0;  // A message from which on the buffers are used in turn.
   // How many of the latest messages are round-trip buffers that have not been collected.
   uint64_t uncollected_ = 0;
   std::array<uint64_t, kMappings> lent_{};  // The id of the region in each of the peer's mappings.

@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kBufferBytes = size_t{128} << 10;
 // A shorter read goes through the buffer, so that one system call fetches header and payload.
-constexpr size_t kReadAhead = size_t{4} << 10;
+constexpr size_t kShortestDirectRead = size_t{4} << 10;
 constexpr std::array<std::byte, 1> kHelloAck{std::byte{'R'}};
 
 bool PeerIsOnThisHost(int socket) {
@@ -45,7 +45,8 @@ class TcpLink final : public Link {
 
   Bytes Peek(size_t most) override {
     if (unread_.empty()) {
-      const MutableBytes space(buffer_.get(), std::clamp(most, kReadAhead, kBufferBytes));
+      const MutableBytes space(
+          buffer_.get(), most <= kShortestDirectRead ? kBufferBytes : std::min(most, kBufferBytes));
       unread_ = space.first(CountOrMarkBroken(ReceiveSome(socket_.get(), space)));
     }
     return unread_.first(std::min(most, unread_.size()));
@@ -57,11 +58,11 @@ class TcpLink final : public Link {
   }
 
   size_t Read(MutableBytes out) override {
-    if (unread_.empty() && out.size() > kReadAhead) {
+    if (unread_.empty() && out.size() > kShortestDirectRead) {
       return CountOrMarkBroken(ReceiveSome(socket_.get(), out));
     }
     const Bytes view = Peek(out.size());
-    std::ranges::copy(view, out.begin());
+    CopyBytes(view, out.data());
     Consume(view.size());
     return view.size();
   }
