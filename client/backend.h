@@ -6,7 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "collectives/nccl/config.h"
 #include "collectives/pending_transfer.h"
 #include "collectives/trainer_message.h"
 #include "ringmend/outcome.h"
@@ -34,6 +36,15 @@ class Backend {
 
   // Runs a call that CheckCall and CheckMemory accept, and returns when it is over.
   virtual absl::StatusOr<Outcome> Run(const Call& call) = 0;
+  // Whether a GPU collective is over for its caller once it is on the caller's stream.
+  virtual bool enqueues() const { return false; }
+  // See the functions of these names in ProcessGroup. ConfigureNccl returns whether it could.
+  virtual absl::StatusOr<bool> TryEnqueue(const Call& /*call*/,
+                                          absl::FunctionRef<bool()> /*schedule*/) {
+    return false;
+  }
+  virtual void CompareEnqueued(const Call& /*call*/) {}
+  virtual bool ConfigureNccl(const NcclConfig& /*config*/) { return false; }
   // See PointToPoint::Post and AwaitPosted.
   virtual absl::Status PostTransfer(const Call& call) = 0;
   virtual absl::StatusOr<std::vector<PendingTransfer>> AwaitPostedTransfers() = 0;

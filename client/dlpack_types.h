@@ -9,7 +9,16 @@
 namespace ringmend {
 
 struct DLPackType {
-  enum Code : uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
+  enum Code : uint8_t {
+    kInt = 0,
+    kUInt = 1,
+    kFloat = 2,
+    kBFloat = 4,
+    kComplex = 5,
+    kBool = 6,
+    kFloat8E4M3 = 10,
+    kFloat8E5M2 = 12,
+  };
 
   Code code;
   uint8_t bits;
@@ -32,6 +41,8 @@ inline constexpr DLPackType kDLPackTypes[] = {
     {DLPackType::kBool, 8, DType::kBool},
     {DLPackType::kComplex, 64, DType::kComplex64},
     {DLPackType::kComplex, 128, DType::kComplex128},
+    {DLPackType::kFloat8E4M3, 8, DType::kFloat8E4M3},
+    {DLPackType::kFloat8E5M2, 8, DType::kFloat8E5M2},
 };
 
 constexpr std::optional<DType> FromDLPack(uint8_t code, uint8_t bits, uint16_t lanes) {

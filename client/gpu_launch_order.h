@@ -28,6 +28,14 @@ class GpuLaunchOrder {
     return true;
   }
 
+  // The same without the queue, for a call that is launched ahead of those in it.
+  bool TryAcquire() {
+    const std::lock_guard lock(mutex_);
+    if (current_ticket_ != next_ticket_) return false;
+    ++next_ticket_;
+    return true;
+  }
+
   void FinishLaunch() {
     const std::lock_guard lock(mutex_);
     ++current_ticket_;

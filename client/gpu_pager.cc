@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "collectives/base/errors.h"
+#include "collectives/check.h"
 #include "collectives/nccl/gpu.h"
 #include "collectives/nccl/plan.h"
 
@@ -20,7 +21,8 @@ bool IsSyncOnGpu(const Call& call) {
 absl::Status CheckGpuTensorsOfSync(const Call& call) {
   Call part{.verb = Verb::kSync};
   std::ranges::copy_if(call.outputs, std::back_inserter(part.outputs), IsOnGpu);
-  return CheckGpuCall(part);
+  RINGMEND_TRY(CheckGpuCall(part));
+  return IsCaptured(part) ? Refuse(call, "a CUDA graph cannot capture it") : absl::OkStatus();
 }
 
 absl::Status CopyGpuPage(const Tensor& tensor, size_t offset, MutableBytes bytes, Access access) {

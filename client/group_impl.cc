@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "absl/cleanup/cleanup.h"
 #include "client/closing_threads.h"
 #include "client/gpu_pager.h"
 #include "client/work_state.h"
@@ -46,13 +47,40 @@ absl::Status Group::Impl::Check(Call& call) const {
   RINGMEND_TRY(CheckCall(call, rank(), members));
   RINGMEND_TRY(CheckMemory(call, rank(), members));
   if (IsSyncOnGpu(call)) return CheckGpuTensorsOfSync(call);
-  return OnGpu(call) ? CheckGpuCall(call) : absl::OkStatus();
+  if (!OnGpu(call)) return absl::OkStatus();
+  RINGMEND_TRY(CheckGpuCall(call));
+  if ((backend_->enqueues() && !IsTransfer(call.verb)) || !IsCaptured(call))
+    return absl::OkStatus();
+  return Refuse(call, "a CUDA graph can capture only the collectives of an embedded worker, ",
+                "in a group with on-failure=abort");
+}
+
+std::optional<absl::StatusOr<Outcome>> Group::Impl::TryEnqueue(const Call& call) {
+  GpuLaunchOrder& launch_order = job_->gpu_launch_order;
+  if (!GpuLaunchOrder::AppliesTo(call) || !backend_->enqueues() || IsCaptured(call) ||
+      !launch_order.TryAcquire()) {
+    return std::nullopt;
+  }
+  const absl::Cleanup finish = [&] { launch_order.FinishLaunch(); };
+  const std::lock_guard lock(unscheduled_mutex_);
+  if (closing_) return std::nullopt;
+  const absl::StatusOr<bool> enqueued = backend_->TryEnqueue(call, [&] {
+    return scheduler_.Submit({}, [this, call] { backend_->CompareEnqueued(call); }).ok();
+  });
+  if (!enqueued.ok()) return enqueued.status();
+  if (!*enqueued) return std::nullopt;
+  return Outcome{backend_->members()};
 }
 
 absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
   RINGMEND_TRY(Check(call));
   if (absl::Status memory = EnsureMemoryReserve(); !memory.ok())
     return Queue(std::move(call), memory).Wait();
+  if (auto enqueued = TryEnqueue(call)) return *std::move(enqueued);
+  return RunChecked(std::move(call));
+}
+
+absl::StatusOr<Outcome> Group::Impl::RunChecked(Call&& call) {
   const Scheduler::QueueKey key = Scheduler::KeyOf(call);
   GpuLaunchOrder* launch_order =
       GpuLaunchOrder::AppliesTo(call) ? &job_->gpu_launch_order : nullptr;
@@ -69,8 +97,16 @@ absl::StatusOr<Outcome> Group::Impl::Run(Call&& call) {
 }
 
 Work Group::Impl::Start(Call&& call) {
-  const absl::Status checked = Check(call);
-  return Queue(std::move(call), checked.ok() ? EnsureMemoryReserve() : checked);
+  absl::Status status = Check(call);
+  if (status.ok()) status = EnsureMemoryReserve();
+  if (!status.ok() || !OnGpu(call)) return Queue(std::move(call), status);
+  std::optional<absl::StatusOr<Outcome>> outcome = TryEnqueue(call);
+  if (!outcome && !IsCaptured(call)) return Queue(std::move(call), status);
+  // Two threads must not add to a captured stream at once.
+  if (!outcome) outcome = RunChecked(std::move(call));
+  auto state = std::make_shared<Work::State>();
+  state->Complete(*outcome);
+  return Work(std::move(state));
 }
 
 Work Group::Impl::Queue(Call&& call, absl::Status status) {
@@ -133,6 +169,10 @@ void Group::Impl::Close() {
         [self = shared_from_this()]() mutable { std::exchange(self, nullptr)->Close(); });
   }
   std::call_once(closed_, [this] {
+    {
+      const std::lock_guard lock(unscheduled_mutex_);
+      closing_ = true;
+    }
     // Peers may be closing too, each waiting for a call that the other will never make.
     std::optional<std::vector<PendingTransfer>> announced;
     while (!scheduler_.Close(kInterruptInterval)) {
@@ -155,6 +195,12 @@ void Group::Impl::Close() {
     }
     backend_->Close();
   });
+}
+
+bool Group::Impl::ConfigureNccl(const NcclConfig& config) {
+  if (!fork_guard_.in_same_process()) return false;
+  const std::lock_guard lock(unscheduled_mutex_);
+  return !closing_ && backend_->ConfigureNccl(config);
 }
 
 void Group::Impl::Tell(TrainerMessage message) {

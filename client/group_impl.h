@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,10 +46,12 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
 
   // Blocks. The call runs on the calling thread, unless earlier calls are pending.
   absl::StatusOr<Outcome> Run(Call&& call);
-  // Queues the call for a scheduler thread.
+  // Queues the call for a scheduler thread, unless it can be put on its GPU stream at once.
   Work Start(Call&& call);
 
   absl::StatusOr<Group> Subgroup(std::vector<int> ranks, bool continues);
+  // Returns false if the group cannot take it, because it has a daemon or is closed.
+  bool ConfigureNccl(const NcclConfig& config);
   void Tell(TrainerMessage message);
   void Close();
   void Abort(const std::string& reason);
@@ -56,6 +59,10 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
 
  private:
   absl::Status Check(Call& call) const;
+  absl::StatusOr<Outcome> RunChecked(Call&& call);
+  // Puts a GPU collective on its stream, and leaves its comparison to a scheduler thread. Returns
+  // nothing if the call has to take the usual path.
+  std::optional<absl::StatusOr<Outcome>> TryEnqueue(const Call& call);
   // If `status` is an error, the Work is done at once with it.
   Work Queue(Call&& call, absl::Status status);
 
@@ -67,6 +74,9 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   Scheduler scheduler_;
   TransferPoller transfers_{*backend_, scheduler_};
   std::once_flag closed_;
+  // Held while the backend is used without a place in the scheduler, which Close would wait for.
+  std::mutex unscheduled_mutex_;
+  bool closing_ = false;
 };
 
 }  // namespace ringmend

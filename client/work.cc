@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <string>
 #include <utility>
 
 #include "client/work_state.h"
 #include "collectives/base/interrupt.h"
+#include "collectives/base/waiter.h"
 
 namespace ringmend {
 namespace {
@@ -22,11 +24,12 @@ void WaitUntilDone(const Work& work, const Work::State& state) {
 void Work::State::Complete(const absl::StatusOr<Outcome>& outcome) {
   std::vector<Callback> waiting;
   {
-    absl::MutexLock lock(&mutex);
+    const MutexLock lock(mutex);
     result = outcome;
     done = true;
     waiting.swap(callbacks);
   }
+  completed.notify_all();
   for (const Callback& callback : waiting) callback(outcome);
 }
 
@@ -53,15 +56,20 @@ absl::StatusOr<Outcome> Work::Wait() const {
 
 bool Work::Done(absl::Duration patience) const {
   if (!state_->fork_guard.in_same_process()) return true;
-  absl::MutexLock lock(&state_->mutex);
-  return state_->done || (patience > absl::ZeroDuration() &&
-                          state_->mutex.AwaitWithTimeout(absl::Condition(&state_->done), patience));
+  const MutexLock lock(state_->mutex);
+  const absl::Duration deadline = Uptime() + patience;
+  for (absl::Duration left = patience; !state_->done && left > absl::ZeroDuration();
+       left = deadline - Uptime()) {
+    state_->completed.wait_for(state_->mutex,
+                               absl::ToChronoNanoseconds(std::min(left, absl::Hours(1))));
+  }
+  return state_->done;
 }
 
 void Work::OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const {
   if (!state_->fork_guard.in_same_process()) return callback(ForkGuard::ForkedChildError());
   {
-    absl::MutexLock lock(&state_->mutex);
+    const MutexLock lock(state_->mutex);
     if (!state_->done) return state_->callbacks.push_back(std::move(callback));
   }
   callback(state_->result);

@@ -1,14 +1,15 @@
 // What a Work and the thread that runs its call share.
 #pragma once
 
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <vector>
 
-#include "absl/synchronization/mutex.h"
 #include "client/backend.h"
 #include "client/fork_guard.h"
 #include "client/known_members.h"
+#include "collectives/base/mutex.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend {
@@ -24,7 +25,8 @@ struct Work::State {
   std::shared_ptr<KnownMembers> known_members;  // Set under on-failure=continue.
   uint64_t sequence = 0;                        // From KnownMembers::NextSequence.
 
-  absl::Mutex mutex;
+  Mutex mutex;
+  std::condition_variable_any completed;
   bool done ABSL_GUARDED_BY(mutex) = false;
   absl::StatusOr<Outcome> result;  // Constant once it is done.
   std::vector<Callback> callbacks ABSL_GUARDED_BY(mutex);

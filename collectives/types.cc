@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -10,19 +11,21 @@
 namespace ringmend {
 namespace {
 
-constexpr std::array<absl::string_view, kDTypeCount> kDTypeNames = {
-    "bool",   "int8",    "uint8",    "int16",   "uint16",  "int32",     "uint32",    "int64",
-    "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
-constexpr std::array<uint8_t, kDTypeCount> kSizes = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 8, 16};
+constexpr std::array<absl::string_view, kGpuDTypeCount> kDTypeNames = {
+    "bool",    "int8",      "uint8",      "int16",         "uint16",     "int32",
+    "uint32",  "int64",     "uint64",     "float16",       "bfloat16",   "float32",
+    "float64", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"};
+constexpr std::array<uint8_t, kGpuDTypeCount> kSizes = {1, 1, 1, 2, 2, 4,  4, 8, 8,
+                                                        2, 2, 4, 8, 8, 16, 1, 1};
 constexpr std::array<absl::string_view, kReduceOpCount> kOpNames = {"sum", "prod", "min", "max",
                                                                     "avg", "band", "bor", "bxor"};
 constexpr size_t kMaxDimensions = 64;
 constexpr uint64_t kMaxBytes = uint64_t{1} << 46;
 
-template <typename Enum, size_t N>
-absl::StatusOr<Enum> Parse(absl::string_view what, const std::array<absl::string_view, N>& names,
+template <typename Enum>
+absl::StatusOr<Enum> Parse(absl::string_view what, std::span<const absl::string_view> names,
                            absl::string_view name) {
-  const auto* found = std::find(names.begin(), names.end(), name);
+  const auto found = std::find(names.begin(), names.end(), name);
   if (found != names.end()) return static_cast<Enum>(found - names.begin());
   return absl::InvalidArgumentError(absl::StrCat("unknown ", what, " \"", absl::CEscape(name),
                                                  "\"; use one of ", absl::StrJoin(names, ", ")));
@@ -36,7 +39,7 @@ bool IsDefined(ReduceOp op, DType dtype) {
       return true;
     case ReduceOp::kMin:
     case ReduceOp::kMax:
-      return dtype < DType::kComplex64;
+      return dtype != DType::kComplex64 && dtype != DType::kComplex128;
     case ReduceOp::kAvg:
       return !integral;
     default:
@@ -56,7 +59,7 @@ absl::string_view NameOf(DType dtype) { return kDTypeNames[static_cast<size_t>(d
 absl::string_view NameOf(ReduceOp op) { return kOpNames[static_cast<size_t>(op)]; }
 
 absl::StatusOr<DType> ParseDType(absl::string_view name) {
-  return Parse<DType>("dtype", kDTypeNames, name);
+  return Parse<DType>("dtype", std::span(kDTypeNames).first(kDTypeCount), name);
 }
 
 absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name) {
@@ -71,7 +74,7 @@ absl::Status CheckDefined(ReduceOp op, DType dtype) {
 }
 
 absl::Status CheckShape(const Shape& shape, DType dtype) {
-  if (static_cast<int>(dtype) >= kDTypeCount) return absl::InvalidArgumentError("unknown dtype");
+  if (static_cast<int>(dtype) >= kGpuDTypeCount) return absl::InvalidArgumentError("unknown dtype");
   if (shape.size() > kMaxDimensions) {
     return absl::InvalidArgumentError(
         absl::StrCat(shape.size(), " dimensions are more than the limit of ", kMaxDimensions));

@@ -11,11 +11,16 @@
 
 namespace ringmend {
 
+// The types that hosts reduce come first.
 inline constexpr int kDTypeCount = static_cast<int>(DType::kComplex128) + 1;
+inline constexpr int kGpuDTypeCount = static_cast<int>(DType::kFloat8E5M2) + 1;
 inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kBXor) + 1;
 inline constexpr size_t kMaxElementSize = 16;
 
 size_t SizeOf(DType dtype);
+constexpr bool IsFloat8(DType dtype) {
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+}
 
 // The type in which partial results are kept: float32 for the 16-bit floats, else `dtype` itself.
 DType AccumulatorOf(DType dtype);
@@ -23,7 +28,7 @@ DType AccumulatorOf(DType dtype);
 // Names such as "float32" and "bfloat16", or "sum" and "bxor".
 absl::string_view NameOf(DType dtype);
 absl::string_view NameOf(ReduceOp op);
-absl::StatusOr<DType> ParseDType(absl::string_view name);
+absl::StatusOr<DType> ParseDType(absl::string_view name);  // Only those that hosts reduce.
 absl::StatusOr<ReduceOp> ParseReduceOp(absl::string_view name);
 
 // Rejects a combination that has no meaning, such as `min` of complex numbers, and names it.

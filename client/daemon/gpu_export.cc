@@ -1,5 +1,6 @@
 #include "client/daemon/gpu_export.h"
 
+#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 
 namespace ringmend {
@@ -8,7 +9,9 @@ absl::Status GpuExport::StageInputs(const Call& call, int rank, v1::local::Run& 
   const absl::StatusOr<Call> staged = staging_.Load(call, rank);
   RINGMEND_TRY(staged.status());
   if (exported_memory_ != staging_.memory()) RINGMEND_TRY(Export());
+  RINGMEND_ASSIGN(const uint32_t loaded, staging_.SignalLoaded(call.tensor(0).stream));
   *run.mutable_gpu() = exported_;
+  run.mutable_gpu()->set_copied(absl::StrCat(loaded));
   size_t number = 0;
   for (auto* entries : {run.mutable_outputs(), run.mutable_inputs()}) {
     for (v1::local::Tensor& entry : *entries) {
@@ -22,9 +25,6 @@ absl::Status GpuExport::StageInputs(const Call& call, int rank, v1::local::Run& 
 absl::Status GpuExport::Export() {
   Gpu& gpu = staging_.gpu();
   RINGMEND_ASSIGN(*exported_.mutable_memory(), gpu.ExportMemory(staging_.memory()));
-  if (!exported_memory_) {
-    RINGMEND_ASSIGN(*exported_.mutable_copied(), gpu.ExportEvent(staging_.copied()));
-  }
   exported_.set_uuid(gpu.uuid());
   exported_.set_size(staging_.size());
   previous_memory_ = std::exchange(exported_memory_, staging_.memory());

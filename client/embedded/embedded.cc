@@ -46,6 +46,16 @@ class EmbeddedBackend final : public Backend {
     return group_->Run(pager.paged_call(), &pager);
   }
 
+  bool enqueues() const override { return !continues(); }
+  absl::StatusOr<bool> TryEnqueue(const Call& call, absl::FunctionRef<bool()> schedule) override {
+    return group_->TryEnqueue(call, schedule);
+  }
+  void CompareEnqueued(const Call& call) override { group_->CompareEnqueued(call); }
+  bool ConfigureNccl(const NcclConfig& config) override {
+    group_->ConfigureNccl(config);
+    return true;
+  }
+
   absl::Status PostTransfer(const Call& call) override { return group_->PostTransfer(call); }
   absl::StatusOr<std::vector<PendingTransfer>> AwaitPostedTransfers() override {
     return group_->AwaitPostedTransfers();

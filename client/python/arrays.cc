@@ -83,7 +83,7 @@ Tensor Arrays::BorrowOne(nb::handle object, Label label) {
                        ? absl::StrCat("must be an array, not ", nb::inst_name(object).c_str())
                        : absl::StrCat("has an unsupported type or layout: ", elements));
   }
-  if (!dtype) {
+  if (!dtype || (IsFloat8(*dtype) && array.device_type() != nb::device::cuda::value)) {
     ThrowTypeError(label, absl::StrCat("has an unsupported type of ", int{array.dtype().bits},
                                        "-bit elements"));
   }

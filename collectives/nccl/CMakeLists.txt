@@ -6,7 +6,8 @@ if(CUDAToolkit_FOUND)
 endif()
 
 ringmend_library(ringmend_nccl
-  SOURCES communicator.cc gpu_staging_buffer.cc plan.cc watchdog.cc
+  SOURCES communicator.cc gpu_staging_buffer.cc launch.cc plan.cc regroup.cc watchdog.cc
+    watchdog_thread.cc
   PUBLIC ringmend_host)
 
 if(CUDAToolkit_FOUND AND RINGMEND_NCCL_INCLUDE_DIR)

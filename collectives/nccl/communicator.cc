@@ -1,17 +1,20 @@
 #include "collectives/nccl/communicator.h"
 
+#include <algorithm>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+
 namespace ringmend {
 namespace {
 
 // How many kernels the host may enqueue ahead of the GPU.
 constexpr size_t kMaxPendingKernels = 128;
 
-// Flags in the payload of the signature exchange. If one member sets a flag, it applies to all.
-constexpr std::byte kLists{1};
-constexpr std::byte kToEnd{2};
-
-// A barrier after a kernel. The tag sets it apart from users' barriers, which have none.
+// Barriers of the communicator's own. The tags set them apart from users' barriers, which have
+// none.
 const Call kCompletionBarrier{.tag = 4};
+const Call kTransferLockBarrier{.tag = 5};
 
 }  // namespace
 
@@ -26,99 +29,162 @@ NcclCommunicator::~NcclCommunicator() {
 // A send or receive runs to completion on a separate stream. On the caller's stream, two ranks that
 // each send and then receive would deadlock.
 absl::Status NcclCommunicator::Run(const Call& call, uint64_t sequence, Pager* pager) {
-  bool to_end = pager != nullptr || IsTransfer(call.verb);
-  RINGMEND_TRY(Execute(call, sequence, to_end));
+  // Calls run in order, and none is enqueued while one that was not is pending.
+  if (uncompared_ > 0) {
+    --uncompared_;
+    RINGMEND_TRY(Compare(call, sequence, {}));
+    watchdog_.OpenGate(*watched_, sequence);
+    return absl::OkStatus();
+  }
+  RINGMEND_TRY(Execute(call, sequence, pager != nullptr || IsTransfer(call.verb)));
   // A peer that aborts its kernel can make this rank's kernel end without valid data. Such a peer
   // never joins this barrier, so passing it confirms the result.
-  return to_end ? host_.ExchangeSignatures(kCompletionBarrier, sequence) : absl::OkStatus();
+  return to_end_ ? host_.ExchangeSignatures(kCompletionBarrier, sequence) : absl::OkStatus();
 }
 
 absl::Status NcclCommunicator::RunToEnd(const Call& call, uint64_t sequence) {
-  bool to_end = true;
-  return Execute(call, sequence, to_end);
+  return Execute(call, sequence, /*to_end=*/true);
+}
+
+absl::StatusOr<bool> NcclCommunicator::TryEnqueue(const Call& call,
+                                                  absl::FunctionRef<bool()> schedule) {
+  if (to_end_) return false;
+  const NcclWatchdog::Launch launch = LaunchOf(call);
+  if (!IsConnectedFor(launch.plan) || !watchdog_.HasRoom(*watched_, kMaxPendingKernels))
+    return false;
+  // The comparison comes first, so that it can end a launch that blocks after all.
+  ++uncompared_;
+  if (!schedule()) {
+    --uncompared_;
+    return false;
+  }
+  RINGMEND_TRY(watchdog_.LaunchAhead(*watched_, launch));
+  return true;
 }
 
 absl::Status NcclCommunicator::CheckErrors() {
-  waiter_.Restart();
   return watched_ ? watchdog_.CheckErrors(*watched_) : absl::OkStatus();
 }
 
-absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool& to_end) {
-  std::byte needs = (ListsParts(call) ? kLists : std::byte{}) | (to_end ? kToEnd : std::byte{});
-  RINGMEND_TRY(host_.ExchangeSignatures(call, sequence, Bytes(&needs, 1)));
-  for (size_t index = 0; index < setup_.members.size(); ++index) {
-    for (const std::byte theirs : host_.PayloadOf(index)) needs |= theirs;
-  }
-  const bool any_lists = (needs & kLists) == kLists;
-  to_end = (needs & kToEnd) == kToEnd;
+absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool to_end) {
+  RINGMEND_ASSIGN(const Nccl* nccl, Nccl::Load());
+  Payload own{.captured = IsCaptured(call) ? 1U : 0U, .to_end = to_end ? 1U : 0U};
+  if (!watched_ && setup_.options.regroups)
+    own.offer = watchdog_.Offer(*nccl, setup_.options.group);
+  RINGMEND_TRY(Compare(call, sequence, own));
 
+  absl::Status status;
   // Connect even if this member has no data to move, since the others may have some.
-  absl::Status status = watched_ ? absl::OkStatus() : Connect(call);
-  if (status.ok()) {
-    status = Launch(call, sequence, PlanFor(call, setup_.members, setup_.index, any_lists), to_end);
+  if (!watched_) {
+    RINGMEND_ASSIGN(gpu_, Gpu::Open(call.tensor(0).device.index));
+    status = Connect(*nccl);
   }
-  if (status.ok()) return status;
-  watchdog_.Abort(status);
-  // Until the abort has finished, NCCL may still launch kernels on the caller's tensors.
-  absl::Status aborted = watchdog_.AwaitAbort();
-  return to_end && !aborted.ok() ? aborted : status;
+  if (status.ok()) status = Launch(call, sequence, own.captured != 0);
+  if (status.ok() || !watched_) return status;
+  watchdog_.Abort(*watched_, status);
+  // A kernel on the communicator's own stream is not ordered before the caller's later work.
+  if (to_end_) RINGMEND_TRY(watchdog_.AwaitStopped(*watched_, setup_.options.regroups));
+  return status;
 }
 
-absl::Status NcclCommunicator::Connect(const Call& call) {
-  RINGMEND_ASSIGN(const Nccl* nccl, Nccl::Load());
-  RINGMEND_ASSIGN(gpu_, Gpu::Open(call.tensor(0).device.index));
-  RINGMEND_ASSIGN(stream_, gpu_->NewStream());
-  RINGMEND_ASSIGN(input_ready_, gpu_->NewEvent());
-  watched_ = watchdog_.Register(*nccl, *gpu_, waiter_, setup_.options);
-
-  const auto id = std::make_shared<std::string>();
-  if (setup_.index == 0) {
-    RINGMEND_TRY(watchdog_.Perform(*watched_, [id](const Nccl& library, void*&) {
-      RINGMEND_ASSIGN(*id, library.NewId());
-      return absl::OkStatus();
-    }));
+absl::Status NcclCommunicator::Compare(const Call& call, uint64_t sequence, const Payload& own) {
+  const Bytes payload = std::as_bytes(std::span(&own, 1));
+  RINGMEND_TRY(host_.ExchangeSignatures(
+      call, sequence, watched_ ? payload.first(offsetof(Payload, offer)) : payload));
+  const bool first_captures = PayloadOf(0).captured != 0;
+  for (size_t index = 1; index < setup_.members.size(); ++index) {
+    if ((PayloadOf(index).captured != 0) == first_captures) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "ranks disagree about a call: rank ", setup_.members[first_captures ? 0 : index],
+        " captures call ", sequence, " in a CUDA graph, but rank ",
+        setup_.members[first_captures ? index : 0], " does not"));
   }
-  RINGMEND_TRY(setup_.share(*id));
-  const auto index = static_cast<int>(setup_.index);
-  const auto size = static_cast<int>(setup_.members.size());
-  RINGMEND_TRY(watchdog_.Perform(*watched_, [id, index, size](const Nccl& library, void*& comm) {
-    return library.Init(*id, index, size, comm);
-  }));
-  watchdog_.Watch(*watched_, std::nullopt);
   return absl::OkStatus();
 }
 
-// Events are recorded here and not on the watchdog's thread, because recording blocks while a
-// stream's queue is full.
-absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, std::vector<NcclOp> ops,
-                                      bool to_end) {
-  RINGMEND_TRY(watchdog_.AwaitKernels(*watched_, kMaxPendingKernels));
-  void* stream = call.tensor(0).stream;
-  if (to_end) {
-    RINGMEND_TRY(gpu_->Record(input_ready_, stream));
-    stream = stream_.get();
-    RINGMEND_TRY(gpu_->StreamWaitEvent(input_ready_, stream));
-  }
-  NcclWatchdog::Kernel kernel{sequence, call.timeout.value_or(setup_.timeout)};
-  RINGMEND_TRY(RecordEvent(stream, kernel.start));
-  // Go through the watchdog even if there are no operations. This wait has a timeout, and so
-  // detects a watchdog that is stuck in an abort.
-  waiter_.Restart();
-  RINGMEND_TRY(watchdog_.Perform(*watched_,
-                                 [ops = std::move(ops), stream](const Nccl& library, void*& comm) {
-                                   return library.Launch(comm, ops, stream);
-                                 }));
-  RINGMEND_TRY(RecordEvent(stream, kernel.end));
-  watchdog_.Watch(*watched_, std::move(kernel));
-  return to_end ? watchdog_.AwaitKernels(*watched_, 0) : absl::OkStatus();
+NcclCommunicator::Payload NcclCommunicator::PayloadOf(size_t index) const {
+  Payload payload;
+  const MutableBytes bytes = std::as_writable_bytes(std::span(&payload, 1));
+  const Bytes sent = host_.PayloadOf(index);
+  std::ranges::copy(sent.first(std::min(sent.size(), bytes.size())), bytes.begin());
+  return payload;
 }
 
-absl::Status NcclCommunicator::RecordEvent(void* stream, Gpu::Handle& event) {
-  event = watchdog_.SpareEvent(*watched_);
-  if (!event) {
-    RINGMEND_ASSIGN(event, gpu_->NewEvent());
+absl::Status NcclCommunicator::Connect(const Nccl& nccl) {
+  std::vector<NcclOffer> offers;
+  for (size_t index = 0; index < setup_.members.size(); ++index) {
+    offers.push_back(PayloadOf(index).offer);
+    to_end_ |= PayloadOf(index).to_end != 0;
   }
-  return gpu_->Record(event, stream);
+  if (to_end_) {
+    RINGMEND_ASSIGN(stream_, gpu_->NewStream());
+    RINGMEND_ASSIGN(input_ready_, gpu_->NewEvent());
+  }
+  using Kind = Regrouping::Kind;
+  const Regrouping how = ChooseRegrouping(offers);
+  const auto index = static_cast<int>(setup_.index);
+  const auto size = static_cast<int>(setup_.members.size());
+  const bool inherits =
+      how.kind == Kind::kShrink || (how.kind == Kind::kGrow && index < offers[0].parent_size);
+  RINGMEND_ASSIGN(watched_, watchdog_.Register(nccl, *gpu_, waiter_, setup_.options, inherits));
+
+  std::string id;
+  if (how.kind != Kind::kShrink) {
+    if (index == 0) {
+      RINGMEND_ASSIGN(id, watchdog_.NewId(watched_));
+    }
+    RINGMEND_TRY(setup_.share(id));
+  }
+  return watchdog_.Create(
+      watched_, [&nccl, how, id, index, size, config = setup_.config](void* parent, void*& comm) {
+        if (how.kind == Kind::kShrink) return nccl.Shrink(parent, how.excluded, comm);
+        if (how.kind == Kind::kGrow) return nccl.Grow(parent, id, index, size, config, comm);
+        return nccl.Init(id, index, size, config, comm);
+      });
+}
+
+absl::Status NcclCommunicator::Launch(const Call& call, uint64_t sequence, bool captured) {
+  if (captured && to_end_) return absl::InternalError("a call that runs to its end was captured");
+  RINGMEND_TRY(watchdog_.AwaitKernels(*watched_, kMaxPendingKernels));
+  NcclWatchdog::Launch launch = LaunchOf(call);
+  launch.captured = captured;
+  if (to_end_) {
+    RINGMEND_TRY(gpu_->Record(input_ready_, launch.stream));
+    launch.stream = stream_.get();
+    RINGMEND_TRY(gpu_->StreamWaitEvent(input_ready_, launch.stream));
+  }
+  if (!captured) watchdog_.OpenGate(*watched_, sequence);
+  const auto enqueue = [&] {
+    if (IsConnectedFor(launch.plan)) return watchdog_.LaunchHere(*watched_, launch);
+    for (const NcclOp& op : launch.plan.ops) launched_.insert(ConnectionKey(op));
+    return watchdog_.LaunchOnThread(watched_, launch);
+  };
+  RINGMEND_TRY(IsTransfer(call.verb) ? LaunchTransfer(sequence, enqueue) : enqueue());
+  return to_end_ ? watchdog_.AwaitKernels(*watched_, 0) : absl::OkStatus();
+}
+
+// A GPU may run kernels only in the order of their launch, so ranks must agree on the order of
+// their transfers. Both ends launch under their worker's transfer lock, and there is a moment at
+// which both hold it. The lower rank takes its lock first, so the locks cannot deadlock.
+absl::Status NcclCommunicator::LaunchTransfer(uint64_t sequence,
+                                              absl::FunctionRef<absl::Status()> launch) {
+  const auto meet = [&] { return host_.ExchangeSignatures(kTransferLockBarrier, sequence); };
+  if (setup_.index != 0) RINGMEND_TRY(meet());
+  return watchdog_.WithTransferLock(*watched_, [&] {
+    if (setup_.index == 0) RINGMEND_TRY(meet());
+    RINGMEND_TRY(meet());
+    return launch();
+  });
+}
+
+NcclWatchdog::Launch NcclCommunicator::LaunchOf(const Call& call) const {
+  return {PlanFor(call, setup_.members, setup_.index), call.tensor(0).stream,
+          call.timeout.value_or(setup_.timeout)};
+}
+
+bool NcclCommunicator::IsConnectedFor(const NcclPlan& plan) const {
+  return std::ranges::all_of(
+      plan.ops, [&](const NcclOp& op) { return launched_.contains(ConnectionKey(op)); });
 }
 
 }  // namespace ringmend

@@ -2,13 +2,17 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <forward_list>
 #include <map>
 #include <mutex>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
+#include "collectives/nccl/divide_kernel.h"
 #include "collectives/nccl/symbols.h"
 #include "collectives/types.h"
 
@@ -19,8 +23,10 @@
   X(cuPointerGetAttribute) X(cuStreamIsCapturing) X(cuStreamCreate) X(cuStreamDestroy)          \
   X(cuStreamSynchronize) X(cuStreamWaitEvent) X(cuEventCreate) X(cuEventDestroy)                \
   X(cuEventRecord) X(cuEventQuery) X(cuMemAlloc) X(cuMemFree) X(cuMemGetAddressRange)           \
-  X(cuMemcpyAsync) X(cuIpcGetEventHandle) X(cuIpcOpenEventHandle) X(cuIpcGetMemHandle)          \
-  X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle) X(cuThreadExchangeStreamCaptureMode)
+  X(cuMemcpyAsync) X(cuIpcGetMemHandle) X(cuIpcOpenMemHandle) X(cuIpcCloseMemHandle)            \
+  X(cuThreadExchangeStreamCaptureMode) X(cuDeviceGetAttribute) X(cuMemHostAlloc)                \
+  X(cuStreamWaitValue32) X(cuStreamWriteValue32) X(cuMemAllocAsync) X(cuMemFreeAsync)           \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)
 // clang-format on
 
 // Calls the driver in this device's context.
@@ -84,8 +90,8 @@ absl::Status Parse(absl::string_view bytes, Exported& exported) {
 
 class CudaGpu final : public Gpu {
  public:
-  CudaGpu(int index, std::string uuid, CUcontext context)
-      : index_(index), uuid_(std::move(uuid)), context_(context) {}
+  CudaGpu(int index, std::string uuid, int capability, CUcontext context)
+      : index_(index), uuid_(std::move(uuid)), capability_(capability), context_(context) {}
 
   int index() const override { return index_; }
   const std::string& uuid() const override { return uuid_; }
@@ -96,16 +102,24 @@ class CudaGpu final : public Gpu {
                                driver_.cuThreadExchangeStreamCaptureMode(&mode)));
     return driver_.Check("cuCtxSetCurrent", driver_.cuCtxSetCurrent(context_));
   }
+  absl::Status WithContext(absl::FunctionRef<absl::Status()> work) override {
+    RINGMEND_TRY(driver_.Check("cuCtxPushCurrent", driver_.cuCtxPushCurrent(context_)));
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver_.cuThreadExchangeStreamCaptureMode(&mode);
+    const absl::Cleanup restore = [&] {
+      driver_.cuThreadExchangeStreamCaptureMode(&mode);
+      CUcontext popped = nullptr;
+      driver_.cuCtxPopCurrent(&popped);
+    };
+    return work();
+  }
+  bool ReducesFloat8() const override { return capability_ >= 9; }
 
   absl::Status CheckUsable(const Tensor& tensor) override {
     if (tensor.stream == CU_STREAM_PER_THREAD) {
       return absl::InvalidArgumentError("other threads cannot reach a per-thread default stream");
     }
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    RINGMEND_TRY(RINGMEND_CUDA(cuStreamIsCapturing, AsStream(tensor.stream), &capture));
-    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
-      return absl::InvalidArgumentError("a call cannot be captured in a CUDA graph");
-    }
+    RINGMEND_TRY(IsCapturing(tensor.stream).status());
     if (CountOf(tensor.shape) == 0) return absl::OkStatus();
     int owner = -1;
     const CUresult result = InContext(driver_.cuPointerGetAttribute, &owner,
@@ -124,10 +138,16 @@ class CudaGpu final : public Gpu {
   absl::Status Synchronize(void* stream) override {
     return RINGMEND_CUDA(cuStreamSynchronize, AsStream(stream));
   }
+  absl::StatusOr<bool> IsCapturing(void* stream) override {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    RINGMEND_TRY(RINGMEND_CUDA(cuStreamIsCapturing, AsStream(stream), &capture));
+    return capture != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
 
-  absl::StatusOr<Handle> NewEvent() override { return CreateEvent(0); }
-  absl::StatusOr<Handle> NewExportableEvent() override {
-    return CreateEvent(CU_EVENT_INTERPROCESS);
+  absl::StatusOr<Handle> NewEvent() override {
+    CUevent event = nullptr;
+    RINGMEND_TRY(RINGMEND_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+    return Own(event, driver_.cuEventDestroy);
   }
   absl::Status Record(const Handle& event, void* stream) override {
     return RINGMEND_CUDA(cuEventRecord, AsEvent(event), AsStream(stream));
@@ -142,29 +162,62 @@ class CudaGpu final : public Gpu {
     return RINGMEND_CUDA(cuStreamWaitEvent, AsStream(stream), AsEvent(event), 0U);
   }
 
+  absl::StatusOr<std::shared_ptr<Flag>> NewFlag() override {
+    std::unique_lock lock(flags_mutex_);
+    while (spare_flags_.empty()) {
+      lock.unlock();
+      RINGMEND_TRY(AddSpareFlags());
+      lock.lock();
+    }
+    std::forward_list<Flag*> taken;  // Its node goes back later, which then allocates nothing.
+    taken.splice_after(taken.before_begin(), spare_flags_, spare_flags_.before_begin());
+    lock.unlock();
+    Flag* const flag = taken.front();
+    flag->store(0);
+    return std::shared_ptr<Flag>(flag, [this, taken = std::move(taken)](Flag*) mutable {
+      const std::lock_guard held(flags_mutex_);
+      spare_flags_.splice_after(spare_flags_.before_begin(), taken);
+    });
+  }
+  // With unified addressing, the device sees pinned memory at the host's address.
+  absl::Status StreamWaitValue(const void* counter, uint32_t value, void* stream) override {
+    return RINGMEND_CUDA(cuStreamWaitValue32, AsStream(stream), AsAddress(counter), value,
+                         unsigned{CU_STREAM_WAIT_VALUE_GEQ});
+  }
+  absl::Status StreamWriteValue(void* counter, uint32_t value, void* stream) override {
+    return RINGMEND_CUDA(cuStreamWriteValue32, AsStream(stream), AsAddress(counter), value, 0U);
+  }
+
   absl::StatusOr<Handle> Allocate(size_t size) override {
     CUdeviceptr memory = 0;
     RINGMEND_TRY(
         Extended(RINGMEND_CUDA(cuMemAlloc, &memory, size), absl::StrCat(", for ", size, " bytes")));
     return Own(memory, driver_.cuMemFree);
   }
+  absl::StatusOr<void*> AllocateOnStream(size_t size, void* stream) override {
+    CUdeviceptr memory = 0;
+    RINGMEND_TRY(Extended(RINGMEND_CUDA(cuMemAllocAsync, &memory, size, AsStream(stream)),
+                          absl::StrCat(", for ", size, " bytes")));
+    return reinterpret_cast<void*>(memory);
+  }
+  absl::Status FreeOnStream(void* memory, void* stream) override {
+    return RINGMEND_CUDA(cuMemFreeAsync, AsAddress(memory), AsStream(stream));
+  }
   absl::Status Copy(void* to, const void* from, size_t size, void* stream) override {
     if (size == 0) return absl::OkStatus();
     return RINGMEND_CUDA(cuMemcpyAsync, AsAddress(to), AsAddress(from), size, AsStream(stream));
   }
+  absl::Status DivideBFloat16(void* data, size_t count, int divisor, void* stream) override {
+    constexpr unsigned kThreads = 256;
+    constexpr size_t kMostBlocks = 4096;
+    RINGMEND_ASSIGN(CUfunction kernel, DivideKernel());
+    const auto blocks = static_cast<unsigned>(std::min(count / kThreads + 1, kMostBlocks));
+    auto by = static_cast<float>(divisor);
+    void* arguments[] = {static_cast<void*>(&data), &count, &by};
+    return RINGMEND_CUDA(cuLaunchKernel, kernel, blocks, 1U, 1U, kThreads, 1U, 1U, 0U,
+                         AsStream(stream), +arguments, nullptr);
+  }
 
-  absl::StatusOr<std::string> ExportEvent(const Handle& event) override {
-    CUipcEventHandle exported{};
-    RINGMEND_TRY(RINGMEND_CUDA(cuIpcGetEventHandle, &exported, AsEvent(event)));
-    return std::string(exported.reserved, sizeof exported.reserved);
-  }
-  absl::StatusOr<Handle> ImportEvent(absl::string_view exported) override {
-    CUipcEventHandle parsed{};
-    RINGMEND_TRY(Parse(exported, parsed));
-    CUevent event = nullptr;
-    RINGMEND_TRY(RINGMEND_CUDA(cuIpcOpenEventHandle, &event, parsed));
-    return Own(event, driver_.cuEventDestroy);
-  }
   absl::StatusOr<std::string> ExportMemory(const Handle& memory) override {
     CUipcMemHandle exported{};
     RINGMEND_TRY(RINGMEND_CUDA(cuIpcGetMemHandle, &exported, AsAddress(memory.get())));
@@ -209,17 +262,41 @@ class CudaGpu final : public Gpu {
             }};
   }
 
-  absl::StatusOr<Handle> CreateEvent(unsigned flags) {
-    CUevent event = nullptr;
-    RINGMEND_TRY(RINGMEND_CUDA(cuEventCreate, &event, flags | CU_EVENT_DISABLE_TIMING));
-    return Own(event, driver_.cuEventDestroy);
+  absl::StatusOr<CUfunction> DivideKernel() {
+    const std::lock_guard lock(divide_mutex_);
+    if (divide_ != nullptr) return divide_;
+    CUmodule module = nullptr;
+    RINGMEND_TRY(RINGMEND_CUDA(cuModuleLoadData, &module, kDivideKernel));
+    RINGMEND_TRY(RINGMEND_CUDA(cuModuleGetFunction, &divide_, module, kDivideKernelName));
+    return divide_;
+  }
+
+  // Pinned memory is never freed, since that would wait for the whole device.
+  absl::Status AddSpareFlags() {
+    constexpr size_t kFlags = 64;
+    constexpr size_t kFlagSpacing = 64;
+    void* page = nullptr;
+    RINGMEND_TRY(WithContext([&] {
+      return RINGMEND_CUDA(cuMemHostAlloc, &page, kFlags * kFlagSpacing,
+                           unsigned{CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP});
+    }));
+    const std::lock_guard lock(flags_mutex_);
+    for (size_t number = 0; number < kFlags; ++number) {
+      spare_flags_.push_front(new (static_cast<std::byte*>(page) + number * kFlagSpacing) Flag());
+    }
+    return absl::OkStatus();
   }
 
   const Driver& driver_ = Driver::Get();
   const int index_;
   const std::string uuid_;
+  const int capability_;  // The major version.
   CUctx_st* const context_;
   std::atomic<bool> leak_resources_ = false;
+  std::mutex divide_mutex_;
+  CUfunction divide_ = nullptr;
+  std::mutex flags_mutex_;
+  std::forward_list<Flag*> spare_flags_;
 };
 
 absl::StatusOr<Gpu*> Retain(int index) {
@@ -231,7 +308,12 @@ absl::StatusOr<Gpu*> Retain(int index) {
   RINGMEND_TRY(driver.Check("cuDeviceGet", driver.cuDeviceGet(&device, index)));
   RINGMEND_TRY(
       driver.Check("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(&context, device)));
-  return new CudaGpu(index, *std::move(uuid), context);
+  int capability = 0;
+  RINGMEND_TRY(
+      driver.Check("cuDeviceGetAttribute",
+                   driver.cuDeviceGetAttribute(
+                       &capability, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)));
+  return new CudaGpu(index, *std::move(uuid), capability, context);
 }
 
 }  // namespace

@@ -19,20 +19,33 @@ class GpuStagingBuffer {
   // Copies back the tensors that `rank` writes. The staged call must have completed.
   absl::Status Store(const Call& call, int rank);
 
-  // Valid after Load, which replaces the buffer if it was too small.
+  // Valid after Load, which replaces the buffer if it was too small, or has long been too large.
   Gpu& gpu() const { return *gpu_; }
   const Gpu::Handle& memory() const { return memory_; }
   size_t size() const { return size_; }
-  // An exportable event that completes when the latest copies are done.
-  const Gpu::Handle& copied() const { return copied_; }
+
+  // Has the 32-bit counter at the start of the buffer advance once Load's copies are done, and
+  // returns its new value. Another process can wait for that without sharing an event, which would
+  // need a common /dev/shm.
+  absl::StatusOr<uint32_t> SignalLoaded(void* stream);
 
  private:
+  static constexpr size_t kFirstPatience = 64;
+
   absl::Status Reserve(const Call& call);
+  absl::Status Replace(size_t size);
 
   Gpu* gpu_ = nullptr;
-  Gpu::Handle copied_;
+  Gpu::Handle copied_;  // Completes when the latest copies are done.
   Gpu::Handle memory_;
   size_t size_ = 0;
+  uint32_t signals_ = 0;  // In the current buffer.
+
+  // The latest run of calls that needed a small part of the buffer, and the most that one needed.
+  size_t small_calls_ = 0;
+  size_t largest_small_ = 0;
+  size_t patience_ = kFirstPatience;  // The length of a run after which the buffer shrinks.
+  bool shrunk_ = false;
 };
 
 }  // namespace ringmend

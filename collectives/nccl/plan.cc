@@ -1,5 +1,8 @@
 #include "collectives/nccl/plan.h"
 
+#include <algorithm>
+#include <bit>
+
 #include "absl/strings/str_cat.h"
 #include "collectives/check.h"
 #include "collectives/layout.h"
@@ -37,6 +40,9 @@ absl::Status CheckTensor(const Call& call, const Tensor& tensor, Gpu& gpu) {
     return absl::InvalidArgumentError(
         absl::StrCat("NCCL has no ", NameOf(call.op), " of ", NameOf(tensor.dtype)));
   }
+  if (Reduces(call.verb) && IsFloat8(tensor.dtype) && !gpu.ReducesFloat8()) {
+    return absl::InvalidArgumentError("NCCL reduces float8 only from compute capability 9.0 on");
+  }
   if (!IsDense(tensor)) return absl::InvalidArgumentError("it must be contiguous");
   if (tensor.stream != call.tensor(0).stream) {
     return absl::InvalidArgumentError("the tensors of a call must name one stream");
@@ -49,19 +55,19 @@ class Planner {
   Planner(const Call& call, const Members& members, size_t index)
       : call_(call), members_(members), index_(index) {}
 
-  std::vector<NcclOp> Plan(bool any_lists) && {
+  NcclPlan Plan() && {
     if (IsInPlace(call_.verb)) {
       PlanInPlace();
     } else if (IsPairwise(call_.verb)) {
       PlanPairwise();
-    } else if (any_lists) {
-      PlanPartByPart();
+    } else if (call_.tensor_count() > 2) {
+      PlanListedParts();
     } else {
       const Extent input = Whole(call_, 1);
       const Extent output = Whole(call_, 0);
       Add(call_.verb, At(input), At(output), call_.verb == Verb::kAllGather ? input : output, 0);
     }
-    return std::move(ops_);
+    return std::move(plan_);
   }
 
  private:
@@ -73,8 +79,14 @@ class Planner {
     if (moved.size == 0) return;
     const Reduction reduction =
         Reduces(verb) ? *Equivalent(call_.tensor(moved.tensor).dtype, call_.op) : Reduction{};
-    ops_.push_back({verb, from, to, moved.size / SizeOf(reduction.dtype), static_cast<int>(root),
-                    reduction.dtype, reduction.op});
+    NcclOp& op =
+        plan_.ops.emplace_back(NcclOp{verb, from, to, moved.size / SizeOf(reduction.dtype),
+                                      static_cast<int>(root), reduction.dtype, reduction.op});
+    // NCCL multiplies by 1/n rounded to bfloat16, which biases the mean unless it is exact.
+    if (op.op != ReduceOp::kAvg || op.dtype != DType::kBFloat16) return;
+    if (std::has_single_bit(members_.size())) return;
+    op.op = ReduceOp::kSum;
+    if (verb != Verb::kReduce || root == index_) op.divisor = static_cast<int>(members_.size());
   }
 
   void PlanInPlace() {
@@ -95,6 +107,20 @@ class Planner {
     }
   }
 
+  // If the parts are equal, another member may have them in one tensor.
+  void PlanListedParts() {
+    const bool gathers = call_.verb == Verb::kAllGather;
+    const TensorList::Storage& parts = gathers ? call_.outputs : call_.inputs;
+    const Extent own = Whole(call_, gathers ? call_.outputs.size() : 0);
+    if (std::ranges::any_of(parts, [&](const Tensor& part) { return BytesOf(part) != own.size; })) {
+      return PlanPartByPart();
+    }
+    if (own.size == 0) return;
+    Add(call_.verb, At(own), At(own), own, 0);
+    for (const Tensor& part : parts) plan_.parts.push_back(part.data);
+    plan_.part_bytes = own.size;
+  }
+
   // One broadcast or reduce for each part, rooted at the member that owns the part.
   void PlanPartByPart() {
     const size_t size = members_.size();
@@ -113,7 +139,7 @@ class Planner {
   const Call& call_;
   const Members& members_;
   const size_t index_;
-  std::vector<NcclOp> ops_;
+  NcclPlan plan_;
 };
 
 }  // namespace
@@ -134,14 +160,20 @@ absl::Status CheckGpuCall(const Call& call) {
                 first, ", and can use only one");
 }
 
-bool ListsParts(const Call& call) {
-  return (call.verb == Verb::kAllGather || call.verb == Verb::kReduceScatter) &&
-         call.tensor_count() > 2;
+bool IsCaptured(const Call& call) {
+  const absl::StatusOr<Gpu*> gpu = Gpu::Open(call.tensor(0).device.index);
+  return gpu.ok() && (*gpu)->IsCapturing(call.tensor(0).stream).value_or(false);
 }
 
-std::vector<NcclOp> PlanFor(const Call& call, const Members& members, size_t index,
-                            bool any_lists) {
-  return Planner(call, members, index).Plan(any_lists);
+NcclPlan PlanFor(const Call& call, const Members& members, size_t index) {
+  return Planner(call, members, index).Plan();
+}
+
+// NCCL chooses an algorithm by the verb, the type, the op and the size.
+uint64_t ConnectionKey(const NcclOp& op) {
+  const uint64_t peer = IsTransfer(op.verb) ? op.root : 0;
+  return peer << 32 | static_cast<uint64_t>(op.verb) << 24 | static_cast<uint64_t>(op.dtype) << 16 |
+         static_cast<uint64_t>(op.op) << 8 | static_cast<uint64_t>(std::bit_width(op.count));
 }
 
 }  // namespace ringmend

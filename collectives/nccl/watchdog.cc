@@ -1,426 +1,362 @@
 #include "collectives/nccl/watchdog.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <deque>
-#include <thread>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/functional/function_ref.h"
-#include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
+#include "collectives/base/resources.h"
+#include "collectives/nccl/launch.h"
+#include "collectives/nccl/watchdog_state.h"
 
 namespace ringmend {
 namespace {
 
-// Spin this long before sleeping, because a launch takes less time than a sleep and a wake-up.
-constexpr absl::Duration kSpin = absl::Microseconds(200);
-constexpr absl::Duration kMaxPollIntervalIfAwaited = absl::Milliseconds(1);
-constexpr absl::Duration kMaxPollInterval = absl::Milliseconds(20);
-// How long a communicator is kept after its last kernel. Data that a finished kernel sent may still
-// be buffered in this process, and an abort would drop it. NCCL's graceful destroy is no
-// alternative: it waits for the host's other ranks, and cannot be aborted.
-constexpr absl::Duration kLinger = absl::Seconds(1);
 constexpr int kGracesForAbort = 3;
+// A revoke that takes longer than this is waiting for a peer, and a new communicator is faster.
+constexpr absl::Duration kLongestWaitForRevoke = absl::Seconds(1);
 constexpr char kOverdue[] = "NCCL's abort has not returned";
-
-using Lock = std::unique_lock<std::mutex>;
-
-// Runs `work` with the lock released.
-template <typename Work>
-auto Unlocked(Lock& lock, Work work) {
-  lock.unlock();
-  const absl::Cleanup relock = [&] { lock.lock(); };
-  return work();
-}
 
 }  // namespace
 
-// Guarded by the watchdog's mutex, except for `comm`, which only the watchdog's thread uses.
-struct NcclWatchdog::WatchedComm {
-  bool active() const { return launching || !kernels.empty(); }
-  void Wake() const {
-    if (awaited) waiter->Wake();
+absl::Status NcclWatchdog::State::Await(Lock& lock, WatchedComm& watched, bool timed,
+                                        absl::FunctionRef<bool()> ready) {
+  const absl::Duration spin_ends = Uptime() + kSpin;
+  absl::Status status;
+  while (status.ok() && watched.failure.ok() && !(watched.nccl_error.ok() && ready())) {
+    if (!std::exchange(watched.spinning, true)) WakeThread();
+    watched.awaited = Uptime() > spin_ends;
+    status = Unlocked(lock, [&, sleeps = watched.awaited] {
+      if (!timed) watched.waiter->Restart();
+      if (sleeps) return watched.waiter->Sleep();
+      std::this_thread::yield();
+      return absl::OkStatus();
+    });
   }
+  watched.spinning = watched.awaited = false;
+  status.Update(watched.failure);
+  return status;
+}
 
-  Options options;
-  Waiter* waiter = nullptr;  // Null after Release.
-  void* comm = nullptr;
+void NcclWatchdog::State::Use(Lock& lock, WatchedComm& watched,
+                              absl::FunctionRef<absl::Status()> call) {
+  watched.in_use = true;
+  if (!polls_soon) WakeThread();
+  NoteError(watched, Unlocked(lock, [&] {
+              return CatchExhaustion([&] { return gpu->WithContext(call); });
+            }));
+  watched.in_use = false;
+  if (!watched.failure.ok()) changed.notify_all();
+}
 
-  Request request;
-  bool in_progress = false;
-  bool launching = false;  // True from Perform until Watch.
-  bool awaited = false;
-  bool in_callback = false;
+absl::Status NcclWatchdog::State::Perform(const Comm& watched,
+                                          std::function<void(State&, Lock&)> task, Lock& lock) {
+  RINGMEND_TRY(watched->failure);
+  const auto done = std::make_shared<bool>(false);
+  std::thread([self = shared_from_this(), watched, task = std::move(task), done] {
+    Lock own(self->mutex);
+    const absl::Status status = CatchExhaustion([&] {
+      if (watched->failure.ok()) task(*self, own);
+      return absl::OkStatus();
+    });
+    self->NoteError(*watched, status);
+    *done = true;
+    self->NotifyProgress(*watched);
+  }).detach();
+  watched->waiter->Restart();
+  return Await(lock, *watched, /*timed=*/true, [&] { return *done; });
+}
 
-  std::deque<Kernel> kernels;
-  std::vector<Gpu::Handle> spare_events;
-  uint64_t reached = 0;
-  bool started = false;  // The stream has reached the first pending kernel.
-  // When the first pending kernel started or, before that, became the first. If none is pending,
-  // when the last one ended.
-  absl::Duration since;
-
-  // An error from NCCL. It is held back until `report_error_at`, since the failure detector may yet
-  // report a lost worker as its cause.
-  absl::Status nccl_error;
-  absl::Duration report_error_at;
-  absl::Status failure;
-  absl::Duration failed_at;
-  bool aborting = false;
-};
-
-class NcclWatchdog::State {
- public:
-  State(int own_rank, absl::Duration given_grace) : rank(own_rank), grace(given_grace) {}
-
-  // The thread's main loop.
-  void Run() {
-    const absl::Status current = gpu->MakeCurrent();
-    Lock lock(mutex);
-    while (!stopping || !comms.empty()) {
-      if (!current.ok()) AbortAll(current);
-      // Loop by index, because Register may append while the lock is released.
-      for (size_t index = 0; index < comms.size(); ++index) {  // NOLINT(modernize-loop-convert)
-        WatchedComm& watched = *comms[index];
-        if (watched.aborting) continue;
-        if (const absl::Status status = PollComm(lock, watched); !status.ok()) AbortAll(status);
-      }
-      FreeFailedComms(lock);
-      SleepUntilNextPoll(lock);
+void NcclWatchdog::State::Enqueue(Lock& lock, WatchedComm& watched, const Launch& launch) {
+  const auto enqueue_plan = [&, comm = watched.comm] {
+    return EnqueuePlan(*nccl, *gpu, comm, launch.plan, launch.stream);
+  };
+  if (launch.captured) {
+    watched.captured = true;
+    return Use(lock, watched, enqueue_plan);
+  }
+  if (watched.kernels.empty()) watched.since = Uptime();
+  // The watchdog's thread leaves the entry alone until it is marked as launched.
+  WatchedComm::Kernel& kernel = watched.kernels.emplace_back(WatchedComm::Kernel{launch.timeout});
+  for (Gpu::Handle* event : {&kernel.start, &kernel.end}) {
+    if (watched.spare_events.empty()) break;
+    *event = std::move(watched.spare_events.back());
+    watched.spare_events.pop_back();
+  }
+  const uint64_t number = ++watched.launch_count;
+  Use(lock, watched, [&, gated = watched.open_count < number] {
+    for (Gpu::Handle* event : {&kernel.start, &kernel.end}) {
+      if (*event) continue;
+      RINGMEND_ASSIGN(*event, gpu->NewEvent());
     }
-  }
-
-  void WakeThread() {
-    last_activity = Uptime();
-    work.notify_one();
-  }
-
-  void Fail(WatchedComm& watched, const absl::Status& cause) {
-    if (!watched.failure.ok()) return;
-    watched.failure = cause;
-    watched.failed_at = Uptime();
-    watched.Wake();
-    WakeThread();
-  }
-
-  void AbortAll(const absl::Status& cause) {
-    for (const auto& watched : comms) {
-      Fail(*watched, cause);
-      if (!std::exchange(watched->aborting, true) && !abort_requested_at) {
-        abort_requested_at = Uptime();
-      }
-    }
-    WakeThread();
-  }
-
-  // Waits for `ready`, sleeping in the communicator's waiter. If `timed` is false, the waiter's
-  // timeout does not apply, and the kernels' own timeouts bound the wait.
-  absl::Status Await(Lock& lock, WatchedComm& watched, bool timed,
-                     absl::FunctionRef<bool()> ready) {
-    const absl::Duration spin_ends = Uptime() + kSpin;
-    absl::Status status;
-    while (status.ok() && watched.failure.ok() && !ready()) {
-      watched.awaited = Uptime() > spin_ends;
-      if (watched.awaited) work.notify_one();
-      status = Unlocked(lock, [&, sleeps = watched.awaited] {
-        if (!timed) watched.waiter->Restart();
-        if (sleeps) return watched.waiter->Sleep();
-        std::this_thread::yield();
-        return absl::OkStatus();
-      });
-    }
-    watched.awaited = false;
-    status.Update(watched.failure);
+    RINGMEND_TRY(gpu->Record(kernel.start, launch.stream));
+    absl::Status status = gated ? gpu->StreamWaitValue(watched.gate.get(),
+                                                       static_cast<uint32_t>(number), launch.stream)
+                                : absl::OkStatus();
+    if (status.ok()) status = enqueue_plan();
+    status.Update(gpu->Record(kernel.end, launch.stream));
     return status;
-  }
+  });
+  kernel.launched = true;
+}
 
-  // Returns false if the abort is overdue. An interrupt does not end the wait: the interrupt may be
-  // what caused the abort, and NCCL can write to the caller's tensors until the abort has finished.
-  bool AwaitAbort(Lock& lock) {
-    while (abort_requested_at && Uptime() < *abort_requested_at + kGracesForAbort * grace) {
-      changed.wait_for(lock, absl::ToChronoNanoseconds(kMaxPollInterval));
-    }
-    if (!abort_requested_at) return true;
-    gpu->LeakResources();
-    if (!std::exchange(gave_up, true)) Log(rank, kOverdue);
-    return false;
-  }
+NcclWatchdog::Comm NcclWatchdog::State::KeptFor(uint64_t group) const {
+  const auto found = std::ranges::find_if(
+      comms, [&](const Comm& watched) { return watched->kept && watched->options.group == group; });
+  return found == comms.end() ? nullptr : *found;
+}
 
-  const int rank;
-  const absl::Duration grace;
-  const Nccl* nccl = nullptr;  // These two are set before the thread starts.
-  Gpu* gpu = nullptr;
-
-  std::mutex mutex;
-  std::condition_variable work;     // Wakes the watchdog's thread.
-  std::condition_variable changed;  // Notified by the watchdog's thread.
-  std::thread thread;
-  std::vector<std::shared_ptr<WatchedComm>> comms;  // Only the watchdog's thread removes entries.
-  absl::Duration last_activity;
-  std::optional<absl::Duration>
-      abort_requested_at;  // Set until the aborted communicators have been freed.
-  bool gave_up = false;
-  bool stopping = false;
-
- private:
-  // If this returns an error, all communicators are aborted.
-  absl::Status PollComm(Lock& lock, WatchedComm& watched) {
-    if (!watched.active()) return absl::OkStatus();
-    if (!watched.failure.ok() && Uptime() > watched.failed_at + grace) return watched.failure;
-    if (watched.nccl_error.ok()) {
-      watched.nccl_error = Advance(lock, watched);
-      if (watched.nccl_error.ok()) return CheckTimeout(lock, watched);
-      // Stagger the reports, so that the job hears the root cause first: a rank with a local error
-      // reports at once, and ranks that only lost a peer report last.
-      int graces = absl::IsUnknown(watched.nccl_error) ? 1 : 0;
-      if (absl::IsUnavailable(watched.nccl_error)) graces = 2;
-      watched.report_error_at = Uptime() + graces * grace;
-    }
-    if (Uptime() < watched.report_error_at) return absl::OkStatus();
-    return absl::InternalError(watched.nccl_error.message());
-  }
-
-  absl::Status Advance(Lock& lock, WatchedComm& watched) {
-    if (watched.request && watched.failure.ok()) {
-      const Request request = std::exchange(watched.request, nullptr);
-      RINGMEND_TRY(Unlocked(lock, [&] { return request(*nccl, watched.comm); }));
-    }
-    const absl::StatusOr<bool> ended = FirstKernelEnded(lock, watched);
-    RINGMEND_TRY(ended.status());
-    // Read before the poll, whose result says nothing about a request that arrives during it.
-    const bool launched = watched.in_progress && !watched.request;
-    // Poll after querying the event: a kernel that fails also completes its event.
-    absl::StatusOr<bool> idle = true;
-    if (watched.comm != nullptr) idle = Unlocked(lock, [&] { return nccl->Poll(watched.comm); });
-    RINGMEND_TRY(idle.status());
-    // Reset the timeout: the kernel has ended, though it stays queued while a later launch is in
-    // progress.
-    if (*ended) watched.since = Uptime();
-    if (!*idle) return absl::OkStatus();
-    if (launched && std::exchange(watched.in_progress, false)) NotifyProgress(watched);
-    if (*ended) RetireKernel(watched);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<bool> FirstKernelEnded(Lock& lock, WatchedComm& watched) {
-    if (watched.kernels.empty()) return false;
-    const Kernel& kernel = watched.kernels.front();
-    if (!watched.started) {
-      absl::StatusOr<bool> started = Unlocked(lock, [&] { return gpu->QueryEvent(kernel.start); });
-      if (!started.ok() || !*started) return started;
-      watched.started = true;
-      watched.reached = kernel.sequence;
-      watched.since = Uptime();
-    }
-    return Unlocked(lock, [&] { return gpu->QueryEvent(kernel.end); });
-  }
-
-  void RetireKernel(WatchedComm& watched) {
-    watched.spare_events.push_back(std::move(watched.kernels.front().start));
-    watched.spare_events.push_back(std::move(watched.kernels.front().end));
-    watched.kernels.pop_front();
-    watched.started = false;
-    watched.since = Uptime();
-    NotifyProgress(watched);
-  }
-
-  void NotifyProgress(const WatchedComm& watched) {
-    last_activity = Uptime();
-    watched.Wake();
-    changed.notify_all();
-  }
-
-  // A rank whose own stream is late waits longer, so that the other ranks time out first and name
-  // it.
-  absl::Status CheckTimeout(Lock& lock, WatchedComm& watched) {
-    if (watched.kernels.empty()) return absl::OkStatus();
-    const Kernel& kernel = watched.kernels.front();
-    const absl::Duration limit = watched.started ? kernel.timeout : 2 * kernel.timeout + grace;
-    if (Uptime() < watched.since + limit) return absl::OkStatus();
-    std::vector<int> ranks;
-    if (!watched.started) {
-      ranks = {rank};
-    } else if (watched.options.late) {
-      RunCallback(lock, watched, [&] { ranks = watched.options.late(kernel.sequence); });
-    }
-    const std::string whom = ranks.empty() ? "NCCL, though every rank has arrived"
-                                           : absl::StrCat(NameRanks(ranks), " on the GPU");
-    return Blaming(absl::DeadlineExceededError(
-                       absl::StrCat("call ", kernel.sequence, " timed out after ",
-                                    absl::FormatDuration(limit), " waiting for ", whom)),
-                   ranks);
-  }
-
-  void RunCallback(Lock& lock, WatchedComm& watched, absl::FunctionRef<void()> callback) {
-    if (watched.waiter == nullptr) return;
-    watched.in_callback = true;
-    Unlocked(lock, callback);
-    watched.in_callback = false;
-    changed.notify_all();
-  }
-
-  // An abort synchronizes the whole device, so it must include every communicator with a running
-  // kernel. One that has failed but needs no abort is therefore freed only while all are idle.
-  void FreeFailedComms(Lock& lock) {
-    const bool all_idle = std::ranges::none_of(comms, &WatchedComm::active);
-    std::vector<std::shared_ptr<WatchedComm>> to_free;
-    for (const auto& watched : comms) {
-      const bool expired =
-          all_idle && !watched->failure.ok() && Uptime() > watched->since + kLinger;
-      if (watched->aborting || expired) to_free.push_back(watched);
-    }
-    if (to_free.empty()) return;
-    std::vector<void*> handles;
-    for (const auto& watched : to_free) {
-      if (watched->comm != nullptr) handles.push_back(watched->comm);
-      if (!watched->aborting || !watched->options.on_failure) continue;
-      RunCallback(lock, *watched,
-                  [&, cause = watched->failure] { watched->options.on_failure(cause); });
-    }
-    if (!handles.empty()) Unlocked(lock, [&] { nccl->Abort(handles); });
-    for (const auto& watched : to_free) std::erase(comms, watched);
-    if (std::ranges::none_of(comms, &WatchedComm::aborting)) abort_requested_at.reset();
-    last_activity = Uptime();
-    changed.notify_all();
-  }
-
-  // Backs off: the longer nothing has happened, the longer the sleep.
-  void SleepUntilNextPoll(Lock& lock) {
-    const absl::Duration idle_time = Uptime() - last_activity;
-    if (idle_time < kSpin) return Unlocked(lock, [] { std::this_thread::yield(); });
-    absl::Duration longest =
-        (stopping && comms.empty()) || abort_requested_at ? absl::ZeroDuration() : absl::Hours(1);
-    for (const auto& watched : comms) {
-      if (watched->active() || !watched->failure.ok()) {
-        longest = std::min({longest, idle_time / 8, kMaxPollInterval});
-      }
-      if (watched->awaited) longest = std::min(longest, kMaxPollIntervalIfAwaited);
-    }
-    work.wait_for(lock, absl::ToChronoNanoseconds(longest));
-  }
-};
+absl::Status NcclWatchdog::State::GiveUp() {
+  gpu->LeakResources();
+  if (!std::exchange(gave_up, true)) Log(rank, kOverdue);
+  return absl::InternalError(kOverdue);
+}
 
 NcclWatchdog::NcclWatchdog(int rank, absl::Duration grace)
     : state_(std::make_shared<State>(rank, grace)) {}
 
 NcclWatchdog::~NcclWatchdog() { Stop(); }
 
-std::shared_ptr<NcclWatchdog::WatchedComm> NcclWatchdog::Register(const Nccl& nccl, Gpu& gpu,
-                                                                  Waiter& waiter, Options options) {
-  auto watched = std::make_shared<WatchedComm>();
+NcclOffer NcclWatchdog::Offer(const Nccl& nccl, uint64_t group) {
+  const Nccl::Features features = nccl.features();
+  const NcclOffer nothing{.abilities = features.grow ? NcclOffer::kCanGrow : 0};
+  State::Lock lock(state_->mutex);
+  const Comm parent = state_->KeptFor(group);
+  if (!parent) return nothing;
+  const auto settled = [&] {
+    return parent->phase == State::Phase::kLive ? !parent->must_stop && !parent->active()
+                                                : parent->phase != State::Phase::kRevoking;
+  };
+  state_->changed.wait_for(lock, absl::ToChronoNanoseconds(kLongestWaitForRevoke), settled);
+  state_->PollError(*parent);
+  if (!settled() || parent->phase == State::Phase::kAborting || !parent->ready ||
+      !parent->nccl_error.ok()) {
+    return nothing;
+  }
+  // NCCL does not say that a revoked communicator can grow.
+  return {parent->options.name, parent->options.index, parent->options.size,
+          (features.shrink ? NcclOffer::kCanShrink : 0) |
+              (parent->phase == State::Phase::kLive ? nothing.abilities : 0)};
+}
+
+absl::StatusOr<NcclWatchdog::Comm> NcclWatchdog::Register(const Nccl& nccl, Gpu& gpu,
+                                                          Waiter& waiter, Options options,
+                                                          bool inherits) {
+  const auto watched = std::make_shared<WatchedComm>();
   watched->options = std::move(options);
   watched->waiter = &waiter;
-  const Lock lock(state_->mutex);
-  if (state_->stopping) {
-    watched->failure = absl::CancelledError("the group is closed");
-    return watched;
-  }
+  RINGMEND_ASSIGN(watched->gate, gpu.NewFlag());
+  const State::Lock lock(state_->mutex);
+  const Comm parent = watched->options.regroups ? state_->KeptFor(watched->options.group) : nullptr;
+  if (state_->stopping || (inherits && !parent)) return absl::CancelledError("the group is closed");
   if (!state_->thread.joinable()) {
     state_->nccl = &nccl;
     state_->gpu = &gpu;
     state_->thread = std::thread([state = state_] { state->Run(); });
   }
-  return state_->comms.emplace_back(watched);
+  state_->comms.push_back(watched);
+  if (parent) parent->kept = false;
+  if (inherits) std::erase(state_->comms, watched->parent = parent);
+  return watched;
 }
 
 void NcclWatchdog::Release(WatchedComm& watched) {
-  Lock lock(state_->mutex);
+  State::Lock lock(state_->mutex);
   state_->changed.wait(lock, [&] { return !watched.in_callback; });
   watched.waiter = nullptr;
+  watched.kept = watched.options.regroups;
   state_->Fail(watched,
                absl::CancelledError("a group was closed while its GPU calls were pending"));
 }
 
-absl::Status NcclWatchdog::Perform(WatchedComm& watched, Request request) {
-  Lock lock(state_->mutex);
-  RINGMEND_TRY(watched.failure);
-  watched.request = std::move(request);
-  watched.in_progress = watched.launching = true;
-  state_->WakeThread();
-  return state_->Await(lock, watched, /*timed=*/true, [&] { return !watched.in_progress; });
+absl::StatusOr<std::string> NcclWatchdog::NewId(const Comm& watched) {
+  const auto id = std::make_shared<std::string>();
+  const auto task = [watched, id](State& state, State::Lock& lock) {
+    state.Use(lock, *watched, [&, parent = watched->parent ? watched->parent->comm : nullptr] {
+      RINGMEND_ASSIGN(*id, state.nccl->NewId(parent));
+      return absl::OkStatus();
+    });
+  };
+  State::Lock lock(state_->mutex);
+  RINGMEND_TRY(state_->Perform(watched, task, lock));
+  return *id;
 }
 
-void NcclWatchdog::Watch(WatchedComm& watched, std::optional<Kernel> kernel) {
-  const Lock lock(state_->mutex);
-  watched.launching = false;
-  if (!kernel) return;
-  if (watched.kernels.empty()) watched.since = Uptime();
-  watched.kernels.push_back(*std::move(kernel));
-  state_->WakeThread();
+absl::Status NcclWatchdog::Create(const Comm& watched, Creator create) {
+  const auto task = [watched, create = std::move(create)](State& state, State::Lock& lock) {
+    void* const parent = watched->parent ? watched->parent->comm : nullptr;
+    void* comm = nullptr;
+    state.Use(lock, *watched, [&] {
+      return state.nccl->InGroup([&] {
+        absl::Status status = create(parent, comm);
+        // From here on, an abort can end the wait for the other members.
+        const State::Lock publishing(state.mutex);
+        watched->comm = comm;
+        state.changed.notify_all();
+        return status;
+      });
+    });
+    watched->comm = comm;
+    if (!watched->nccl_error.ok() || !watched->failure.ok()) return;
+    watched->ready = true;
+    if (!watched->parent) return;
+    watched->parent->since = Uptime();
+    state.comms.push_back(std::exchange(watched->parent, nullptr));
+  };
+  State::Lock lock(state_->mutex);
+  return state_->Perform(watched, task, lock);
+}
+
+absl::Status NcclWatchdog::LaunchOnThread(const Comm& watched, Launch launch) {
+  const auto task = [watched, launch = std::move(launch)](State& state, State::Lock& lock) {
+    state.Enqueue(lock, *watched, launch);
+  };
+  State::Lock lock(state_->mutex);
+  return state_->Perform(watched, task, lock);
 }
 
 absl::Status NcclWatchdog::CheckErrors(WatchedComm& watched) {
-  if (const Lock lock(state_->mutex); watched.kernels.empty()) return absl::OkStatus();
-  absl::Status status = Perform(watched, [](const Nccl&, void*&) { return absl::OkStatus(); });
-  Watch(watched, std::nullopt);
-  return status;
+  State::Lock lock(state_->mutex);
+  state_->PollError(watched);
+  return state_->Await(lock, watched, /*timed=*/false, [] { return true; });
 }
 
 absl::Status NcclWatchdog::AwaitKernels(WatchedComm& watched, size_t most) {
-  Lock lock(state_->mutex);
+  State::Lock lock(state_->mutex);
   return state_->Await(lock, watched, /*timed=*/false,
                        [&] { return watched.kernels.size() <= most; });
 }
 
-Gpu::Handle NcclWatchdog::SpareEvent(WatchedComm& watched) {
-  const Lock lock(state_->mutex);
-  if (watched.spare_events.empty()) return nullptr;
-  Gpu::Handle event = std::move(watched.spare_events.back());
-  watched.spare_events.pop_back();
-  return event;
+absl::Status NcclWatchdog::WithTransferLock(WatchedComm& watched,
+                                            absl::FunctionRef<absl::Status()> work) {
+  State::Lock lock(state_->mutex);
+  RINGMEND_TRY(
+      state_->Await(lock, watched, /*timed=*/true, [&] { return !state_->transfer_locked; }));
+  state_->transfer_locked = true;
+  const absl::Cleanup unlock = [&] {
+    state_->transfer_locked = false;
+    for (const Comm& other : state_->comms) other->Wake();
+  };
+  return State::Unlocked(lock, work);
+}
+
+bool NcclWatchdog::HasRoom(const WatchedComm& watched, size_t most) const {
+  const State::Lock lock(state_->mutex);
+  return watched.failure.ok() && watched.nccl_error.ok() && watched.kernels.size() <= most;
+}
+
+absl::Status NcclWatchdog::LaunchHere(WatchedComm& watched, const Launch& launch) {
+  State::Lock lock(state_->mutex);
+  if (watched.failure.ok() && watched.nccl_error.ok()) state_->Enqueue(lock, watched, launch);
+  return state_->Await(lock, watched, /*timed=*/false, [] { return true; });
+}
+
+absl::Status NcclWatchdog::LaunchAhead(WatchedComm& watched, const Launch& launch) {
+  State::Lock lock(state_->mutex);
+  if (watched.failure.ok() && watched.nccl_error.ok()) state_->Enqueue(lock, watched, launch);
+  // An error becomes the failure, or gives way to another cause, within two graces.
+  while (watched.failure.ok() && !watched.nccl_error.ok()) {
+    state_->AwaitChange(lock);
+    if (State::Unlocked(lock, InterruptRequested)) return Interrupted();
+  }
+  return watched.failure;
+}
+
+void NcclWatchdog::OpenGate(WatchedComm& watched, uint64_t sequence) {
+  const State::Lock lock(state_->mutex);
+  if (watched.must_stop) return;
+  if (watched.at_closed_gate()) watched.since = Uptime();
+  watched.compared.push_back(sequence);
+  watched.gate->store(static_cast<uint32_t>(++watched.open_count));
+}
+
+void NcclWatchdog::Abort(WatchedComm& watched, const absl::Status& cause) {
+  const State::Lock lock(state_->mutex);
+  state_->Abort(watched, cause);
 }
 
 void NcclWatchdog::Abort(const absl::Status& cause) {
-  const Lock lock(state_->mutex);
+  const State::Lock lock(state_->mutex);
   state_->AbortAll(cause);
 }
 
-absl::Status NcclWatchdog::AwaitAbort() {
-  Lock lock(state_->mutex);
-  return state_->AwaitAbort(lock) ? absl::OkStatus() : absl::InternalError(kOverdue);
+// An interrupt does not end the wait for a running kernel: the interrupt may be what caused the
+// abort, and the kernel can still write to the caller's tensors.
+absl::Status NcclWatchdog::AwaitStopped(WatchedComm& watched, bool patient) {
+  State::Lock lock(state_->mutex);
+  const absl::Duration limit = kGracesForAbort * state_->grace;
+  const absl::Duration begin = Uptime();
+  absl::Duration deadline = begin + limit;
+  while (!watched.kernels.empty() && !watched.freed) {
+    const WatchedComm::Kernel& kernel = watched.kernels.front();
+    if (patient && kernel.launched && !watched.started && Uptime() < begin + kernel.timeout) {
+      deadline = Uptime() + limit;
+      patient = !State::Unlocked(lock, InterruptRequested);
+    }
+    if (Uptime() > deadline) return state_->GiveUp();
+    state_->AwaitChange(lock);
+  }
+  return absl::OkStatus();
 }
 
-void NcclWatchdog::FailGroup(uint64_t group, const absl::Status& cause) {
-  const Lock lock(state_->mutex);
-  for (const auto& watched : state_->comms) {
-    if (watched->options.group == group) state_->Fail(*watched, cause);
+void NcclWatchdog::FailGroup(uint64_t group, const absl::Status& cause, bool drains) {
+  const State::Lock lock(state_->mutex);
+  for (const Comm& watched : state_->comms) {
+    if (watched->options.group != group) continue;
+    watched->options.regroups = watched->kept = false;
+    drains ? state_->Fail(*watched, cause) : state_->Abort(*watched, cause);
   }
 }
 
+// It also waits for `on_failure`: the other ranks must learn of a failure before they learn that
+// this rank has finished.
 void NcclWatchdog::Drain(std::optional<uint64_t> group) {
-  const auto has_kernels = [group](const std::shared_ptr<WatchedComm>& watched) {
-    return !watched->aborting && !watched->kernels.empty() &&
-           (!group || watched->options.group == *group);
+  const auto pending = [group](const Comm& watched) {
+    return watched->phase == State::Phase::kLive && (!group || watched->options.group == *group) &&
+           (!watched->kernels.empty() || !watched->nccl_error.ok() || watched->must_stop);
   };
-  Lock lock(state_->mutex);
-  while (std::ranges::any_of(state_->comms, has_kernels)) {
-    state_->changed.wait_for(lock, absl::ToChronoNanoseconds(kMaxPollInterval));
-    if (Unlocked(lock, InterruptRequested)) state_->AbortAll(Interrupted());
+  State::Lock lock(state_->mutex);
+  while (std::ranges::any_of(state_->comms, pending)) {
+    state_->WakeThread();
+    state_->AwaitChange(lock);
+    if (State::Unlocked(lock, InterruptRequested)) state_->AbortAll(Interrupted());
   }
-  // The other ranks must learn of a failure before they learn that this rank has finished.
-  state_->AwaitAbort(lock);
 }
 
 void NcclWatchdog::Stop() {
-  Lock lock(state_->mutex);
+  State::Lock lock(state_->mutex);
   if (std::exchange(state_->stopping, true) || !state_->thread.joinable()) return;
-  const auto lingering = [](const std::shared_ptr<WatchedComm>& watched) {
-    return !watched->aborting && Uptime() < watched->since + kLinger;
+  const auto lingering = [](const Comm& watched) {
+    return !watched->must_stop && Uptime() < watched->since + State::kLinger;
   };
-  while (std::ranges::any_of(state_->comms, lingering) && !Unlocked(lock, InterruptRequested)) {
-    state_->changed.wait_for(lock, absl::ToChronoNanoseconds(kMaxPollInterval));
+  while (std::ranges::any_of(state_->comms, lingering) &&
+         !State::Unlocked(lock, InterruptRequested)) {
+    state_->AwaitChange(lock);
   }
   state_->AbortAll(absl::CancelledError("the group is closed"));
-  if (!state_->AwaitAbort(lock)) return state_->thread.detach();
+  // NCCL does not free a communicator while the program holds a graph with one of its calls.
+  const auto waits_for_graph = [](const Comm& watched) {
+    return watched->captured && watched->phase == State::Phase::kAborting &&
+           Uptime() > watched->aborted_at + State::kLinger;
+  };
+  const auto is_live = [](const Comm& watched) { return watched->phase == State::Phase::kLive; };
+  const bool freed = [&, deadline = Uptime() + kGracesForAbort * state_->grace] {
+    while (!std::ranges::all_of(state_->comms, waits_for_graph)) {
+      if (Uptime() > deadline) return false;
+      if (state_->gave_up && std::ranges::none_of(state_->comms, is_live)) return false;
+      state_->AwaitChange(lock);
+    }
+    return true;
+  }();
+  if (!freed) state_->GiveUp().IgnoreError();
+  state_->stopped = true;
+  state_->WakeThread();
   lock.unlock();
-  state_->thread.join();
+  freed ? state_->thread.join() : state_->thread.detach();
 }
 
 std::optional<uint64_t> NcclWatchdog::Reached(uint64_t name) const {
-  const Lock lock(state_->mutex);
-  for (const auto& watched : state_->comms) {
+  const State::Lock lock(state_->mutex);
+  for (const Comm& watched : state_->comms) {
     if (watched->options.name == name) return watched->reached;
   }
   return std::nullopt;

@@ -1,6 +1,8 @@
-// The only thread of a worker that calls NCCL. It launches kernels for other threads, polls the
-// kernels in flight for errors and timeouts, and aborts communicators. Every wait for this thread
-// is bounded, since ncclCommAbort can hang.
+// Watches a worker's NCCL communicators for errors and timeouts, and stops and frees them. Whatever
+// can block in NCCL for long runs on a short-lived thread, for which no one waits without a bound.
+//
+// A kernel may be launched before the members have compared its call. Its stream then waits at a
+// gate: a counter in host memory, which OpenGate advances and a failure releases.
 #pragma once
 
 #include <cstdint>
@@ -9,71 +11,91 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "collectives/base/waiter.h"
 #include "collectives/nccl/gpu.h"
 #include "collectives/nccl/library.h"
+#include "collectives/nccl/regroup.h"
 
 namespace ringmend {
 
-// Thread-safe, except that each WatchedComm is for one thread at a time. The watchdog's thread
-// starts with the first call to Register.
+// Thread-safe. Only one thread at a time may launch on a WatchedComm, and only one may call the
+// functions that sleep in its waiter. The watchdog's thread starts with the first call to Register.
 class NcclWatchdog {
  public:
   // One NCCL communicator, and its kernels in flight.
   struct WatchedComm;
+  using Comm = std::shared_ptr<WatchedComm>;
 
   // The two callbacks run on the watchdog's thread, and never after Release. Either may be null.
   struct Options {
     uint64_t group = 0;
-    uint64_t name = 0;  // Identifies the communicator to Reached.
+    uint64_t name = 0;  // Identifies the communicator to Reached, and in an NcclOffer.
+    int index = 0;
+    int size = 0;
+    bool regroups = false;  // After Release it is kept as the parent of the group's next one.
     // Returns the ranks whose streams have not reached call `sequence`.
     std::function<std::vector<int>(uint64_t sequence)> late;
-    // Runs before the kernels are aborted, and so before anyone can read their invalid outputs.
+    // Runs before the kernels are stopped, and so before anyone can read their invalid outputs.
     std::function<void(const absl::Status& cause)> on_failure;
   };
 
-  // A launched call, and the events recorded before and after it on its stream.
-  struct Kernel {
-    uint64_t sequence = 0;
+  struct Launch {
+    NcclPlan plan;
+    void* stream = nullptr;
     absl::Duration timeout;
-    Gpu::Handle start;
-    Gpu::Handle end;
+    bool captured = false;  // It goes into a graph, and so has no gate and is not watched.
   };
 
-  // A call into NCCL. It may run after Perform has returned an error, so it must own what it uses.
-  using Request = std::function<absl::Status(const Nccl& nccl, void*& comm)>;
+  // Creates `comm` within Nccl::InGroup. It must own what it uses.
+  using Creator = std::function<absl::Status(void* parent, void*& comm)>;
 
   // `grace` is about how long the failure detector takes to declare a worker lost.
   NcclWatchdog(int rank, absl::Duration grace);
   ~NcclWatchdog();
 
-  // All communicators must be on the same GPU. Waits on this communicator sleep in `waiter`.
-  std::shared_ptr<WatchedComm> Register(const Nccl& nccl, Gpu& gpu, Waiter& waiter,
-                                        Options options);
+  // Describes the previous communicator of `group`. It waits a moment if that is being revoked.
+  NcclOffer Offer(const Nccl& nccl, uint64_t group);
+  // All communicators must be on the same GPU. If `inherits`, the one that was offered becomes the
+  // new one's parent. Either way it is not offered again.
+  absl::StatusOr<Comm> Register(const Nccl& nccl, Gpu& gpu, Waiter& waiter, Options options,
+                                bool inherits);
   // Ends the caller's use of the communicator. Its kernels may still finish.
   void Release(WatchedComm& watched);
 
-  // Runs `request` on the watchdog's thread, and waits until NCCL has finished it. The caller must
-  // then call Watch or Abort.
-  absl::Status Perform(WatchedComm& watched, Request request);
-  // Starts to watch the kernel that the request launched, if it launched one.
-  void Watch(WatchedComm& watched, std::optional<Kernel> kernel);
+  // These sleep in the communicator's waiter. After an error, the caller must call Abort.
+
+  absl::StatusOr<std::string> NewId(const Comm& watched);
+  absl::Status Create(const Comm& watched, Creator create);
+  absl::Status LaunchHere(WatchedComm& watched, const Launch& launch);
+  // For a launch that may have to connect to peers.
+  absl::Status LaunchOnThread(const Comm& watched, Launch launch);
   // Returns an error if any kernel that has ended by now has failed. It waits for no stream.
   absl::Status CheckErrors(WatchedComm& watched);
   // Waits until at most `most` kernels are pending, and the others have ended without error.
   absl::Status AwaitKernels(WatchedComm& watched, size_t most);
-  // Returns an event of a finished kernel for reuse, or null.
-  Gpu::Handle SpareEvent(WatchedComm& watched);
+  // Runs `work` under a lock that all of the worker's sends and receives share.
+  absl::Status WithTransferLock(WatchedComm& watched, absl::FunctionRef<absl::Status()> work);
 
-  // Fails all current communicators, and has the thread abort their kernels. It returns at once.
+  // These do not use the waiter.
+
+  // Whether the communicator has had no error, and at most `most` kernels are pending.
+  bool HasRoom(const WatchedComm& watched, size_t most) const;
+  // Like LaunchHere, while another thread may be comparing the call.
+  absl::Status LaunchAhead(WatchedComm& watched, const Launch& launch);
+  // Lets the next kernel run, whether or not it has been launched yet. It makes no CUDA call.
+  void OpenGate(WatchedComm& watched, uint64_t sequence);
+
+  // Fails one communicator, or all current ones, and has their kernels stopped. It returns at once.
+  void Abort(WatchedComm& watched, const absl::Status& cause);
   void Abort(const absl::Status& cause);
-  // Waits a bounded time for that abort to finish, and returns an error if it has not.
-  absl::Status AwaitAbort();
-  // Fails the communicators of a group. If their kernels do not finish within `grace`, all
-  // communicators are aborted.
-  void FailGroup(uint64_t group, const absl::Status& cause);
+  // Waits a bounded time for the kernels of an aborted communicator to end, and returns an error if
+  // they have not. If `patient`, the time for which its stream is late does not count.
+  absl::Status AwaitStopped(WatchedComm& watched, bool patient);
+  // Fails the communicators of a group. If `drains`, their kernels get `grace` to finish.
+  void FailGroup(uint64_t group, const absl::Status& cause, bool drains);
   // Waits for the kernels of one group, or of all groups. An interrupt aborts them.
   void Drain(std::optional<uint64_t> group);
   // Frees all communicators, and stops the thread. It waits only a bounded time.
@@ -84,7 +106,7 @@ class NcclWatchdog {
 
  private:
   class State;
-  // Shared with the thread, which outlives this object if an abort hangs.
+  // Shared with the short-lived threads, which outlive this object if NCCL hangs.
   const std::shared_ptr<State> state_;
 };
 

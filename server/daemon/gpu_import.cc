@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/nccl/gpu.h"
@@ -11,10 +12,9 @@
 namespace ringmend {
 
 struct GpuImports::Mapping {
-  std::string description;  // The message that it was mapped from.
+  std::string description;  // Of the buffer that it was mapped from.
   Gpu* gpu = nullptr;
   Gpu::Handle memory;
-  Gpu::Handle copied;
   Gpu::Handle stream;
 };
 
@@ -25,7 +25,6 @@ namespace local = v1::local;
 absl::Status Map(const local::GpuStagingBuffer& stage, GpuImports::Mapping& mapping) {
   RINGMEND_ASSIGN(mapping.gpu, Gpu::WithUuid(stage.uuid()));
   RINGMEND_ASSIGN(mapping.memory, mapping.gpu->ImportMemory(stage.memory(), stage.size()));
-  RINGMEND_ASSIGN(mapping.copied, mapping.gpu->ImportEvent(stage.copied()));
   RINGMEND_ASSIGN(mapping.stream, mapping.gpu->NewStream());
   return absl::OkStatus();
 }
@@ -53,7 +52,12 @@ GpuImports::~GpuImports() {
 }
 
 absl::Status GpuImports::MapTensors(uint64_t session, const local::Run& run, Call& call) {
-  std::string description = run.gpu().SerializeAsString();
+  uint32_t loaded = 0;
+  if (!absl::SimpleAtoi(run.gpu().copied(), &loaded) || run.gpu().size() < sizeof loaded) {
+    return absl::InvalidArgumentError("the staging buffer has no counter");
+  }
+  std::string description =
+      absl::StrCat(run.gpu().size(), " ", run.gpu().uuid(), run.gpu().memory());
   mutex_.lock();
   auto kept = mappings_.extract(session);
   mutex_.unlock();
@@ -68,7 +72,7 @@ absl::Status GpuImports::MapTensors(uint64_t session, const local::Run& run, Cal
   }
   RINGMEND_TRY(Place(*mapping, run.gpu().size(), run.outputs(), call.outputs));
   RINGMEND_TRY(Place(*mapping, run.gpu().size(), run.inputs(), call.inputs));
-  return mapping->gpu->StreamWaitEvent(mapping->copied, mapping->stream.get());
+  return mapping->gpu->StreamWaitValue(mapping->memory.get(), loaded, mapping->stream.get());
 }
 
 absl::Status GpuImports::Import(uint64_t session, const local::Run& run, Call& call) {

@@ -45,7 +45,8 @@ absl::Status AbortPolicy::Diagnose(const absl::Status& failure, Waiter& waiter) 
 
 absl::Status AbortPolicy::Fail(const absl::Status& failure) {
   if (!group_.waiter().aborted()) {
-    group_.Abort(failure);
+    // A member that has closed the group has still done its part in the earlier kernels.
+    group_.Abort(failure, /*drains=*/true);
     // A timeout or a mismatch ends this group alone. The others learn of a close or a loss by
     // themselves. Anything else is this rank's own error, and takes it out of the job.
     const bool ends_group =

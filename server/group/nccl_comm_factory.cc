@@ -1,39 +1,8 @@
 #include "server/group/nccl_comm_factory.h"
 
-#include <ifaddrs.h>
-
-#include <cstdlib>
-
-#include "server/config/address.h"
+#include "server/group/nccl_interface.h"
 
 namespace ringmend {
-namespace {
-
-// The network interface that has `address`, or nothing.
-std::string InterfaceWith(const std::string& address) {
-  const absl::StatusOr<Address> parsed = ParseAddress(address);
-  if (!parsed.ok()) return "";
-  const absl::StatusOr<std::vector<std::string>> hosts = Resolve(parsed->host);
-  ifaddrs* first = nullptr;
-  if (!hosts.ok() || getifaddrs(&first) != 0) return "";
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr != nullptr &&
-        std::ranges::count(*hosts, NumericHost(entry->ifa_addr)) > 0) {
-      return entry->ifa_name;
-    }
-  }
-  return "";
-}
-
-// Makes NCCL use this worker's interface. Without this variable it takes the first that it finds.
-void SetNcclInterface(const Settings& settings) {
-  std::string name = InterfaceWith(settings.listen);
-  if (name.empty()) name = InterfaceWith(settings.peers[settings.rank]);
-  if (!name.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + name).c_str(), /*replace=*/0);
-}
-
-}  // namespace
 
 absl::Status NcclCommFactory::CheckSupported(const Call& call) {
   RINGMEND_TRY(CheckGpuCall(call));
@@ -49,7 +18,14 @@ std::unique_ptr<NcclCommunicator> NcclCommFactory::Create(const CommunicatorSpec
   NcclCommunicator::Setup setup{.members = spec.members,
                                 .index = static_cast<size_t>(IndexOf(spec.members, settings_.rank)),
                                 .timeout = settings_.timeout,
-                                .options = {static_cast<uint64_t>(spec.channel.group), name}};
+                                .config = spec.nccl_config()};
+  // Only the collectives of a group that goes on have no callback and are not transfers.
+  setup.options = {
+      .group = static_cast<uint64_t>(spec.channel.group),
+      .name = name,
+      .index = static_cast<int>(setup.index),
+      .size = static_cast<int>(spec.members.size()),
+      .regroups = !spec.on_gpu_failure && spec.channel.number < Channel::kFirstTransfer};
   setup.options.late = [this, name, members = spec.members](uint64_t sequence) {
     return messenger_.Late(GroupId{name}, Sequence{sequence}, members).ranks;
   };

@@ -18,6 +18,7 @@ struct CommunicatorSpec {
   Members members;
   // For a GPU call that fails after it has returned. Null if all calls run to their end.
   std::function<void(const absl::Status& cause)> on_gpu_failure;
+  std::function<NcclConfig()> nccl_config;  // Called at the first GPU call.
 };
 
 // Thread-safe.

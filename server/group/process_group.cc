@@ -68,6 +68,29 @@ absl::StatusOr<Outcome> ProcessGroup::Run(const Call& call, Pager* pager) {
   const FlightRecorder::Clock::time_point start = FlightRecorder::Clock::now();
   if (!waiter_.aborted()) RINGMEND_TRY(policy_->CheckSupported(call));
   if (OnGpu(call)) RINGMEND_TRY(nccl_.CheckSupported(call));
+  return RunChecked(call, pager, start);
+}
+
+absl::StatusOr<bool> ProcessGroup::TryEnqueue(const Call& call,
+                                              absl::FunctionRef<bool()> schedule) {
+  NcclCommunicator* const gpu = lasting_gpu_;
+  if (gpu == nullptr || waiter_.aborted()) return false;
+  absl::StatusOr<bool> enqueued = CatchExhaustion([&] { return gpu->TryEnqueue(call, schedule); });
+  if (enqueued.ok()) return enqueued;
+  return Extended(policy_->Fail(enqueued.status()), absl::StrCat("; in ", Describe(call)));
+}
+
+void ProcessGroup::CompareEnqueued(const Call& call) {
+  RunChecked(call, nullptr, FlightRecorder::Clock::now()).IgnoreError();
+}
+
+void ProcessGroup::ConfigureNccl(NcclConfig config) {
+  const MutexLock lock(members_mutex_);
+  nccl_config_ = std::move(config);
+}
+
+absl::StatusOr<Outcome> ProcessGroup::RunChecked(const Call& call, Pager* pager,
+                                                 FlightRecorder::Clock::time_point start) {
   absl::StatusOr<Outcome> outcome = CatchExhaustion([&] {
     return IsTransfer(call.verb) ? point_to_point_.Run(*this, call, pager)
                                  : RunCollective(call, pager, start);
@@ -94,6 +117,7 @@ absl::StatusOr<Outcome> ProcessGroup::RunCollective(const Call& call, Pager* pag
   start_.store(start, std::memory_order_relaxed);
   const Sequence sequence = Next(completed());
   const absl::Status status = Execute(call, sequence, pager);
+  if (status.ok() && OnGpu(call) && !policy_->continues()) lasting_gpu_ = &communicators_->gpu();
   // Only a call changes the members, so the thread that holds `call_mutex_` can read them as it is.
   if (status.ok()) return Outcome{ABSL_TS_UNCHECKED_READ(members_)};
   return Extended(
@@ -132,18 +156,23 @@ void ProcessGroup::MarkCompleted(Sequence sequence) {
 std::unique_ptr<EpochCommunicators> ProcessGroup::NewCommunicators(CommunicatorSpec spec,
                                                                    const PeerTable& peers,
                                                                    Waiter& waiter) {
+  spec.nccl_config = [this] {
+    const MutexLock lock(members_mutex_);
+    return nccl_config_;
+  };
   return std::make_unique<EpochCommunicators>(std::move(spec), peers, waiter, connections_, nccl_);
 }
 
-void ProcessGroup::Abort(const absl::Status& cause) {
+void ProcessGroup::Abort(const absl::Status& cause, bool drains) {
   if (!waiter_.aborted()) policy_->OnAbort(cause);
   waiter_.Abort(cause);
-  nccl_.watchdog().FailGroup(static_cast<uint64_t>(id_), cause);
+  nccl_.watchdog().FailGroup(static_cast<uint64_t>(id_), cause, drains);
   point_to_point_.WakeAll();
 }
 
 void ProcessGroup::Close() {
   const MutexLock lock(call_mutex_);
+  lasting_gpu_ = nullptr;
   communicators_.reset();
   connections_.Discard({id_, 0}, {id_, UINT64_MAX});
   point_to_point_.CloseLinks(id_);

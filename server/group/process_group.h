@@ -42,6 +42,14 @@ class ProcessGroup {
   // Sends and receives run beside them, and beside each other.
   absl::StatusOr<Outcome> Run(const Call& call, Pager* pager);
 
+  // See NcclCommunicator::TryEnqueue. `schedule` must have CompareEnqueued called for `call`, in
+  // its place among the group's collectives. It must not overlap with Close.
+  absl::StatusOr<bool> TryEnqueue(const Call& call, absl::FunctionRef<bool()> schedule);
+  // It does not touch the tensors, which may have been freed. An error ends the group.
+  void CompareEnqueued(const Call& call);
+  // For the NCCL communicators that the group makes from now on.
+  void ConfigureNccl(NcclConfig config);
+
   // See PointToPoint::Post and AwaitPosted.
   absl::Status PostTransfer(const Call& call);
   std::vector<PendingTransfer> AwaitPostedTransfers();
@@ -51,7 +59,9 @@ class ProcessGroup {
   // Runs an all-reduce as call zero, to show that data moves between all members.
   absl::Status WarmUp();
   // Fails pending and later calls on this rank. Only the first cause is kept.
-  void Abort(const absl::Status& cause);
+  // GPU kernels get time to finish, unless `cause` says that a member is gone.
+  void Abort(const absl::Status& cause) { Abort(cause, !absl::IsUnavailable(cause)); }
+  void Abort(const absl::Status& cause, bool drains);
   // After Abort: waits for a pending collective, and closes the links.
   void Close();
 
@@ -76,6 +86,8 @@ class ProcessGroup {
   void UpdatePeers(const PeerTable& members);
 
  private:
+  absl::StatusOr<Outcome> RunChecked(const Call& call, Pager* pager,
+                                     FlightRecorder::Clock::time_point start);
   absl::StatusOr<Outcome> RunCollective(const Call& call, Pager* pager,
                                         FlightRecorder::Clock::time_point start);
   absl::Status Execute(const Call& call, Sequence sequence, Pager* pager)
@@ -97,7 +109,10 @@ class ProcessGroup {
   mutable Mutex members_mutex_;
   Members members_ ABSL_GUARDED_BY(members_mutex_);
   PeerTable peers_ ABSL_GUARDED_BY(members_mutex_);
+  NcclConfig nccl_config_ ABSL_GUARDED_BY(members_mutex_);
   const std::unique_ptr<FailurePolicy> policy_;
+  // Set after the first GPU collective, if the group never replaces its communicators.
+  std::atomic<NcclCommunicator*> lasting_gpu_ = nullptr;
 
   Mutex call_mutex_;  // Held throughout a collective. It guards the two below.
   CallTimeout timeout_;

@@ -1,4 +1,4 @@
-add_executable(gpu_rank conformance.cc rank.cc ${PROJECT_SOURCE_DIR}/cli/bench_pattern.cc)
+add_executable(gpu_rank conformance.cc rank.cc scenarios.cc ${PROJECT_SOURCE_DIR}/cli/bench_pattern.cc)
 target_link_libraries(gpu_rank
   PRIVATE ringmend_embedded ringmend_nccl GTest::gtest ${CMAKE_DL_LIBS})
 
@@ -8,8 +8,8 @@ if(NOT TARGET ringmend_cuda_headers)
   return()
 endif()
 
-add_library(gpu_double_cuda SHARED double/cuda.cc)
-add_library(gpu_double_nccl SHARED double/kernel.cc double/nccl.cc)
+add_library(gpu_double_cuda SHARED double/cuda.cc double/stream_work.cc)
+add_library(gpu_double_nccl SHARED double/comm.cc double/kernel.cc double/nccl.cc)
 target_include_directories(gpu_double_cuda PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(gpu_double_cuda PUBLIC ringmend_cuda_headers Threads::Threads)
 target_link_libraries(gpu_double_nccl PRIVATE gpu_double_cuda)
@@ -20,10 +20,18 @@ set_target_properties(gpu_double_nccl PROPERTIES
   OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY ${folder})
 
 ringmend_test(gpu_test
-  SOURCES gpu_test.cc
+  SOURCES gpu_test.cc regroup_test.cc
   LINK ringmend_test_support ringmend_nccl
   DEPENDS gpu_double_nccl gpu_rank ringmend_cli
   SHARDS 3)
+
+# The double does not run Ringmend's own kernel, so at least assemble it.
+find_program(RINGMEND_PTXAS ptxas HINTS ${CUDAToolkit_BIN_DIR})
+if(RINGMEND_PTXAS)
+  add_test(NAME gpu_kernel_assembles COMMAND sh -c
+    "sed -n '/^[.]version/,/^}$/p' \"$0\" >divide.ptx && \"$1\" -arch=sm_80 divide.ptx -o divide.cubin"
+    ${PROJECT_SOURCE_DIR}/collectives/nccl/divide_kernel.h ${RINGMEND_PTXAS})
+endif()
 
 # The real libraries, for their symbols. The toolkit's stub has all of the driver's.
 find_package(CUDAToolkit QUIET)

@@ -1,6 +1,7 @@
 // Tests that every rank of a job runs, in the same order. The job has at least two ranks.
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <cmath>
 #include <numeric>
 #include <string>
@@ -13,21 +14,6 @@
 
 namespace ringmend::test {
 namespace {
-
-using Floats = std::vector<float>;
-
-testing::AssertionResult Ok(const absl::StatusOr<Outcome>& outcome) {
-  if (outcome.ok()) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << outcome.status();
-}
-
-testing::AssertionResult Refused(const absl::StatusOr<Outcome>& outcome, const std::string& why) {
-  if (absl::IsInvalidArgument(outcome.status()) &&
-      outcome.status().ToString().find(why) != std::string::npos) {
-    return testing::AssertionSuccess();
-  }
-  return testing::AssertionFailure() << outcome.status();
-}
 
 // What `from` holds for `to`.
 Floats Share(int from, int to, size_t count) {
@@ -98,6 +84,41 @@ TEST_F(Calls, EveryReductionIsExactOrRefusedByName) {
     ASSERT_TRUE(Ok(outcome)) << name;
     EXPECT_EQ(Pattern::Reduced(size, dtype, op).CountWrong(x.Read<std::byte>().data(), kCount), 0)
         << name;
+  }
+}
+
+// Sums of these numbers are exact, so their mean is rounded only once.
+TEST_F(Calls, TheMeanOfBFloat16IsUnbiased) {
+  std::vector<uint16_t> same;
+  for (int value = 1; value <= 32; ++value) {
+    same.push_back(std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16);
+  }
+  const Array x(DType::kBFloat16, same.size(), same.data());
+  ASSERT_TRUE(Ok(group.AllReduce(x.all(), ReduceOp::kAvg)));
+  EXPECT_EQ(x.Read<uint16_t>(), same);
+  ASSERT_TRUE(Ok(group.Reduce(x.all(), /*root=*/1, ReduceOp::kAvg)));
+  EXPECT_EQ(x.Read<uint16_t>(), same);
+  const Array part(DType::kBFloat16, 4, same.data());
+  ASSERT_TRUE(
+      Ok(group.ReduceScatter(part.all(), Cut(x, [](size_t) { return 4; }), ReduceOp::kAvg)));
+  EXPECT_EQ(part.Read<uint16_t>(), std::vector(&same[4 * rank], &same[4 * rank + 4]));
+}
+
+TEST_F(Calls, Float8) {
+  struct Format {
+    DType dtype;
+    std::vector<uint8_t> counts;  // The numbers from zero to five.
+  };
+  for (const Format& format : {Format{DType::kFloat8E4M3, {0, 0x38, 0x40, 0x44, 0x48, 0x4a}},
+                               Format{DType::kFloat8E5M2, {0, 0x3c, 0x40, 0x42, 0x44, 0x45}}}) {
+    const Array x(format.dtype, 1, &format.counts.at(rank + 1));
+    ASSERT_TRUE(Ok(group.Broadcast(x.all(), 0)));
+    const absl::StatusOr<Outcome> outcome = group.AllReduce(x.all());
+    const bool reduces = Me().gpu.ReducesFloat8();
+    ASSERT_TRUE(reduces ? Ok(outcome) : Refused(outcome, "from compute capability 9.0 on"));
+    EXPECT_EQ(x.Read<uint8_t>()[0], format.counts.at(reduces ? size : 1));
+    uint8_t host = 0;
+    EXPECT_TRUE(Refused(group.AllReduce(Tensor(&host, format.dtype, {1})), "only GPUs reduce"));
   }
 }
 

@@ -17,6 +17,11 @@ namespace {
 
 const SettingTexts kContinue = {{"on-failure", "continue"}};
 
+SettingTexts ContinueWith(SettingTexts more) {
+  more.insert(kContinue.begin(), kContinue.end());
+  return more;
+}
+
 struct Backend {
   bool real;
   Hosting hosting;
@@ -31,6 +36,7 @@ struct RankOverrides {
   Command words;
   std::string faults;
   Environment daemon;
+  Environment all;
 };
 
 class Job : public testing::TestWithParam<Backend> {
@@ -49,7 +55,8 @@ class Job : public testing::TestWithParam<Backend> {
         ClusterOptions{.ranks = ranks, .hosting = GetParam().hosting, .settings = settings});
     for (int rank = 0; rank < ranks; ++rank) {
       RankOverrides own = overrides[overrides.contains(rank) ? rank : -1];
-      const Environment variables = VariablesOf(rank, ranks, own.faults);
+      Environment variables = VariablesOf(rank, ranks, own.faults);
+      variables.insert(own.all.begin(), own.all.end());
       own.daemon.insert(variables.begin(), variables.end());
       if (job_->HasDaemon(rank)) job_->StartDaemon(rank, own.daemon);
       job_->StartTrainer(rank, Command{Program("gpu_rank")} + words + own.words, variables);
@@ -85,6 +92,21 @@ class Job : public testing::TestWithParam<Backend> {
     }
   }
 
+  // Rank 0 dies while the others' second kernel waits for it, and NCCL does not notice.
+  Cluster& KillDuringAKernelUnderContinue(const std::string& more_faults) {
+    const std::string faults = "silent-peers,trace" + more_faults;
+    Cluster& job = Start({"loop", "thrice"}, {{-1, {.faults = faults}}, {0, {{"stall"}, faults}}},
+                         ContinueWith(kNoVerdictOnSilence));
+    EXPECT_TRUE(job.AllPrint("launched 2"));
+    for (const int rank : {1, 2}) EXPECT_TRUE(job.trainer(rank).Prints("nccl: launch", 2));
+    job.trainer(0).Kill();
+    EXPECT_TRUE(job.AllPrint("summed over 1,2", /*except=*/0));
+    EXPECT_TRUE(job.AllExit(0, /*except=*/0));
+    return job;
+  }
+
+  Cluster& job() { return *job_; }
+
  private:
   static Environment VariablesOf(int rank, int ranks, const std::string& faults) {
     if (!GetParam().real) {
@@ -112,7 +134,7 @@ TEST_P(Job, ConformsOnFiveRanks) {
   ExpectSuccess();
 }
 
-TEST_P(Job, AMismatchIsCaughtBeforeTheLaunch) {
+TEST_P(Job, AMismatchInTheFirstCallIsCaughtBeforeTheLaunch) {
   Cluster& job = Start({"loop"}, {{2, {.words = {"longer"}}}});
   EXPECT_TRUE(job.AllPrint("failed: FAILED_PRECONDITION"));
   EXPECT_TRUE(job.AllPrint("float32[262145]"));
@@ -164,6 +186,50 @@ INSTANTIATE_TEST_SUITE_P(, Job,
                                          Backend{false, Hosting::kDaemon},
                                          Backend{true, Hosting::kEmbedded},
                                          Backend{true, Hosting::kDaemon}),
+                         testing::PrintToStringParamName());
+
+using Embedded = Job;
+
+TEST_P(Embedded, ACallDoesNotWaitForOtherRanksAndWritesNothingBeforeThem) {
+  Start({"--gtest_filter=Scenario.Rank0RunsAhead"});
+  ExpectSuccess();
+}
+
+TEST_P(Embedded, AMismatchAfterTheLaunchFailsTheNextCall) {
+  Start({"--gtest_filter=Scenario.MismatchOfCallsThatAreAlreadyEnqueued"});
+  ExpectSuccess();
+}
+
+TEST_P(Embedded, AKillReleasesStreamsThatWaitForAComparison) {
+  Cluster& job = Start({"--gtest_filter=Scenario.Rank1DiesWhileTheOthersRunAhead"});
+  EXPECT_TRUE(job.AllExit(0, /*except=*/1));
+}
+
+TEST_P(Embedded, ALossSparesCommunicatorsWithoutTheLostRank) {
+  Cluster& job =
+      Start({"--gtest_filter=Scenario.ASubgroupsKernelOutlastsTheLossOfRank0"}, {}, kContinue);
+  EXPECT_TRUE(job.AllExit(0, /*except=*/0));
+}
+
+TEST_P(Embedded, GraphsReplayTheirCalls) {
+  Start({"--gtest_filter=Graphs.Replay:Graphs.RanksMustAgreeToCapture"});
+  ExpectSuccess();
+}
+
+TEST_P(Embedded, AKillEndsAReplay) {
+  Cluster& job = Start({"--gtest_filter=Graphs.Rank1DiesBeforeAReplay"});
+  EXPECT_TRUE(job.AllExit(0, /*except=*/1));
+  EXPECT_TRUE(job.trainer(0).NeverPrinted("abort has not returned"));
+}
+
+TEST_P(Embedded, AGroupThatGoesOnRefusesToBeCaptured) {
+  Start({"--gtest_filter=Graphs.Refused"}, {}, kContinue, /*ranks=*/2);
+  ExpectSuccess();
+}
+
+INSTANTIATE_TEST_SUITE_P(, Embedded,
+                         testing::Values(Backend{false, Hosting::kEmbedded},
+                                         Backend{true, Hosting::kEmbedded}),
                          testing::PrintToStringParamName());
 
 using Daemon = Job;
@@ -234,12 +300,6 @@ TEST_P(Fault, KillWhileTheCommunicatorIsMade) {
   EXPECT_TRUE(job.OthersLose(1));
 }
 
-// With slow polls, the watchdog's thread is nearly always polling when the next call reaches it.
-TEST_P(Fault, AnEarlierPollIsNotTakenForALaunch) {
-  Start({"--gtest_filter=Calls.*"}, {{-1, {.faults = "slow-poll=2000"}}}, {}, /*ranks=*/2);
-  ExpectSuccess();
-}
-
 TEST_P(Fault, VersionsMustAgree) {
   Cluster& job = Start({"loop"}, {{2, {.faults = "version=22703"}}});
   EXPECT_TRUE(job.OthersLose(2));
@@ -261,6 +321,82 @@ TEST_P(Fault, ADaemonMayNumberTheGpusDifferently) {
 INSTANTIATE_TEST_SUITE_P(, Fault,
                          testing::Values(Backend{false, Hosting::kEmbedded},
                                          Backend{false, Hosting::kDaemon}),
+                         testing::PrintToStringParamName());
+
+// What NCCL does in its source, and the hosting makes no difference to.
+using Strictness = Job;
+
+// The worker learns of the loss only after NCCL does, because rank 1's port stays open.
+TEST_P(Strictness, AnInternalErrorFromADeadPeerBlamesThatPeer) {
+  Cluster& job = Start({"--gtest_filter=Scenario.Rank1LosesItsNcclSocketsAndThenDies"},
+                       {{-1, {.faults = "truncated"}}}, ContinueWith(kNoVerdictOnSilence));
+  EXPECT_TRUE(job.AllExit(0, /*except=*/1));
+}
+
+TEST_P(Strictness, SurvivorsDoNotWaitForAnAbortThatWaitsForAFrozenPeer) {
+  Cluster& job =
+      Start({"loop", "thrice"}, {{-1, {.faults = "shared-proxy,trace"}}, {0, {.words = {"stall"}}}},
+            ContinueWith({{"failure-timeout", "2s"}}));
+  for (const int rank : {1, 2}) ASSERT_TRUE(job.trainer(rank).Prints("nccl: launch", /*times=*/2));
+  job.trainer(0).Freeze();
+  for (const int rank : {1, 2}) EXPECT_TRUE(job.trainer(rank).Prints("summed over 1,2", 2));
+}
+
+TEST_P(Strictness, FreeingAClosedSubgroupHoldsUpNoOtherGroup) {
+  Cluster& job = Start({"--gtest_filter=Scenario.CallsGoOnWhileAClosedSubgroupIsFreed"},
+                       {{-1, {.faults = "hang-abort"}}}, {{"timeout", "20s"}}, /*ranks=*/2);
+  EXPECT_TRUE(job.AllPrint("[  PASSED  ] 1 test"));
+}
+
+TEST_P(Strictness, TransfersLaunchInAnAgreedOrder) {
+  Start({"--gtest_filter=Scenario.AllSendToAllAtOnce"}, {{-1, {.faults = "one-queue"}}},
+        {{"timeout", "20s"}});
+  ExpectSuccess();
+}
+
+TEST_P(Strictness, SurvivorsRevokeAndShrink) {
+  Cluster& job = KillDuringAKernelUnderContinue("");
+  for (const int rank : {1, 2}) {
+    EXPECT_TRUE(job.trainer(rank).Prints("nccl: revoke"));
+    EXPECT_TRUE(job.trainer(rank).Prints("nccl: shrink to 2"));
+    EXPECT_TRUE(job.trainer(rank).NeverPrinted("nccl: init of 2"));
+  }
+}
+
+TEST_P(Strictness, WithoutRevokeSurvivorsStartAfresh) {
+  Cluster& job = KillDuringAKernelUnderContinue(",version=22703");
+  for (const int rank : {1, 2}) EXPECT_TRUE(job.trainer(rank).Prints("nccl: init of 2"));
+}
+
+TEST_P(Strictness, AnOldGpuRefusesToReduceFloat8) {
+  Start({"--gtest_filter=Calls.Float8"}, {{-1, {.faults = "capability=8"}}}, {}, /*ranks=*/2);
+  ExpectSuccess();
+}
+
+TEST_P(Strictness, TheScratchBufferShrinks) {
+  Start({"--gtest_filter=Scenario.MemoryComesBackAfterOneLargeCall"}, {}, kContinue, /*ranks=*/2);
+  ExpectSuccess();
+}
+
+TEST_P(Strictness, TheInterfaceIsNamedWithoutChangingTheOldEnvironment) {
+  Start({"--gtest_filter=Scenario.TheOldEnvironmentIsLeftAsItWas"}, {{-1, {.faults = "trace"}}}, {},
+        /*ranks=*/2);
+  ExpectSuccess();
+  EXPECT_TRUE(job().AllPrint("nccl: init of 2 on =lo"));
+}
+
+TEST_P(Strictness, NcclsOwnFileMayNameTheInterface) {
+  const TempDir folder;
+  WriteFile(folder / "nccl.conf", "# Ours.\nNCCL_SOCKET_IFNAME=ib0\n");
+  Cluster& job =
+      Start({"loop", "thrice"},
+            {{-1, {.faults = "trace", .all = {{"NCCL_CONF_FILE", folder / "nccl.conf"}}}}}, {},
+            /*ranks=*/2);
+  ExpectSuccess();
+  EXPECT_TRUE(job.AllPrint("nccl: init of 2 on ib0"));
+}
+
+INSTANTIATE_TEST_SUITE_P(, Strictness, testing::Values(Backend{false, Hosting::kEmbedded}),
                          testing::PrintToStringParamName());
 
 TEST(NoGpuTest, TheErrorSaysWhatIsMissing) {

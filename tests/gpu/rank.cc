@@ -1,6 +1,6 @@
 // One rank of a job on GPUs, whether real or the double's. It takes the GPU of its rank's number.
 //
-//   gpu_rank [--gtest_filter=...]  runs the tests of conformance.cc
+//   gpu_rank [--gtest_filter=...]  runs the tests of conformance.cc, or those named
 //   gpu_rank probe                 says whether NCCL and CUDA can be used
 //   gpu_rank loop [WORD...]        all-reduces until a call fails, and then prints the error
 //
@@ -9,7 +9,6 @@
 // reading the sum, and `thrice` ends after three rounds.
 #include "tests/gpu/rank.h"
 
-#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -134,16 +133,20 @@ void Array::CopyTo(void* host) const {
 
 StreamBlocker::StreamBlocker(void* stream) {
   using Flag = std::shared_ptr<std::atomic<bool>>;
-  const auto launch = reinterpret_cast<int (*)(void*, void (*)(void*), void*)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuLaunchHostFunc"));
   const auto wait = [](void* argument) {
     const std::unique_ptr<Flag> open(static_cast<Flag*>(argument));
     while (!**open) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
-  if (launch(stream, wait, new Flag(open_)) != 0) Must(absl::InternalError("no host function"));
+  if (CallDriver("cuLaunchHostFunc", stream, +wait, static_cast<void*>(new Flag(open_))) != 0) {
+    Must(absl::InternalError("no host function"));
+  }
 }
 
 int Main(int argc, char** argv) {
+  // A rank runs all of its tests, even if the test that started it is one shard of several.
+  unsetenv("GTEST_TOTAL_SHARDS");
+  unsetenv("GTEST_SHARD_INDEX");
+  GTEST_FLAG_SET(filter, "Calls.*:Strict.*");
   testing::InitGoogleTest(&argc, argv);
   const std::set<std::string> words(argv + 1, argv + argc);
   if (words.contains("probe")) {
@@ -158,9 +161,11 @@ int Main(int argc, char** argv) {
   me.emplace(Rank{std::move(group), gpu, Must(gpu.NewStream()),
                   std::getenv("RINGMEND_WORKER") == nullptr});
   if (words.contains("loop")) Loop(words);
-  const int code = words.contains("loop") ? EXIT_SUCCESS : RUN_ALL_TESTS();
+  const bool passed =
+      words.contains("loop") ||
+      (RUN_ALL_TESTS() == 0 && testing::UnitTest::GetInstance()->test_to_run_count() > 0);
   me.reset();
-  return code;
+  return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 }  // namespace ringmend::test

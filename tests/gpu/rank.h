@@ -1,16 +1,23 @@
 // What the tests that run inside a rank share.
 #pragma once
 
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+
 #include <atomic>
 #include <cstddef>
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "collectives/nccl/gpu.h"
 #include "collectives/types.h"
 #include "ringmend/ringmend.h"
 
 namespace ringmend::test {
+
+using Floats = std::vector<float>;
 
 struct Rank {
   Group group;
@@ -44,6 +51,35 @@ class Array {
   Gpu::Handle memory_;
   Tensor tensor_;
 };
+
+// A function of the driver's, or of the double's, that Gpu does not offer.
+template <typename... Arguments>
+int CallLibrary(const char* library, const char* name, Arguments... arguments) {
+  return reinterpret_cast<int (*)(Arguments...)>(dlsym(dlopen(library, RTLD_LAZY), name))(
+      arguments...);
+}
+template <typename... Arguments>
+int CallDriver(const char* name, Arguments... arguments) {
+  return CallLibrary("libcuda.so.1", name, arguments...);
+}
+
+inline testing::AssertionResult Ok(const absl::StatusOr<Outcome>& outcome) {
+  if (outcome.ok()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << outcome.status();
+}
+
+inline testing::AssertionResult Fails(const absl::StatusOr<Outcome>& outcome, absl::StatusCode code,
+                                      const std::string& why) {
+  if (outcome.status().code() == code && absl::StrContains(outcome.status().message(), why)) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << outcome.status();
+}
+
+inline testing::AssertionResult Refused(const absl::StatusOr<Outcome>& outcome,
+                                        const std::string& why) {
+  return Fails(outcome, absl::StatusCode::kInvalidArgument, why);
+}
 
 // Holds up a stream, as a long kernel would, until it is opened or destroyed.
 class StreamBlocker {

@@ -28,6 +28,9 @@ enum class DType : uint8_t {
   kFloat64,
   kComplex64,
   kComplex128,
+  // Only GPUs reduce these two.
+  kFloat8E4M3,
+  kFloat8E5M2,
 };
 
 enum class ReduceOp : uint8_t { kSum, kProd, kMin, kMax, kAvg, kBAnd, kBOr, kBXor };
@@ -41,7 +44,7 @@ struct Device {
 
 using Shape = absl::InlinedVector<int64_t, 6>;
 
-// The DType of a C++ element type. The 16-bit floats have none: name their DType instead.
+// The DType of a C++ element type. Floats of 8 and 16 bits have none: name their DType instead.
 template <typename T>
 constexpr DType DTypeOf() {
   if constexpr (std::is_same_v<T, bool>) {

@@ -28,10 +28,14 @@ namespace {
 
 constexpr size_t kPage = 4096;
 
-// The state of an event or allocation that is shared between processes.
-struct Header {
+struct Event {
   std::atomic<uint64_t> recorded;
   std::atomic<uint64_t> happened;
+  bool destroyed = false;
+};
+
+// The state of an allocation that is shared between processes.
+struct Header {
   std::atomic<int> importers;
 };
 
@@ -43,7 +47,6 @@ struct Shared {
   std::byte* mapping = nullptr;
   size_t size = 0;
   int device = 0;
-  bool exportable = true;
   bool imported = false;
 };
 
@@ -58,6 +61,7 @@ struct Stream {
   std::condition_variable work;
   uint64_t finished = 0;
   bool destroyed = false;
+  Graph* capture = nullptr;
 };
 
 struct Process {
@@ -93,7 +97,7 @@ Shared Create(size_t size) {
 }
 
 CUresult Export(const Shared& shared, char* handle) {
-  if (!shared.exportable || shared.imported) return CUDA_ERROR_INVALID_VALUE;
+  if (shared.imported) return CUDA_ERROR_INVALID_VALUE;
   struct stat status {};
   fstat(shared.file, &status);
   const Exported exported{getpid(), shared.file, status.st_ino};
@@ -189,19 +193,15 @@ CUresult Unmap(CUdeviceptr address, bool imported) {
   if (!imported && shared.header().importers > 0) {
     std::fputs("double: freed while it is mapped\n", stderr);
   }
-  lock.lock();
-  process.memory.erase(base);
-  munmap(const_cast<std::byte*>(base), shared.size);
-  munmap(shared.mapping, kPage + shared.size);
-  close(shared.file);
+  Free(address);
   return CUDA_SUCCESS;
 }
 
-// Its header stays mapped, since tasks may still refer to it.
-Shared& EventOf(CUevent event) {
+// It is never freed, since tasks may still refer to it.
+Event& EventOf(CUevent event) {
   CurrentDevice();
-  Require(event != nullptr && reinterpret_cast<Shared*>(event)->file >= 0, "no such event");
-  return *reinterpret_cast<Shared*>(event);
+  Require(event != nullptr && !reinterpret_cast<Event*>(event)->destroyed, "no such event");
+  return *reinterpret_cast<Event*>(event);
 }
 
 }  // namespace
@@ -213,7 +213,8 @@ void Require(bool holds, const char* rule) {
 }
 
 int Fault(const std::string& name) {
-  for (const std::string& fault : ListIn("GPU_DOUBLE_FAULTS", "")) {
+  static const auto& faults = *new std::vector(ListIn("GPU_DOUBLE_FAULTS", ""));
+  for (const std::string& fault : faults) {
     if (fault == name) return 1;
     if (fault.starts_with(name + "=")) return std::stoi(fault.substr(name.size() + 1));
   }
@@ -234,8 +235,31 @@ std::byte* Resolve(const void* address, size_t size) {
 
 void Enqueue(CUstream stream, std::function<void()> task) {
   const std::lock_guard lock(process.mutex);
-  StreamOf(stream).tasks.push_back(std::move(task));
-  StreamOf(stream).work.notify_one();
+  Stream& target = StreamOf(stream);
+  if (target.capture != nullptr) {
+    return target.capture->push_back([task](CUstream replay) { Enqueue(replay, task); });
+  }
+  target.tasks.push_back(std::move(task));
+  target.work.notify_one();
+}
+
+Graph* SetCapture(CUstream stream, Graph* graph) {
+  const std::lock_guard lock(process.mutex);
+  return std::exchange(StreamOf(stream).capture, graph);
+}
+
+Graph* CaptureOf(CUstream stream) {
+  const std::lock_guard lock(process.mutex);
+  return StreamOf(stream).capture;
+}
+
+void Free(CUdeviceptr address) {
+  const auto [base, shared] = Find(address);
+  const std::lock_guard lock(process.mutex);
+  process.memory.erase(base);
+  munmap(const_cast<std::byte*>(base), shared.size);
+  munmap(shared.mapping, kPage + shared.size);
+  close(shared.file);
 }
 
 void WaitUntil(const std::function<bool()>& condition) {
@@ -270,6 +294,12 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice /*device*/) {
+  Require(attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, "the double lacks that");
+  *value = Fault("capability") == 0 ? 9 : Fault("capability");
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   *context = reinterpret_cast<CUcontext>(intptr_t{device} + 1);
   return CUDA_SUCCESS;
@@ -299,6 +329,10 @@ CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
+  return cuStreamCreate(stream, flags);
+}
+
 CUresult cuStreamDestroy(CUstream handle) {
   const std::lock_guard lock(process.mutex);
   Stream& stream = StreamOf(handle);
@@ -307,8 +341,8 @@ CUresult cuStreamDestroy(CUstream handle) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
-  *status = CU_STREAM_CAPTURE_STATUS_NONE;
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  *status = IsCapturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }
 
@@ -319,6 +353,7 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 }
 
 CUresult cuStreamSynchronize(CUstream handle) {
+  Require(!IsCapturing(handle), "a capturing stream was synchronized");
   std::unique_lock lock(process.mutex);
   const Stream& stream = StreamOf(handle);
   lock.unlock();
@@ -331,55 +366,60 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned flags) {
-  auto* shared = new Shared(Create(0));
-  shared->exportable = flags == (CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING);
-  *event = reinterpret_cast<CUevent>(shared);
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+  CurrentDevice();
+  *event = reinterpret_cast<CUevent>(new Event());
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventDestroy(CUevent event) {
-  close(std::exchange(EventOf(event).file, -1));
+  EventOf(event).destroyed = true;
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-  Header& header = EventOf(event).header();
-  Enqueue(stream, [&header, record = ++header.recorded] {
-    uint64_t seen = header.happened;
-    while (seen < record && !header.happened.compare_exchange_weak(seen, record)) {
+  Require(!IsCapturing(stream), "an event in a graph cannot be queried");
+  Event& state = EventOf(event);
+  Enqueue(stream, [&state, record = ++state.recorded] {
+    uint64_t seen = state.happened;
+    while (seen < record && !state.happened.compare_exchange_weak(seen, record)) {
     }
   });
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent event) {
-  const Header& header = EventOf(event).header();
-  return header.happened == header.recorded ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  const Event& state = EventOf(event);
+  return state.happened == state.recorded ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned /*flags*/) {
-  const Header& header = EventOf(event).header();
-  Enqueue(stream, [&header, record = header.recorded.load()] {
-    WaitUntil([&] { return header.happened >= record; });
+  const Event& state = EventOf(event);
+  Enqueue(stream, [&state, record = state.recorded.load()] {
+    WaitUntil([&] { return state.happened >= record; });
   });
   return CUDA_SUCCESS;
 }
 
-CUresult cuIpcGetEventHandle(CUipcEventHandle* handle, CUevent event) {
-  return Export(EventOf(event), handle->reserved);
+// The double's processes are like those of separate containers, which have no common /dev/shm.
+CUresult cuIpcGetEventHandle(CUipcEventHandle* /*handle*/, CUevent /*event*/) {
+  return CUDA_SUCCESS;
 }
 
-CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
-  Shared shared;
-  if (!Import(handle.reserved, shared)) return CUDA_ERROR_INVALID_HANDLE;
-  *event = reinterpret_cast<CUevent>(new Shared(shared));
-  return CUDA_SUCCESS;
+CUresult cuIpcOpenEventHandle(CUevent* /*event*/, CUipcEventHandle /*handle*/) {
+  return CUDA_ERROR_MAP_FAILED;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   *address = Place(Create(size));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  *free = *total = size_t{1} << 40;
+  const std::lock_guard lock(process.mutex);
+  for (const auto& [base, shared] : process.memory) *free -= shared.size;
   return CUDA_SUCCESS;
 }
 

@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <span>
 
+#include "tests/gpu/double/bfloat16.h"
 #include "tests/gpu/double/device.h"
 
 namespace ringmend::gpu_double {
@@ -17,11 +19,27 @@ namespace {
 
 using Bytes = std::vector<std::byte>;
 
-struct BFloat16 {
-  explicit BFloat16(double value)
-      : bits(std::bit_cast<uint32_t>(static_cast<float>(value)) >> 16) {}
-  explicit operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
-  uint16_t bits;
+// Only finite numbers, which it rounds to nearest even.
+template <int kExponentBits>
+struct Float8 {
+  static constexpr int kMantissaBits = 7 - kExponentBits;
+  static constexpr uint8_t kLargest = kExponentBits == 4 ? 0x7e : 0x7b;
+  static double Magnitude(int code) {
+    const int exponent = code >> kMantissaBits;
+    const int mantissa = code % (1 << kMantissaBits) + (exponent > 0 ? 1 << kMantissaBits : 0);
+    const int bias = (1 << (kExponentBits - 1)) - 1;
+    return std::ldexp(mantissa, std::max(exponent, 1) - bias - kMantissaBits);
+  }
+
+  explicit Float8(double value) {
+    for (; bits < kLargest; ++bits) {
+      const double middle = (Magnitude(bits) + Magnitude(bits + 1)) / 2;
+      if (std::abs(value) < middle || (std::abs(value) == middle && bits % 2 == 0)) break;
+    }
+    if (value < 0) bits |= 0x80;
+  }
+  explicit operator double() const { return (bits < 0x80 ? 1 : -1) * Magnitude(bits & 0x7f); }
+  uint8_t bits = 0;
 };
 
 // Only zero and normal numbers.
@@ -48,6 +66,8 @@ auto Dispatch(ncclDataType_t type, Visit visit) {
   if (type == ncclUint64) return visit(uint64_t{}, uint64_t{});
   if (type == ncclFloat16) return visit(Float16(0), double{});
   if (type == ncclBfloat16) return visit(BFloat16(0), double{});
+  if (type == ncclFloat8e4m3) return visit(Float8<4>(0), double{});
+  if (type == ncclFloat8e5m2) return visit(Float8<5>(0), double{});
   if (type == ncclFloat32) return visit(float{}, double{});
   Require(type == ncclFloat64, "no such type");
   return visit(double{}, double{});
@@ -59,11 +79,15 @@ size_t SizeOf(const Label& label) {
 
 void Reduce(const Label& label, const std::vector<const std::byte*>& inputs, std::byte* output) {
   Dispatch(label.type, [&]<typename Element, typename Wide>(Element element, Wide) {
+    // For floats, NCCL multiplies each input by 1/n, rounded to the type of the elements.
+    const bool scales = label.op == ncclAvg && std::is_floating_point_v<Wide>;
+    const auto n = static_cast<Wide>(inputs.size());
+    const auto scale = scales ? static_cast<Wide>(static_cast<Element>(1 / n)) : Wide{1};
     for (size_t at = 0; at < label.count * sizeof(Element); at += sizeof(Element)) {
       Wide result{};
       for (const std::byte* input : inputs) {
         std::memcpy(&element, input + at, sizeof element);
-        const auto value = static_cast<Wide>(element);  // NOLINT(bugprone-signed-char-misuse)
+        const Wide value = static_cast<Wide>(element) * scale;
         if (input == inputs[0]) {
           result = value;
         } else if (label.op == ncclMin || label.op == ncclMax) {
@@ -72,7 +96,7 @@ void Reduce(const Label& label, const std::vector<const std::byte*>& inputs, std
           result = label.op == ncclProd ? result * value : result + value;
         }
       }
-      if (label.op == ncclAvg) result /= static_cast<Wide>(inputs.size());
+      if (label.op == ncclAvg && !scales) result /= n;
       element = static_cast<Element>(result);
       std::memcpy(output + at, &element, sizeof element);
     }
@@ -188,6 +212,15 @@ bool Run(const std::vector<Operation>& operations, const Mesh& mesh) {
   for (Flow& flow : flows) flow.done = 0;
   for (const Operation& operation : operations) Finish(operation, mesh, flows);
   return true;
+}
+
+bool Meet(const Mesh& mesh) {
+  std::vector<Flow> flows;
+  for (size_t peer = 0; peer < mesh.in.size(); ++peer) {
+    flows.push_back({mesh.out[peer], /*sends=*/true, Bytes(1)});
+    flows.push_back({mesh.in[peer], /*sends=*/false, Bytes(1)});
+  }
+  return MoveData(flows, mesh);
 }
 
 void Scribble(const std::vector<Operation>& operations, const Mesh& mesh) {

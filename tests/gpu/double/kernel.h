@@ -38,6 +38,9 @@ struct Mesh {
 // False if it was aborted, or a peer is gone.
 bool Run(const std::vector<Operation>& operations, const Mesh& mesh);
 
+// Waits until all ranks have called it. False as for Run.
+bool Meet(const Mesh& mesh);
+
 // Fills the outputs with garbage, as a kernel that did not finish may.
 void Scribble(const std::vector<Operation>& operations, const Mesh& mesh);
 

@@ -1,147 +1,114 @@
-// The double's NCCL: communicators, group calls and the rules for them.
+// The double's NCCL: its functions, group calls and the rules for them. As in NCCL, a call only
+// checks its arguments and sets flags, and the end of its group does the rest.
 #include <sys/random.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <thread>
+#include <fstream>
 #include <utility>
 
-#include "tests/gpu/double/device.h"
-#include "tests/gpu/double/kernel.h"
+#include "tests/gpu/double/comm.h"
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
-
-// It is never freed, so that a use after its abort is seen.
-struct ncclComm {
-  ringmend::gpu_double::Mesh mesh;
-  std::thread::id owner = std::this_thread::get_id();
-  bool blocking = false;
-  bool gone = false;
-  // An asynchronous call's thread runs until the caller has polled and received its result.
-  std::thread call;
-  std::atomic<bool> call_over = false;
-  std::atomic<ncclResult_t> error = ncclSuccess;
-  // Its kernels run one after another, whatever their streams.
-  uint64_t launched = 0;
-  std::atomic<uint64_t> finished = 0;
-};
-
 namespace ringmend::gpu_double {
 namespace {
+
+using Job = std::function<ncclResult_t()>;
 
 struct Group {
   int depth = 0;
   ncclComm* comm = nullptr;
   CUstream stream = nullptr;
   std::vector<Operation> operations;
-  std::vector<ncclComm*> aborts;
+  std::vector<Job> jobs;
 };
 
 thread_local Group group;
-std::atomic<int> kernels_begun = 0;
-std::atomic<int> kernels_running = 0;
+std::atomic<int> aborts_begun = 0;
 
-void CheckOwner(const ncclComm* comm) {
-  Require(comm != nullptr && !comm->gone, "a communicator was used after its abort");
-  Require(comm->owner == std::this_thread::get_id(), "a second thread used a communicator");
+int Version() { return Fault("version") == 0 ? NCCL_VERSION_CODE : Fault("version"); }
+
+void CheckAlive(const ncclComm* comm) {
+  Require(comm != nullptr && !comm->gone, "a communicator was used after it was freed");
 }
 
-ncclResult_t Begin(ncclComm& comm, std::function<void()> work) {
+ncclResult_t Defer(Job job) {
+  ncclGroupStart();
+  group.jobs.push_back(std::move(job));
+  return ncclGroupEnd();
+}
+
+// A non-blocking communicator starts a thread for each group call.
+ncclResult_t Begin(ncclComm& comm, Job job) {
   if (comm.blocking) {
-    work();
-    return comm.error;
+    CheckAlive(&comm);
+    Require(++comm.users == 1, "two threads were in calls on one communicator");
+    const ncclResult_t result = job();
+    --comm.users;
+    return result;
   }
   comm.call_over = false;
-  comm.call = std::thread([&comm, work = std::move(work)] {
-    usleep(100);  // So that a caller that does not wait for it is ahead of it.
-    work();
+  comm.call = std::thread([&comm, job = std::move(job)] {
+    if (const ncclResult_t result = job(); result != ncclSuccess) comm.error = result;
     comm.call_over = true;
   });
   return ncclInProgress;
 }
 
-// A socket that listens at, or else has tried to reach, the address of `rank`. Negative on failure.
-int SocketAt(const ncclUniqueId& id, int rank, bool listens) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  std::snprintf(address.sun_path + 1, sizeof address.sun_path - 1, "%.60s-%d", id.internal, rank);
-  const auto* name = reinterpret_cast<const sockaddr*>(&address);
-  const int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-  const bool works = listens ? bind(fd, name, sizeof address) == 0 && listen(fd, SOMAXCONN) == 0
-                             : connect(fd, name, sizeof address) == 0;
-  if (!works) close(fd);
-  return works ? fd : -1;
+// The environment comes before the file.
+std::string Interface() {
+  constexpr std::string_view kPrefix = "NCCL_SOCKET_IFNAME=";
+  if (const char* value = std::getenv("NCCL_SOCKET_IFNAME")) return value;
+  const char* path = std::getenv("NCCL_CONF_FILE");
+  std::ifstream file(path == nullptr ? "" : path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(kPrefix)) return line.substr(kPrefix.size());
+  }
+  return "any interface";
 }
 
-void Connect(Mesh& mesh, const ncclUniqueId& id) {
-  const auto until = [&](const std::function<bool()>& done) {
-    WaitUntil([&] { return mesh.aborted || done(); });
-    return !mesh.aborted;
-  };
-  if (!until([] { return Fault("hang-init") == 0; })) return;
-  const int listener = SocketAt(id, mesh.rank, /*listens=*/true);
-  Require(listener >= 0, "an id and a rank were used twice");
-  for (size_t peer = 0; peer < mesh.out.size(); ++peer) {
-    int& fd = mesh.out[peer];
-    if (until([&] { return (fd = SocketAt(id, peer, /*listens=*/false)) >= 0; })) {
-      send(fd, &mesh.rank, sizeof mesh.rank, MSG_NOSIGNAL);
-    }
-  }
-  for (size_t accepted = 0; accepted < mesh.in.size(); ++accepted) {
-    int fd = -1;
-    int peer = 0;
-    if (until([&] { return (fd = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC)) >= 0; }) &&
-        until([&] { return recv(fd, &peer, sizeof peer, MSG_DONTWAIT) == sizeof peer; })) {
-      mesh.in.at(peer) = fd;
-    }
-  }
-  close(listener);
-}
-
-ncclResult_t Init(ncclComm_t* made, int size, const ncclUniqueId& id, int rank, bool blocking) {
+ncclComm& NewComm(const std::string& id, int size, int rank) {
   CurrentDevice();
   Require(rank >= 0 && rank < size, "a rank is out of range");
-  Require(blocking || std::getenv("NCCL_SOCKET_IFNAME") != nullptr, "no interface was named");
-  ncclComm& comm = *(*made = new ncclComm());
-  comm.blocking = blocking;
+  ncclComm& comm = *new ncclComm{.id = id};
   comm.mesh.rank = rank;
   comm.mesh.out = comm.mesh.in = std::vector(size, -1);
-  return Begin(comm, [&comm, id] { Connect(comm.mesh, id); });
+  return comm;
 }
 
-void Kernel(ncclComm& comm, uint64_t turn, const std::vector<Operation>& operations) {
-  ++kernels_running;
-  WaitUntil([&] { return comm.mesh.aborted || comm.finished == turn; });
-  const int number = ++kernels_begun;
-  if (number == Fault("fail")) {
-    usleep(Fault("fail-after"));
-    Scribble(operations, comm.mesh);
-    comm.error = ncclSystemError;
-  } else if (number == Fault("hang") || !Run(operations, comm.mesh)) {
-    if (number != Fault("hang") && Fault("silent-peers") == 0) comm.error = ncclRemoteError;
-    WaitUntil([&] { return comm.mesh.aborted.load(); });
-    Scribble(operations, comm.mesh);
+ncclResult_t Init(ncclComm_t* made, const std::string& id, int size, int rank,
+                  const ncclConfig_t* config) {
+  Require(config == nullptr || config->size == sizeof *config, "a malformed configuration");
+  ncclComm& comm = *(*made = &NewComm(id, size, rank));
+  comm.blocking = config == nullptr || config->blocking != 0;
+  if (config != nullptr && config->maxCTAs != NCCL_CONFIG_UNDEF_INT) {
+    Trace("at most " + std::to_string(config->maxCTAs) + " CTAs");
   }
-  ++comm.finished;
-  --kernels_running;
+  return Defer([&comm] { return Begin(comm, [&comm] { return Connect(comm); }); });
 }
 
-// Like the real one, it waits for the kernels of all communicators.
-void Abort(const std::vector<ncclComm*>& comms) {
-  for (ncclComm* comm : comms) comm->mesh.aborted = true;
-  WaitUntil([] { return kernels_running == 0 && Fault("hang-abort") == 0; });
-  for (ncclComm* comm : comms) {
-    if (comm->call.joinable()) comm->call.join();
-    for (const int fd : comm->mesh.out) close(fd);
-    for (const int fd : comm->mesh.in) close(fd);
-  }
+std::string GrowId(const ncclComm& comm) {
+  return "gpu-double-grown-" + std::to_string(std::hash<std::string>()(comm.id));
+}
+
+void SetAbortFlags(ncclComm& comm) {
+  comm.mesh.aborted = true;
+  if (ncclComm* child = comm.child) child->mesh.aborted = true;
+}
+
+// The error with which NCCL refuses a new call on the communicator, if it does.
+ncclResult_t Refusal(const ncclComm* comm) {
+  CheckAlive(comm);
+  Require(comm->ready, "a communicator was used before it was ready");
+  Require(!comm->call.joinable(), "a call was made while another was in progress");
+  return comm->mesh.aborted ? ncclInvalidUsage : ncclSuccess;
 }
 
 ncclResult_t Add(ncclComm* comm, CUstream stream, const Operation& operation) {
-  CheckOwner(comm);
-  Require(!comm->call.joinable(), "a call was made while another was in progress");
+  if (comm->blocking) CurrentDevice();  // NCCL would otherwise make a context on GPU 0.
+  if (Refusal(comm) != ncclSuccess || comm->revoked) return ncclInvalidUsage;
   Require(group.comm == nullptr || (group.comm == comm && group.stream == stream),
           "the double takes one communicator and one stream in a group call");
   Require(operation.label.root >= 0 && operation.label.root < std::ssize(comm->mesh.in),
@@ -157,12 +124,21 @@ ncclResult_t Add(ncclComm* comm, CUstream stream, const Operation& operation) {
 
 extern "C" {
 
+// These two are for tests.
+int gpuDoubleAbortsBegun() { return aborts_begun; }
+int gpuDoubleBreakSockets() {
+  BreakAllSockets();
+  return 0;
+}
+
 ncclResult_t ncclGetVersion(int* version) {
-  *version = Fault("version") == 0 ? NCCL_VERSION_CODE : Fault("version");
+  *version = Version();
   return ncclSuccess;
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
+  if (result == ncclInternalError) return "internal error";
+  if (result == ncclInvalidUsage) return "invalid usage";
   return result == ncclRemoteError ? "remote process exited" : "unhandled system error";
 }
 
@@ -176,30 +152,94 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
-  return Init(comm, size, id, rank, /*blocking=*/true);
+  return ncclCommInitRankConfig(comm, size, id, rank, nullptr);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  Require(config->size == sizeof *config && config->blocking == 0,
-          "only a non-blocking communicator is safe to abort");
-  return Init(comm, size, id, rank, /*blocking=*/false);
+  Trace("init of " + std::to_string(size) + " on " + Interface());
+  return Init(comm, id.internal, size, rank, config);
+}
+
+// The child's handle appears only at the end.
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded, int count, ncclComm_t* made,
+                            ncclConfig_t* /*config*/, int /*flags*/) {
+  Require(Version() >= NCCL_VERSION(2, 27, 3), "this version cannot shrink");
+  Require(count > 0 && std::count(excluded, excluded + count, comm->mesh.rank) == 0,
+          "a shrink must exclude other ranks");
+  if (Refusal(comm) != ncclSuccess) return ncclInvalidUsage;
+  if (comm->error != ncclSuccess) return comm->error;
+  Require(comm->finished == comm->launched, "a communicator with kernels was shrunk");
+  const int size = static_cast<int>(comm->mesh.in.size()) - count;
+  const auto before =
+      std::count_if(excluded, excluded + count, [&](int rank) { return rank < comm->mesh.rank; });
+  Trace("shrink to " + std::to_string(size));
+  const std::string id = "gpu-double-" + std::to_string(std::hash<std::string>()(comm->id));
+  ncclComm& child = NewComm(id, size, comm->mesh.rank - static_cast<int>(before));
+  comm->child = &child;
+  if (comm->mesh.aborted) child.mesh.aborted = true;
+  return Defer([comm, made, &child] {
+    return Begin(*comm, [&] {
+      const ncclResult_t result = Connect(child);
+      if (result == ncclSuccess) comm->child = nullptr;
+      *made = &child;
+      return result;
+    });
+  });
+}
+
+// The parent's other ranks derive the id, where the real ones receive it.
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id) {
+  Require(Version() >= NCCL_VERSION(2, 29, 2), "this version cannot grow");
+  std::snprintf(id->internal, sizeof id->internal, "%s", GrowId(*comm).c_str());
+  return Refusal(comm);
+}
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int size, const ncclUniqueId* id, int rank,
+                          ncclComm_t* made, ncclConfig_t* config) {
+  Require(Version() >= NCCL_VERSION(2, 29, 2), "this version cannot grow");
+  Trace("grow to " + std::to_string(size));
+  if (comm == nullptr) return Init(made, id->internal, size, rank, config);
+  Require(rank == -1 && (id != nullptr) == (comm->mesh.rank == 0) && !comm->revoked &&
+              size > std::ssize(comm->mesh.in),
+          "wrong arguments for a member that grows");
+  if (Refusal(comm) != ncclSuccess) return ncclInvalidUsage;
+  return Init(made, GrowId(*comm), size, comm->mesh.rank, config);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  CheckOwner(comm);
+  CheckAlive(comm);
   if (comm->call.joinable() && comm->call_over) comm->call.join();
   *state = comm->call.joinable() ? ncclInProgress : comm->error.load();
-  if (const int delay = Fault("slow-poll"); delay > 0) usleep(delay);
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*flags*/) {
+  Require(Version() >= NCCL_VERSION(2, 28, 7), "this version cannot revoke");
+  CheckAlive(comm);
+  Require(comm->ready && !comm->revoked.exchange(true),
+          "only a ready communicator is revoked, once");
+  Trace("revoke");
+  SetAbortFlags(*comm);
+  return Defer([comm] {
+    Require(comm->users == 0, "a communicator was revoked under a thread that was in a call");
+    Quiesce(*comm);
+    comm->mesh.aborted = false;
+    return ncclSuccess;
+  });
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  CheckOwner(comm);
-  comm->gone = true;
-  ncclGroupStart();
-  group.aborts.push_back(comm);
-  return ncclGroupEnd();
+  CheckAlive(comm);
+  Trace("abort of " + std::to_string(comm->mesh.in.size()));
+  SetAbortFlags(*comm);
+  return Defer([comm] {
+    Require(comm->users == 0, "a communicator was freed under a thread that was in a call");
+    Require(!comm->gone.exchange(true), "a communicator was freed twice");
+    ++aborts_begun;
+    Destroy(*comm);
+    return ncclSuccess;
+  });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
@@ -216,12 +256,17 @@ ncclResult_t ncclGroupEnd() {
   Require(group.depth > 0, "no group call is open");
   if (--group.depth > 0) return ncclSuccess;
   const Group ended = std::exchange(group, {});
-  Require(ended.aborts.empty() || ended.comm == nullptr, "a group call both launches and aborts");
-  if (!ended.aborts.empty()) Abort(ended.aborts);
-  if (ended.comm == nullptr) return ncclSuccess;
-  return Begin(*ended.comm, [ended, turn = ended.comm->launched++] {
-    Enqueue(ended.stream, [ended, turn] { Kernel(*ended.comm, turn, ended.operations); });
-  });
+  Require(ended.jobs.empty() || ended.comm == nullptr, "a group call both launches and manages");
+  if (ended.comm != nullptr) {
+    return Begin(*ended.comm,
+                 [ended] { return Launch(*ended.comm, ended.stream, ended.operations); });
+  }
+  ncclResult_t first = ncclSuccess;
+  for (const Job& job : ended.jobs) {
+    const ncclResult_t result = job();
+    if (first == ncclSuccess) first = result;
+  }
+  return first;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type,

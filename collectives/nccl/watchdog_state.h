@@ -1,0 +1,157 @@
+// What the NcclWatchdog's threads and its callers share.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
+#include "collectives/nccl/watchdog.h"
+
+namespace ringmend {
+
+// Guarded by the watchdog's mutex.
+struct NcclWatchdog::WatchedComm {
+  enum class Phase : uint8_t { kLive, kRevoking, kRevoked, kAborting };
+
+  // A call, and the events recorded before its gate and after its work.
+  struct Kernel {
+    absl::Duration timeout;
+    Gpu::Handle start;
+    Gpu::Handle end;
+    bool launched = false;  // The events have been recorded.
+  };
+
+  bool active() const { return in_use || !kernels.empty(); }
+  bool at_closed_gate() const { return !kernels.empty() && compared.empty(); }
+  void Wake() const {
+    if (awaited) waiter->Wake();
+  }
+
+  Options options;
+  Waiter* waiter = nullptr;  // Null after Release.
+  bool spinning = false;     // A caller is in Await.
+  bool awaited = false;      // That caller sleeps in `waiter`.
+  bool in_callback = false;
+
+  void* comm = nullptr;
+  Comm parent;            // Until `comm` is ready. It is not in the watchdog's list meanwhile.
+  bool ready = false;     // `comm` has been created without an error.
+  bool in_use = false;    // A thread is creating `comm`, or launching on it.
+  bool captured = false;  // A graph may run its kernels at any time.
+  bool kept = false;      // For the group's next communicator.
+
+  std::shared_ptr<Gpu::Flag> gate;  // The nth kernel waits until it is at least n.
+  uint64_t launch_count = 0;
+  uint64_t open_count = 0;
+  std::deque<Kernel> kernels;
+  std::deque<uint64_t>
+      compared;  // The sequence numbers of the first kernels, whose gates are open.
+  std::vector<Gpu::Handle> spare_events;
+  uint64_t reached = 0;
+  bool started = false;  // The stream has reached the first pending kernel, and its gate is open.
+  // When the first pending kernel started or, before that, became the first. If none is pending,
+  // when the last one ended.
+  absl::Duration since;
+
+  // An error from NCCL. It is held back until `report_error_at`, since the failure detector may yet
+  // report a lost worker as its cause.
+  absl::Status nccl_error;
+  absl::Duration report_error_at;
+  absl::Status failure;
+  absl::Duration failed_at;
+  bool must_stop = false;
+  bool must_free = false;
+  bool freed = false;
+  Phase phase = Phase::kLive;
+  absl::Duration aborted_at;  // When it left kLive.
+};
+
+// Every function but Run needs `mutex` to be held. No call into CUDA is made under it.
+class NcclWatchdog::State : public std::enable_shared_from_this<State> {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+  using Phase = WatchedComm::Phase;
+
+  // Spin this long before sleeping, because a short kernel takes less than a sleep and a wake-up.
+  static constexpr absl::Duration kSpin = absl::Microseconds(200);
+  static constexpr absl::Duration kMaxPollInterval = absl::Milliseconds(20);
+  // How long a communicator is kept after its last kernel. Data that a finished kernel sent may
+  // still be buffered in this process, and an abort would drop it. NCCL's graceful destroy is no
+  // alternative: it waits for the host's other ranks, and cannot be aborted.
+  static constexpr absl::Duration kLinger = absl::Seconds(1);
+
+  // Runs `work` with the lock released.
+  template <typename Work>
+  static auto Unlocked(Lock& lock, Work work) {
+    lock.unlock();
+    const absl::Cleanup relock = [&] { lock.lock(); };
+    return work();
+  }
+
+  State(int own_rank, absl::Duration given_grace) : rank(own_rank), grace(given_grace) {}
+
+  // In watchdog_thread.cc.
+
+  // The main loop of the watchdog's thread.
+  void Run();
+  void WakeThread();
+  void NotifyProgress(const WatchedComm& watched);
+  void NoteError(WatchedComm& watched, const absl::Status& error);
+  // Asks NCCL for an error, if the communicator is in a state to have one.
+  void PollError(WatchedComm& watched);
+  void Fail(WatchedComm& watched, const absl::Status& cause);
+  void Abort(WatchedComm& watched, const absl::Status& cause);
+  void AbortAll(const absl::Status& cause);
+
+  // In watchdog.cc.
+
+  // Waits for `ready`, sleeping in the communicator's waiter. If `timed` is false, the waiter's
+  // timeout does not apply, and the kernels' own timeouts bound the wait.
+  absl::Status Await(Lock& lock, WatchedComm& watched, bool timed, absl::FunctionRef<bool()> ready);
+  void AwaitChange(Lock& lock) {
+    changed.wait_for(lock, absl::ToChronoNanoseconds(kMaxPollInterval));
+  }
+  // Runs `call` with the lock released, in the GPU's context. The communicator is not freed
+  // meanwhile, and an error becomes its `nccl_error`.
+  void Use(Lock& lock, WatchedComm& watched, absl::FunctionRef<absl::Status()> call);
+  // Runs `task` on a new thread, and waits for it. It may still run after an error.
+  absl::Status Perform(const Comm& watched, std::function<void(State&, Lock&)> task, Lock& lock);
+  void Enqueue(Lock& lock, WatchedComm& watched, const Launch& launch);
+  Comm KeptFor(uint64_t group) const;
+  absl::Status GiveUp();
+
+  const int rank;
+  const absl::Duration grace;
+  const Nccl* nccl = nullptr;  // These two are set before any thread starts.
+  Gpu* gpu = nullptr;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::thread thread;
+  std::vector<Comm> comms;
+  bool polls_soon = false;  // The watchdog's thread will see a new kernel without being woken.
+  bool transfer_locked = false;
+  bool gave_up = false;
+  bool stopping = false;
+  bool stopped = false;
+
+ private:
+  void PollComm(Lock& lock, const Comm& watched);
+  void RetireKernels(Lock& lock, WatchedComm& watched);
+  absl::StatusOr<bool> FirstKernelEnded(Lock& lock, WatchedComm& watched);
+  absl::Status CheckHealth(Lock& lock, WatchedComm& watched);
+  absl::Status CheckTimeout(Lock& lock, WatchedComm& watched);
+  void RunCallback(Lock& lock, WatchedComm& watched, absl::FunctionRef<void()> callback);
+  void BeginTeardown(Lock& lock, const Comm& watched, Phase phase);
+  void TearDown(const Comm& watched);
+  void Interrupt(WatchedComm& watched, bool revokes);
+  void SleepUntilNextPoll(Lock& lock);
+
+  std::condition_variable work_;  // Wakes the watchdog's thread.
+  bool woken_ = false;
+  absl::Duration last_activity_;
+};
+
+}  // namespace ringmend
