@@ -18,6 +18,12 @@ import ringmend
 COUNTS = {"bias": 3, "weights": (5 << 20) + 7}
 
 
+def check_sum(group, driver):
+    x = driver.write_late(np.full(3, group.rank + 1, np.float32), None)
+    members = group.all_reduce(x).members
+    assert driver.read(x, None).tolist() == [sum(members) + len(members)] * 3
+
+
 def main():
     killed = Path(sys.argv[1]) / "killed"
     is_replacement = killed.exists() and os.environ["RINGMEND_RANK"] == "2"
@@ -28,9 +34,12 @@ def main():
         # These writes are still pending on the stream, and sync must come after them.
         state = {name: driver.write_late(values, None) for name, values in initial.items()}
         state["host"] = np.full(2, 0 if is_replacement else 7)
-        if group.rank == 2 and not is_replacement:
-            killed.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+        if not is_replacement:
+            check_sum(group, driver)
+            if group.rank == 2:
+                killed.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            check_sum(group, driver)
         deadline = time.monotonic() + 120
         group.sync(state)
         while len(group.members) < 3:
@@ -40,7 +49,7 @@ def main():
         for name, values in expected.items():
             assert np.array_equal(driver.read(state[name], None), values), name
         assert state["host"].tolist() == [7, 7]
-        group.barrier()
+        check_sum(group, driver)
     print("passed")
 
 

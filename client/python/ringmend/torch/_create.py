@@ -13,6 +13,7 @@ import ringmend
 from ringmend._join import has_joined_inherited_job, inherited_job
 from ringmend.torch._domain import Domain, DomainProcessGroup
 from ringmend.torch._mixed import MixedProcessGroup, create_other_backends
+from ringmend.torch._nccl_options import apply_nccl_options
 from ringmend.torch._process_group import ProcessGroup, call_timeout, on_failure_of
 from ringmend.torch._rendezvous import all_agree, innermost, join_through_store
 from ringmend.torch._resize import ReconfigurableProcessGroup, default_group
@@ -39,6 +40,7 @@ def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
         result = ProcessGroup(backend_options, backend_options.members, store, timeout)
     else:
         result = ProcessGroup(*_join(options, ranks), store, timeout)
+    apply_nccl_options(result.group, backend_options)
 
     torchs_group = getattr(options, "process_group", None)  # Older versions have none.
     if any(name != "ringmend" for name in backends.values()):

@@ -1,5 +1,6 @@
 """Calls on CUDA tensors, ordered on streams as those of torch's own NCCL backend are."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch._C import _to_dlpack
 
 import ringmend
 from ringmend._core import Verb
+from ringmend.torch._streams import next_stream, on_stream
 
 Tensors = Sequence[Tensor]
 # Pairs of a tensor that a call must write and the dense copy that it writes instead.
@@ -46,9 +48,8 @@ def _copy_back(copies: Copies) -> None:
 def run_on_gpu(run: Callable[..., Any], verb: Verb, out: Tensors, x: Tensors, *options: Any) -> Any:
     """Calls `run`, the native Group.run, on dense tensors. Returns a CudaCall in place of a Work.
 
-    A blocking call is ordered on the current stream. An asynchronous one takes another stream from
-    torch's pool each time, so that it overlaps with compute. It is launched after this has
-    returned, and on a shared stream it would by then be behind the inputs of later calls.
+    A blocking call is ordered on the current stream. An asynchronous one takes a side stream, so
+    that it overlaps with compute.
     """
     async_op = options[-1]
     given = [_unwrap(tensor) for tensor in (*out, *x)]
@@ -58,7 +59,7 @@ def run_on_gpu(run: Callable[..., Any], verb: Verb, out: Tensors, x: Tensors, *o
     device = given[0].device
     stream = current = torch.cuda.current_stream(device)
     if async_op:
-        stream = torch.cuda.Stream(device, priority=-1)
+        stream = next_stream(device)
         stream.wait_stream(current)
         for tensor in (*dense, *(original for original, _ in copies)):
             tensor.record_stream(stream)
@@ -83,6 +84,11 @@ class CudaCall:
         self._done_within = call._done_within
         self._end: torch.cuda.Event | None = None
         self._end_lock = threading.Lock()
+        # Recorded later, the event would also follow the next calls on this stream.
+        if call.done():
+            with contextlib.suppress(ringmend.Error):
+                call._check()
+                self._end_event()
 
     def wait(self) -> ringmend.Outcome:
         """Waits for the launch, and makes the current stream wait for the rest."""
@@ -108,8 +114,9 @@ class CudaCall:
         """An event that follows the call and the copies back to the caller's tensors."""
         with self._end_lock:
             if self._end is None:
-                with torch.cuda.stream(self.stream):
-                    _copy_back(self._copies)
+                if self._copies:
+                    with on_stream(self.stream):
+                        _copy_back(self._copies)
                 self._end = self.stream.record_event()
                 self._copies = []
             return self._end

@@ -22,6 +22,7 @@ from ringmend.torch._completer import Completer
 from ringmend.torch._cuda import Tensors, run_on_gpu
 from ringmend.torch._diagnostics import check_for_nan, profiled, warn_of_partial_sum
 from ringmend.torch._future import in_backward, untraced
+from ringmend.torch._nccl_options import apply_nccl_options
 from ringmend.torch._sparse import all_reduce_sparse
 from ringmend.torch._tensors import (
     broadcast_from_any,
@@ -460,6 +461,7 @@ class ProcessGroup(dist.ProcessGroup):
         store = c10d.PrefixStore(f"{group_name}/", self._store)
         seconds = self._timeout if timeout is None else call_timeout(timeout)
         split = self.subgroup(list(ranks), store, seconds, on_failure_of(opts))
+        apply_nccl_options(split.group, opts)
         split._name = group_name or f"{self._name}:split:{list(ranks)}"
         split._description = group_desc or f"{self._description}:split"
         return split

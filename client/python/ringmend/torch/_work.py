@@ -16,6 +16,7 @@ import ringmend
 from ringmend.torch._completer import Completer
 from ringmend.torch._cuda import CudaCall
 from ringmend.torch._future import Call, Future, in_backward, untraced
+from ringmend.torch._streams import on_stream
 
 _SIGNAL_CHECK_SECONDS = 0.1
 
@@ -110,7 +111,7 @@ class Work(dist.Work):
 
         def complete() -> None:
             # Completing a future makes the current stream wait, so that must not be the main one.
-            with torch.cuda.stream(streams[-1]) if streams else contextlib.nullcontext():
+            with on_stream(streams[-1]) if streams else contextlib.nullcontext():
                 callback(_error_of(calls))
 
         if self._completer is not None:
