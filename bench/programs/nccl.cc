@@ -1,16 +1,26 @@
 // `ringmend bench --device cuda --json` over plain, blocking NCCL calls, for float32 sums. Run it
 // under `ringmend run --embedded`: a group on the host carries NCCL's id and the times.
+//
+// With --host_time it instead prints how long the host spends in one small asynchronous all-reduce,
+// through Ringmend and through NCCL alone, in alternating batches.
 #include <nccl.h>
 
+#include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <iostream>
+#include <numeric>
 
+#include "absl/flags/flag.h"
+#include "absl/strings/str_format.h"
 #include "absl/types/span.h"
 #include "bench/programs/flags.h"
 #include "cli/bench_gpu.h"
 #include "collectives/base/errors.h"
 #include "collectives/nccl/symbols.h"
 #include "ringmend/ringmend.h"
+
+ABSL_FLAG(bool, host_time, false, "Time the host's part of one call");
 
 // clang-format off
 #define RINGMEND_BENCH_FUNCTIONS(X)                                               \
@@ -80,6 +90,62 @@ class NcclBackend final : public BenchBackend {
   ncclComm_t comm_ = nullptr;
 };
 
+// Makes a batch of calls, which is short enough for none to wait for the GPU, and adds the
+// microseconds of each to `times`. The batch has ended on all ranks when it returns.
+absl::Status TimeBatch(Group& group, Gpu& gpu, absl::FunctionRef<absl::Status()> call,
+                       std::vector<double>& times) {
+  constexpr int kBatch = 32;
+  for (int number = 0; number < kBatch; ++number) {
+    const auto start = std::chrono::steady_clock::now();
+    RINGMEND_TRY(call());
+    const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
+    times.push_back(took.count());
+  }
+  RINGMEND_TRY(gpu.Synchronize(nullptr));
+  return group.Barrier().status();
+}
+
+absl::Status PrintHostTimes(Group& group, Gpu& gpu, NcclBackend& nccl) {
+  constexpr int kRounds = 200;
+  constexpr size_t kCount = 2;
+  const float zeros[kCount] = {};
+  RINGMEND_ASSIGN(const Gpu::Handle memory, gpu.Allocate(sizeof zeros));
+  RINGMEND_TRY(gpu.Copy(memory.get(), zeros, sizeof zeros, nullptr));
+  Tensor tensor(memory.get(), DType::kFloat32, {kCount});
+  tensor.device = {DeviceType::kCuda, gpu.index()};
+  BenchCall plain{};
+  plain.collective = Verb::kAllReduce;
+  plain.dtype = DType::kFloat32;
+  plain.count = kCount;
+  plain.input = static_cast<std::byte*>(memory.get());
+
+  std::vector<double> ours;
+  std::vector<double> theirs;
+  for (int round = 0; round <= kRounds; ++round) {
+    if (round == 1) ours = theirs = {};  // The first round connects the ranks.
+    RINGMEND_TRY(TimeBatch(
+        group, gpu, [&] { return group.AllReduceAsync(tensor).Wait().status(); }, ours));
+    RINGMEND_TRY(TimeBatch(
+        group, gpu, [&] { return nccl.Repeat(plain, 1); }, theirs));
+  }
+  if (group.index() != 0) return absl::OkStatus();
+  const auto print = [&](const char* name, auto statistic) {
+    const double own = statistic(ours);
+    const double peer = statistic(theirs);
+    std::cout << absl::StrFormat(
+        "| Host time of an all-reduce in C++, %s | %.1f µs | %.1f µs, plain NCCL | %+.1f µs |\n",
+        name, own, peer, own - peer);
+  };
+  print("median", [](std::vector<double>& times) {
+    std::ranges::sort(times);
+    return times[times.size() / 2];
+  });
+  print("mean", [](const std::vector<double>& times) {
+    return std::reduce(times.begin(), times.end()) / static_cast<double>(times.size());
+  });
+  return absl::OkStatus();
+}
+
 absl::Status Run(const BenchOptions& options) {
   absl::StatusOr<Group> group = Init();
   RINGMEND_TRY(group.status());
@@ -88,7 +154,8 @@ absl::Status Run(const BenchOptions& options) {
   NcclBackend nccl(*group);
   RINGMEND_TRY(nccl.Start());
   GpuBackend backend(nccl, *gpu);
-  RINGMEND_TRY(Sweep(options, backend, std::cout));
+  RINGMEND_TRY(absl::GetFlag(FLAGS_host_time) ? PrintHostTimes(*group, *gpu, nccl)
+                                              : Sweep(options, backend, std::cout));
   return nccl.Finish();
 }
 

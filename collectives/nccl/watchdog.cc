@@ -253,11 +253,6 @@ absl::Status NcclWatchdog::LaunchHere(WatchedComm& watched, const Launch& launch
 absl::Status NcclWatchdog::LaunchAhead(WatchedComm& watched, const Launch& launch) {
   State::Lock lock(state_->mutex);
   if (watched.failure.ok() && watched.nccl_error.ok()) state_->Enqueue(lock, watched, launch);
-  // An error becomes the failure, or gives way to another cause, within two graces.
-  while (watched.failure.ok() && !watched.nccl_error.ok()) {
-    state_->AwaitChange(lock);
-    if (State::Unlocked(lock, InterruptRequested)) return Interrupted();
-  }
   return watched.failure;
 }
 

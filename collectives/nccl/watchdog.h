@@ -83,7 +83,8 @@ class NcclWatchdog {
 
   // Whether the communicator has had no error, and at most `most` kernels are pending.
   bool HasRoom(const WatchedComm& watched, size_t most) const;
-  // Like LaunchHere, while another thread may be comparing the call.
+  // Like LaunchHere, while another thread may be comparing the call. An error from NCCL is
+  // reported later, as that of a kernel is.
   absl::Status LaunchAhead(WatchedComm& watched, const Launch& launch);
   // Lets the next kernel run, whether or not it has been launched yet. It makes no CUDA call.
   void OpenGate(WatchedComm& watched, uint64_t sequence);

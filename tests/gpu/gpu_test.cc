@@ -141,8 +141,9 @@ TEST_P(Job, AMismatchInTheFirstCallIsCaughtBeforeTheLaunch) {
   EXPECT_TRUE(job.AllExit(1));
 }
 
+// A daemon waits for three failure timeouts for the kernel that its dead trainer has held up.
 TEST_P(Job, KillDuringAKernel) {
-  Cluster& job = StartStuck({});
+  Cluster& job = StartStuck({{"failure-timeout", "2s"}});
   job.trainer(1).Kill();
   EXPECT_TRUE(job.OthersLose(1));
   if (job.HasDaemon(1)) {

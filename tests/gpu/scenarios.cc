@@ -117,7 +117,7 @@ TEST_F(Scenario, ASubgroupsKernelOutlastsTheLossOfRank0) {
   ASSERT_TRUE(Ok(group.Barrier()));
   const Work work = group.AllReduceAsync(x.all());
   // A real GPU may need the held stream to move before it can make a communicator.
-  for (int wait = 0; wait < 100 && !work.Done(absl::Milliseconds(100));) ++wait;
+  work.Done(absl::Seconds(10));
   blocker.reset();
   ASSERT_TRUE(Ok(work.Wait()));
   EXPECT_EQ(x.Read(), Floats(4, 2));

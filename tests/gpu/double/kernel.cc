@@ -79,7 +79,7 @@ size_t SizeOf(const Label& label) {
 
 void Reduce(const Label& label, const std::vector<const std::byte*>& inputs, std::byte* output) {
   Dispatch(label.type, [&]<typename Element, typename Wide>(Element element, Wide) {
-    // For floats, NCCL multiplies each input by 1/n, rounded to the type of the elements.
+    // For floats, NCCL multiplies each input by 1/n. Both are rounded to the elements' type.
     const bool scales = label.op == ncclAvg && std::is_floating_point_v<Wide>;
     const auto n = static_cast<Wide>(inputs.size());
     const auto scale = scales ? static_cast<Wide>(static_cast<Element>(1 / n)) : Wide{1};
@@ -87,7 +87,8 @@ void Reduce(const Label& label, const std::vector<const std::byte*>& inputs, std
       Wide result{};
       for (const std::byte* input : inputs) {
         std::memcpy(&element, input + at, sizeof element);
-        const Wide value = static_cast<Wide>(element) * scale;
+        if (scales) element = static_cast<Element>(static_cast<Wide>(element) * scale);
+        const auto value = static_cast<Wide>(element);  // NOLINT(bugprone-signed-char-misuse)
         if (input == inputs[0]) {
           result = value;
         } else if (label.op == ncclMin || label.op == ncclMax) {
