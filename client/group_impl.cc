@@ -96,12 +96,14 @@ absl::StatusOr<Outcome> Group::Impl::RunChecked(Call&& call) {
   return outcome;
 }
 
+bool Group::Impl::StartWaits(const Call& call) { return OnGpu(call) && IsCaptured(call); }
+
 Work Group::Impl::Start(Call&& call) {
   absl::Status status = Check(call);
   if (status.ok()) status = EnsureMemoryReserve();
   if (!status.ok() || !OnGpu(call)) return Queue(std::move(call), status);
   std::optional<absl::StatusOr<Outcome>> outcome = TryEnqueue(call);
-  if (!outcome && !IsCaptured(call)) return Queue(std::move(call), status);
+  if (!outcome && !StartWaits(call)) return Queue(std::move(call), status);
   // Two threads must not add to a captured stream at once.
   if (!outcome) outcome = RunChecked(std::move(call));
   auto state = std::make_shared<Work::State>();

@@ -48,6 +48,8 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   absl::StatusOr<Outcome> Run(Call&& call);
   // Queues the call for a scheduler thread, unless it can be put on its GPU stream at once.
   Work Start(Call&& call);
+  // Whether Start waits for the other members, as it does for a call that a CUDA graph captures.
+  static bool StartWaits(const Call& call);
 
   absl::StatusOr<Group> Subgroup(std::vector<int> ranks, bool continues);
   // Returns false if the group cannot take it, because it has a daemon or is closed.

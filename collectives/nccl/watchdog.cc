@@ -141,7 +141,7 @@ NcclOffer NcclWatchdog::Offer(const Nccl& nccl, uint64_t group) {
 absl::StatusOr<NcclWatchdog::Comm> NcclWatchdog::Register(const Nccl& nccl, Gpu& gpu,
                                                           Waiter& waiter, Options options,
                                                           bool inherits) {
-  const auto watched = std::make_shared<WatchedComm>();
+  auto watched = std::make_shared<WatchedComm>();
   watched->options = std::move(options);
   watched->waiter = &waiter;
   RINGMEND_ASSIGN(watched->gate, gpu.NewFlag());

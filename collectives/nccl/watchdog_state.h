@@ -138,7 +138,7 @@ class NcclWatchdog::State : public std::enable_shared_from_this<State> {
   bool stopped = false;
 
  private:
-  void PollComm(Lock& lock, const Comm& watched);
+  void PollComm(Lock& lock, const Comm& comm);
   void RetireKernels(Lock& lock, WatchedComm& watched);
   absl::StatusOr<bool> FirstKernelEnded(Lock& lock, WatchedComm& watched);
   absl::Status CheckHealth(Lock& lock, WatchedComm& watched);
