@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -44,8 +45,9 @@ void SetSeparateOutputs(Call& call, TensorList::Storage outputs) {
   const auto is_same = [](const Tensor& a, const Tensor& b) {
     return a.data == b.data && a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides;
   };
-  if (!std::ranges::equal(call.outputs, outputs, is_same)) call.inputs = std::move(call.outputs);
-  call.outputs = std::move(outputs);
+  if (std::ranges::equal(call.outputs, outputs, is_same)) return;
+  call.inputs = std::exchange(call.outputs, std::move(outputs));
+  call.has_separate_outputs = true;
 }
 
 void SetResidual(Call& call, Tensor residual) {

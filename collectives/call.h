@@ -49,6 +49,7 @@ struct Call {
   Compression compression = Compression::kNone;
   // The last output is no result. It receives what this member's compression rounded away.
   bool has_residual = false;
+  bool has_separate_outputs = false;  // It tells an empty list of inputs from none.
 
   size_t result_count() const { return outputs.size() - (has_residual ? 1 : 0); }
   // Outputs and inputs are numbered in one series, outputs first.
@@ -61,6 +62,7 @@ struct Call {
 // Returns "all_reduce", "broadcast" and so on.
 absl::string_view NameOf(Verb verb);
 
+// True of kAllReduce even if it has inputs.
 constexpr bool IsInPlace(Verb verb) { return verb <= Verb::kBarrier; }
 constexpr bool IsTransfer(Verb verb) { return verb == Verb::kSend || verb == Verb::kRecv; }
 constexpr bool Reduces(Verb verb) {

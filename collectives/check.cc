@@ -26,6 +26,9 @@ absl::Status CheckTensor(const Call& call, size_t number) {
   absl::Status status = CheckShape(tensor.shape, tensor.dtype);
   if (status.ok() && Reduces(call.verb)) status = CheckDefined(call.op, tensor.dtype);
   if (!status.ok()) return Refuse(call, Argument(call, number), ": ", status.message());
+  if (Reduces(call.verb) && IsFloat8(tensor.dtype) && tensor.device.type != DeviceType::kCuda) {
+    return Refuse(call, Argument(call, number), ": only GPUs reduce ", NameOf(tensor.dtype));
+  }
   if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
     return Refuse(call, Argument(call, number), " has ", tensor.strides.size(), " strides for ",
                   tensor.shape.size(), " dimensions");
@@ -133,7 +136,8 @@ absl::Status CheckCompression(const Call& call) {
 }
 
 absl::Status CheckAllReduce(const Call& call) {
-  if (!call.inputs.empty() && call.inputs.size() != call.result_count()) {
+  if ((call.has_separate_outputs || !call.inputs.empty()) &&
+      call.inputs.size() != call.result_count()) {
     return Refuse(call, "it needs one output for each of its ", call.inputs.size(), " inputs, not ",
                   call.result_count());
   }

@@ -186,6 +186,9 @@ void CombineVectors(const Reduction& reduction, const void* partial, const void*
       return CombineComplex<float>(reduction, x);
     case DType::kComplex128:
       return CombineComplex<double>(reduction, x);
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
+      return;  // CheckCall refuses them.
   }
 }
 

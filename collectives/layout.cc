@@ -58,7 +58,7 @@ uint64_t WidthModulo(const Tensor& tensor, uint64_t period) {
 
 }  // namespace
 
-bool IsDense(const Tensor& tensor) {
+bool HasDenseStrides(const Tensor& tensor) {
   int64_t expected = 1;
   for (size_t axis = tensor.strides.size(); axis-- > 0;) {
     if (tensor.shape[axis] != 1 && tensor.strides[axis] != expected) return false;

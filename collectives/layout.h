@@ -11,7 +11,10 @@
 namespace ringmend {
 
 // Whether the tensor is row-major without gaps.
-bool IsDense(const Tensor& tensor);
+bool HasDenseStrides(const Tensor& tensor);
+inline bool IsDense(const Tensor& tensor) {
+  return tensor.strides.empty() || HasDenseStrides(tensor);
+}
 
 std::byte* AddressOf(const Tensor& tensor, size_t offset);
 

@@ -15,8 +15,6 @@ constexpr std::array<absl::string_view, kGpuDTypeCount> kDTypeNames = {
     "bool",    "int8",      "uint8",      "int16",         "uint16",     "int32",
     "uint32",  "int64",     "uint64",     "float16",       "bfloat16",   "float32",
     "float64", "complex64", "complex128", "float8_e4m3fn", "float8_e5m2"};
-constexpr std::array<uint8_t, kGpuDTypeCount> kSizes = {1, 1, 1, 2, 2, 4,  4, 8, 8,
-                                                        2, 2, 4, 8, 8, 16, 1, 1};
 constexpr std::array<absl::string_view, kReduceOpCount> kOpNames = {"sum", "prod", "min", "max",
                                                                     "avg", "band", "bor", "bxor"};
 constexpr size_t kMaxDimensions = 64;
@@ -48,8 +46,6 @@ bool IsDefined(ReduceOp op, DType dtype) {
 }
 
 }  // namespace
-
-size_t SizeOf(DType dtype) { return kSizes[static_cast<size_t>(dtype)]; }
 
 DType AccumulatorOf(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? DType::kFloat32 : dtype;
@@ -89,12 +85,6 @@ absl::Status CheckShape(const Shape& shape, DType dtype) {
     }
   }
   return absl::OkStatus();
-}
-
-size_t CountOf(const Shape& shape) {
-  size_t count = 1;
-  for (const int64_t extent : shape) count *= static_cast<size_t>(extent);
-  return count;
 }
 
 std::string Describe(const Tensor& tensor) {

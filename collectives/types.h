@@ -1,6 +1,7 @@
 // Names and sizes of element types and reductions.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <string>
 
@@ -17,7 +18,9 @@ inline constexpr int kGpuDTypeCount = static_cast<int>(DType::kFloat8E5M2) + 1;
 inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kBXor) + 1;
 inline constexpr size_t kMaxElementSize = 16;
 
-size_t SizeOf(DType dtype);
+inline constexpr std::array<uint8_t, kGpuDTypeCount> kElementSizes = {1, 1, 1, 2, 2, 4,  4, 8, 8,
+                                                                      2, 2, 4, 8, 8, 16, 1, 1};
+constexpr size_t SizeOf(DType dtype) { return kElementSizes[static_cast<size_t>(dtype)]; }
 constexpr bool IsFloat8(DType dtype) {
   return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
 }
@@ -38,7 +41,11 @@ absl::Status CheckDefined(ReduceOp op, DType dtype);
 absl::Status CheckShape(const Shape& shape, DType dtype);
 
 // These need a shape that CheckShape accepts.
-size_t CountOf(const Shape& shape);
+inline size_t CountOf(const Shape& shape) {
+  size_t count = 1;
+  for (const int64_t extent : shape) count *= static_cast<size_t>(extent);
+  return count;
+}
 inline size_t BytesOf(const Tensor& tensor) { return CountOf(tensor.shape) * SizeOf(tensor.dtype); }
 
 // Returns text such as "float32[2,3]".

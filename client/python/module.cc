@@ -103,6 +103,11 @@ void BindGroup(nb::module_& module) {
              Group::Impl::Of(group).Tell(
                  {TrainerMessage::Kind::kEvict, std::move(reason), std::move(ranks)});
            })
+      .def("configure_nccl",
+           [](Group& group, int min_ctas, int max_ctas, int cga_cluster_size, std::string net) {
+             return Group::Impl::Of(group).ConfigureNccl(
+                 {min_ctas, max_ctas, cga_cluster_size, std::move(net)});
+           })
       .def("empty", &Empty)
       .def("close", &Close)
       .def("abort", &Abort)

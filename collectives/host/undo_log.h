@@ -33,7 +33,8 @@ class UndoLog {
   // Saves the rest of the block, and so must come after a failure too.
   void EndBlock();
 
-  // Copies what the log holds back to the tensors of the call that it was made for.
+  // Copies what was taken, or the blocks that have ended, back to the tensors of the call that it
+  // was made for.
   absl::Status Restore(const Call& call, Pager* pager) { return Copy(call, pager, Access::kWrite); }
 
   MutableBytes bytes() const { return {memory_.get(), size_}; }

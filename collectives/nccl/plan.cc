@@ -94,7 +94,9 @@ class Planner {
     if (IsTransfer(call_.verb)) root = 1 - index_;
     for (size_t number = 0; number < call_.outputs.size(); ++number) {
       const Extent whole = Whole(call_, number);
-      Add(call_.verb, At(whole), At(whole), whole, root);
+      const Extent input =
+          call_.inputs.empty() ? whole : Whole(call_, call_.outputs.size() + number);
+      Add(call_.verb, At(input), At(whole), whole, root);
     }
   }
 

@@ -20,6 +20,7 @@ namespace {
 constexpr size_t kMinLentBytes = size_t{16} << 10;
 constexpr size_t kMaxLentBytes = size_t{1} << 30;
 constexpr size_t kMostPrefetchedBytes = 4096;
+constexpr size_t kLongMessageBytes = 4096;
 constexpr std::array<std::byte, 1> kWakeUpByte{};
 static_assert(RoundTripBuffers::kBytes <= kSlotBytes);
 
@@ -154,14 +155,14 @@ class ShmLink final : public Link, private RoundTripBuffers {
     return true;
   }
 
-  size_t BufferOf(uint64_t message) const { return (message - in_first_buffer_) % kSlots; }
+  size_t BufferOf(uint64_t message) const { return (message - first_buffer_message_) % kSlots; }
 
   // The buffer for the next message. A long one starts over at the first buffer if all are free, so
   // that a rank with many links does not cycle through more memory than the cache holds.
   std::byte* NextBuffer(size_t size) {
-    if (size >= kMostPrefetchedBytes && uncollected_ == 0) {
+    if (size >= kLongMessageBytes && uncollected_ == 0) {
       consumed_ = out_.consumed.load();
-      if (consumed_ == sent_) in_first_buffer_ = sent_;
+      if (consumed_ == sent_) first_buffer_message_ = sent_;
     }
     return out_.buffers[BufferOf(sent_)].data();
   }
@@ -266,7 +267,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
   uint64_t sent_ = 0;
   uint64_t consumed_ = 0;  // A cached copy of `out_.consumed`.
   uint64_t last_lent_message_ = 0;
-  uint64_t in_first_buffer_ = 0;  // A message from which on the buffers are used in turn.
+  uint64_t first_buffer_message_ = 0;  // The buffers are used in turn from this message on.
   // How many of the latest messages are round-trip buffers that have not been collected.
   uint64_t uncollected_ = 0;
   std::array<uint64_t, kMappings> lent_{};  // The id of the region in each of the peer's mappings.

@@ -139,7 +139,7 @@ class Session final : public Pager {
   }
 
   absl::Status Decode(const local::Tensor& entry, TensorList::Storage& list) const {
-    if (entry.dtype() >= kDTypeCount) return Malformed("unknown dtype");
+    if (entry.dtype() >= kGpuDTypeCount) return Malformed("unknown dtype");
     Tensor& tensor = list.emplace_back();
     tensor.dtype = static_cast<DType>(entry.dtype());
     tensor.shape.assign(entry.shape().begin(), entry.shape().end());

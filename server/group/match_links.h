@@ -26,7 +26,7 @@ class MatchLinks {
   // What arrives on `link` is from `peer`, for the transfers of `channel`.
   std::shared_ptr<Connection> Add(std::unique_ptr<Link> link, int peer, Channel channel);
 
-  // Posts a kSendOffer or kSendAccept. It goes by gRPC if `connection` is null or has no space.
+  // Posts a kSendOffer or kSendAccept. It goes by gRPC if `connection` is null, broken or full.
   void Post(Connection* connection, Rank peer, Envelope envelope);
   // Whether nothing more will arrive on it. What was posted on it may then be lost.
   static bool IsBroken(const Connection& connection);

@@ -269,6 +269,7 @@ absl::Status PointToPoint::Move(TransferDirection& direction, const Call& call, 
   const WaitQueue::Registration registration(matches_.wait_queue(), direction.waiter);
   direction.call = &call;
   direction.timeout = CallTimeout(settings_, call);
+  direction.waiter.Restart();
   const absl::Status status = CatchExhaustion([&] {
     // Not for the first, so that a pair with a single transfer does not pay for a second link.
     if (ticket == 1) RINGMEND_TRY(OpenMatchLink(direction));

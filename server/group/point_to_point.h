@@ -57,7 +57,7 @@ class PointToPoint {
     DirectionPtr direction;  // A send has it from the start, and a receive once it is matched.
     std::optional<uint64_t> ticket;
     absl::Status failure;
-    bool link_failed = false;  // Its direction's match link broke, though the peer is present.
+    bool link_failed = false;  // Its direction's match link broke, and no notice explained it.
   };
   using Transfers = std::list<Transfer>;
 

@@ -6,7 +6,7 @@
 namespace ringmend {
 
 // Too many for the eager protocol, so that the warm-up opens the links of large calls too.
-constexpr int64_t kWarmUpElements = 8192;
+constexpr int64_t kWarmUpElements = 16400;
 
 ProcessGroup::ProcessGroup(GroupId id, Members members, PeerTable peers, const Settings& settings,
                            Messenger& messenger, ConnectionManager& connections,

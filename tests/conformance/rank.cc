@@ -40,6 +40,9 @@ std::ostream& operator<<(std::ostream& out, const Case& c) {
 }  // namespace ringmend::test
 
 int main(int argc, char** argv) {
+  // A rank runs every case, though the test that started it may be a shard.
+  unsetenv("GTEST_TOTAL_SHARDS");
+  unsetenv("GTEST_SHARD_INDEX");
   // Once one rank has left a case early, the calls of later cases no longer match.
   GTEST_FLAG_SET(fail_fast, true);
   testing::InitGoogleTest(&argc, argv);

@@ -134,6 +134,16 @@ TEST_F(Calls, ListsMixTypesAndSizesThatGrow) {
   }
 }
 
+TEST_F(Calls, AllReduceIntoASeparateOutputAndNeverCompressed) {
+  const Array input(Floats(1000, 1));
+  const Array output(Floats(1000, 7));
+  ASSERT_TRUE(Ok(group.AllReduce(input.all(), {.out = output.all()})));
+  EXPECT_TRUE(output.Read() == Floats(1000, static_cast<float>(size)));
+  EXPECT_TRUE(input.Read() == Floats(1000, 1));
+  EXPECT_TRUE(Refused(group.AllReduce(input.all(), {.compress = Compression::kInt8}),
+                      "compression is for real floats in host memory"));
+}
+
 TEST_F(Calls, BroadcastAndReduceFromEachRoot) {
   for (int root = 0; root < size; ++root) {
     const Array shorts(std::vector<int16_t>(3, static_cast<int16_t>(rank)));

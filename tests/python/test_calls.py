@@ -79,6 +79,7 @@ def test_bad_options_of_all_reduce_are_named():
         for array_, options, text in [
             (x, {"out": np.ones(5, "f")}, r"the output is float32\[5\], but the input is float32"),
             (x, {"out": []}, "one output for each of its 1 inputs, not 0"),
+            ([], {"out": [x]}, "one output for each of its 0 inputs, not 1"),
             (x[:3], {"out": x[1:]}, "the output overlaps the input"),
             (x, {"compress": "int2"}, 'unknown compression "int2"; use one of bfloat16, int8'),
             (x, {"compress": "int8", "op": "max"}, "for sum and avg, not for max"),

@@ -34,9 +34,11 @@ struct AllReduceOptions {
   // on-failure=continue needs no copy of them. Each member may choose for itself.
   std::optional<TensorList> out;
   // The format in which floats travel between hosts, for kSum and kAvg. All members must agree.
+  // The sum has the range of float32, whatever the type.
   Compression compress = Compression::kNone;
   // With compression of a single tensor: a tensor like it, to receive what this member rounded
-  // away. Added to the member's next input, it makes up for the loss.
+  // away. Added to the member's next input, it makes up for the loss. Like `out`, it holds
+  // unspecified values after a failure.
   std::optional<Tensor> residual;
   std::optional<absl::Duration> timeout;  // As in CallOptions.
 };
