@@ -243,6 +243,9 @@ constexpr std::array kTable = {
     Entry{{"transport", "LINK", "auto", "Link for host tensors: auto, shm, tcp or grpc", false},
           Scope::kJob,
           kChoice<Transport, &Settings::transport, kTransportNames>},
+    Entry{{"streams", "COUNT", "1", "Connections that each tcp or grpc link uses", false},
+          Scope::kJob,
+          kNumber<&Settings::streams, 1>},
     Entry{{"probe-interval", "DURATION", "250ms", "Time between probes", false},
           Scope::kJob,
           kDuration<&Settings::probe_interval>},
@@ -352,6 +355,9 @@ absl::Status CheckTogether(const Settings& settings) {
     return Invalid("min-workers: ", settings.min_workers, " is more than the job's ", size);
   }
   RINGMEND_TRY(CheckSizes(settings));
+  if (settings.streams > kMaxStreams) {
+    return Invalid("streams: ", settings.streams, " is more than the limit of ", kMaxStreams);
+  }
   if (settings.on_timeout == OnTimeout::kEvict && settings.on_failure != OnFailure::kContinue) {
     return Invalid("on-timeout: evict needs on-failure=continue");
   }

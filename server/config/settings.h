@@ -21,6 +21,7 @@ enum class OnSigterm : uint8_t { kDefault, kLeave };
 enum class Transport : uint8_t { kAuto, kShm, kTcp, kGrpc };
 
 inline constexpr size_t kMaxPeers = 4096;
+inline constexpr int kMaxStreams = 64;
 // In `peers`, the entry of a rank that no worker has yet.
 inline constexpr char kVacant[] = "-";
 
@@ -44,6 +45,7 @@ struct Settings {
   OnTimeout on_timeout = OnTimeout::kFail;
   OnSigterm on_sigterm = OnSigterm::kDefault;
   Transport transport = Transport::kAuto;
+  int streams = 1;
   absl::Duration probe_interval;
   absl::Duration failure_timeout;
   absl::Duration timeout;

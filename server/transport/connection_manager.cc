@@ -2,13 +2,17 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "collectives/base/interrupt.h"
 #include "collectives/call.h"
+#include "collectives/host/progress_engine.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
 #include "collectives/shm/shm.h"
+#include "collectives/striped_link.h"
 #include "collectives/tcp/tcp.h"
 #include "server/config/address.h"
 #include "server/transport/placement.h"
@@ -18,6 +22,8 @@ namespace {
 
 // A shorter shortage only delays the link.
 constexpr absl::Duration kLongestWithoutDescriptors = absl::Milliseconds(500);
+// The first byte that the dialler receives on each stream of a link that has several.
+constexpr std::array<std::byte, 1> kStreamAck{};
 
 // Network namespaces of one machine are hosts of their own, but share its cores.
 absl::string_view MachineOf(const PeerInfo& peer) {
@@ -32,11 +38,21 @@ absl::Status CheckFreeDescriptors() {
   return second ? absl::OkStatus() : absl::ErrnoToStatus(errno, "it cannot accept a link");
 }
 
-// An shm link arrives as null if the file of its memory could not be received or mapped.
+// An shm link arrives as null if the file of its memory could not be received or mapped, and a
+// striped link if there was no descriptor for it.
 absl::StatusOr<std::unique_ptr<Link>> CheckAccepted(std::unique_ptr<Link> link) {
   if (link) return link;
   return absl::ResourceExhaustedError(
       "it cannot accept a link: Too many open files, or it is out of memory");
+}
+
+// A grpc stream connects in the background. If one of several failed unnoticed, its peer would wait
+// for it while the dialler waited on another.
+absl::Status AwaitStreamAck(const Peer& stream, Waiter& waiter) {
+  ProgressEngine engine(waiter);
+  std::array<std::byte, kStreamAck.size()> ack{};
+  size_t received = 0;
+  return engine.Run([&] { return engine.Read(stream, ack, received); });
 }
 
 Address AddressOf(const std::string& text) { return ParseAddress(text).value_or(Address()); }
@@ -71,6 +87,8 @@ absl::Status ConnectionManager::Listen() {
       getentropy(own_.secret.data(), own_.secret.size()) != 0) {
     return absl::ErrnoToStatus(errno, "cannot draw a secret");
   }
+  // A replacement's streams must not complete a link that its predecessor had begun.
+  next_dial_ = static_cast<uint32_t>(own_.incarnation) / 2;
   const LinkSink sink = [this](const LinkHello& hello, std::unique_ptr<Link> link) {
     AddIncoming(hello, std::move(link));
   };
@@ -103,6 +121,7 @@ void ConnectionManager::StopListening() {
   tcp_.reset();
   const MutexLock lock(mutex_);
   incoming_.clear();
+  incomplete_.clear();
 }
 
 absl::Status ConnectionManager::CheckTransport(const std::vector<PeerInfo>& peers) const {
@@ -124,8 +143,8 @@ Placement ConnectionManager::Place(const Members& members,
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Open(const PeerInfo& peer, Channel channel,
                                                               Waiter& waiter) {
   control_->prober().Watch(peer.rank);
-  auto link =
-      own_.rank < peer.rank ? Dial(peer, channel, waiter) : AwaitIncoming(peer, channel, waiter);
+  auto link = own_.rank < peer.rank ? DialLink(peer, channel, waiter, [] {})
+                                    : AwaitIncoming(peer, channel, waiter);
   if (link.ok() && std::cmp_less(ToInt(peer.rank), traffic_.size())) {
     Traffic& traffic = traffic_[ToInt(peer.rank)];
     traffic.link = (*link)->kind();
@@ -161,17 +180,41 @@ void ConnectionManager::AddIncoming(const LinkHello& hello, std::unique_ptr<Link
   const absl::string_view kind = link ? link->kind() : "shm";
   if (kind == "tcp") watchdog_.WatchIncoming(own_.tcp_port);
   if (kind == "grpc") watchdog_.WatchIncoming(AddressOf(settings_.listen).port);
+  const bool is_striped = link && hello.streams > 1;
+  if (is_striped) link->Write(kStreamAck);
   {
     const MutexLock lock(mutex_);
     const Channel channel{GroupId{hello.group}, hello.channel};
-    if (!is_closed_(channel.group)) incoming_[{channel, hello.from}].swap(link);
+    if (is_closed_(channel.group)) return;
+    if (is_striped) {
+      Streams streams = CollectStream(hello, std::move(link));
+      if (streams.empty()) return;
+      link = NewStripedLink(std::move(streams)).value_or(nullptr);
+    }
+    incoming_[{channel, hello.from}].swap(link);
   }
   wait_queue_.Wake();
+}
+
+ConnectionManager::Streams ConnectionManager::CollectStream(const LinkHello& hello,
+                                                            std::unique_ptr<Link> stream) {
+  if (hello.streams != settings_.streams || hello.stream >= hello.streams) return {};
+  const Channel channel{GroupId{hello.group}, hello.channel};
+  const auto entry =
+      incomplete_.try_emplace({channel, hello.from, hello.dial}, hello.streams).first;
+  entry->second[hello.stream] = std::move(stream);
+  if (std::ranges::any_of(entry->second, std::logical_not())) return {};
+  Streams streams = std::move(entry->second);
+  // The dialler has given up its earlier links on this channel.
+  incomplete_.erase(incomplete_.lower_bound({channel, hello.from, 0}), std::next(entry));
+  return streams;
 }
 
 void ConnectionManager::Discard(Channel first, Channel last) {
   const MutexLock lock(mutex_);
   incoming_.erase(incoming_.lower_bound({first, 0}), incoming_.upper_bound({last, INT64_MAX}));
+  incomplete_.erase(incomplete_.lower_bound({first, 0, 0}),
+                    incomplete_.upper_bound({last, INT64_MAX, 0}));
 }
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(Channel channel, Waiter& waiter,
@@ -192,14 +235,36 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Accept(Channel channel,
 
 absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::Dial(const PeerInfo& peer, Channel channel,
                                                               Waiter& waiter) {
-  const LinkHello hello{channel.number, settings_.rank, peer.secret,
-                        static_cast<uint64_t>(channel.group)};
+  return DialLink(peer, channel, waiter, [&] { waiter.Restart(); });
+}
+
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::DialLink(
+    const PeerInfo& peer, Channel channel, Waiter& waiter, absl::FunctionRef<void()> after_stream) {
+  LinkHello hello{channel.number, settings_.rank, peer.secret,
+                  static_cast<uint64_t>(channel.group)};
   if (UsesShm() && peer.host == own_.host) {
     auto link = DialShm(peer.shm_socket, hello);
     // Running out of files or memory is this worker's own error, and no fault of the link.
     if (link.ok() || absl::IsResourceExhausted(link.status())) return link;
     return LinkFailure(ToInt(peer.rank), link.status().message());
   }
+  if (settings_.streams == 1) return DialStream(peer, hello, waiter);
+  hello.streams = static_cast<uint16_t>(settings_.streams);
+  hello.dial = next_dial_++;
+  Streams streams(hello.streams);
+  for (; hello.stream < hello.streams; ++hello.stream) {
+    RINGMEND_ASSIGN(streams[hello.stream], DialStream(peer, hello, waiter));
+    after_stream();
+  }
+  for (const std::unique_ptr<Link>& stream : streams) {
+    RINGMEND_TRY(AwaitStreamAck({ToInt(peer.rank), stream.get()}, waiter));
+  }
+  return NewStripedLink(std::move(streams));
+}
+
+absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::DialStream(const PeerInfo& peer,
+                                                                    const LinkHello& hello,
+                                                                    Waiter& waiter) {
   bool try_tcp = peer.tcp_port != 0;
   {
     const MutexLock lock(mutex_);

@@ -26,6 +26,7 @@ TEST(Settings, HaveDefaults) {
                                                     {"domain-size", "1"},
                                                     {"peers", "a:1,b:2"},
                                                     {"probe-interval", "250ms"},
+                                                    {"streams", "1"},
                                                     {"timeout", "10m"},
                                                     {"transport", "auto"}}));
   EXPECT_EQ(Parse({{"failure-timeout", "200ms"}})->probe_interval, absl::Milliseconds(50));
@@ -59,6 +60,8 @@ TEST(Settings, ThatAreWrongAreNamed) {
       {"timeout", "-1s", "between"},
       {"probe-interval", "2s", "failure-timeout"},
       {"transport", "rdma", "auto, shm, tcp, grpc"},
+      {"streams", "0", "1 or more"},
+      {"streams", "65", "limit of 64"},
       {"min-workers", "3", "more than"},
       {"insecure", "maybe", "true"},
       {"token", "two\nlines", "one line"},
