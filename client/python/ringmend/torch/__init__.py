@@ -7,6 +7,7 @@ torch.distributed.init_process_group("ringmend")
 import torch.distributed as dist
 
 from ringmend.torch._create import create_process_group as _create_process_group
+from ringmend.torch._diloco import DiLoCo
 from ringmend.torch._domain import domain_mesh
 from ringmend.torch._elastic import ElasticJob, elastic
 from ringmend.torch._future import wrap_collect_all as _wrap_collect_all
@@ -14,7 +15,7 @@ from ringmend.torch._process_group import Options
 from ringmend.torch._replica import Replica
 from ringmend.torch._survive import survive
 
-__all__ = ["ElasticJob", "Options", "Replica", "domain_mesh", "elastic", "survive"]
+__all__ = ["DiLoCo", "ElasticJob", "Options", "Replica", "domain_mesh", "elastic", "survive"]
 
 
 def _register() -> None:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 import ringmend
 from ringmend._core import Verb
+from ringmend.torch._compression import CompressedPass, Compressor
 from ringmend.torch._future import Call
+from ringmend.torch._replica_groups import ReplicaGroups
 from ringmend.torch._tensors import local_part, run_in_place
 
 _BUCKET_BYTES = 4 << 20
@@ -18,6 +20,8 @@ _BUCKET_BYTES = 4 << 20
 Bucket = list[Tensor]
 # Returns this rank's gradients for the bucket at a position, and how many batches they hold.
 Contribution = Callable[[int], tuple[list[Tensor], int]]
+# Ends a bucket whose call has succeeded among these members. Returns how many batches they had.
+_Ending = Callable[[list[int]], int]
 
 
 class Reduced(NamedTuple):
@@ -74,23 +78,34 @@ def after_backward(on_success: Callable[[], None], on_failure: Callable[[], None
     engine.queue_callback(finish)
 
 
+def begin_pass(compressor: Compressor) -> CompressedPass | None:
+    """None without a format, since gradients are then averaged where they are."""
+    return None if compressor.format is None else compressor.begin()
+
+
 class Reduction:
-    """Starts the buckets from `first` on, in order, as their gradients become ready."""
+    """Starts the buckets from `first` on, in order, as their gradients become ready.
+
+    The caller commits `compressed` if it uses the results.
+    """
 
     def __init__(
         self,
-        group: ringmend.Group,
+        groups: ReplicaGroups,
         buckets: list[Bucket],
         contribution: Contribution,
+        compressed: CompressedPass | None,
         first: int = 0,
     ) -> None:
         self.buckets = buckets
-        self._group = group
+        self.compressed = compressed
+        self._group = groups.peers
+        self._ranks = groups.peer_ranks()
         self._contribution = contribution
         self._bucket_of = {id(x): i for i, bucket in enumerate(buckets) for x in bucket}
         self._not_ready = [set(map(id, bucket)) for bucket in buckets]
         self._started = first
-        self._pending: list[tuple[int, Call, list[Tensor], Tensor]] = []
+        self._pending: list[tuple[int, Call, list[Tensor], _Ending]] = []
         self._reduced: dict[int, Reduced] = {}
 
     def has_started(self, parameter: Tensor) -> bool:
@@ -125,20 +140,43 @@ class Reduction:
         """Waits for every pending call, even after one has failed, and raises the first error."""
         errors = []
         while self._pending:
-            bucket, call, gradients, count = self._pending.pop(0)
+            bucket, call, gradients, end = self._pending.pop(0)
             try:
                 members = call.wait().members
-                batches = round(count.item() * len(members))
-                self._reduced[bucket] = Reduced(gradients, members, batches)
+                self._reduced[bucket] = Reduced(gradients, members, end(members))
             except BaseException as error:
                 errors.append(error)
         if errors:
             raise errors[0]
 
     def _start_next(self, gradients: list[Tensor], batches: int) -> None:
+        start = self._start_plain if self.compressed is None else self._start_compressed
+        call, end = start([local_part(gradient) for gradient in gradients], batches)
+        self._pending.append((self._started, call, gradients, end))
+        self._started += 1
+
+    def _start_plain(self, tensors: list[Tensor], batches: int) -> tuple[Call, _Ending]:
         # The count travels in the bucket, so it is right for whichever ranks that bucket includes.
-        tensors = [local_part(gradient) for gradient in gradients]
         count = torch.full([1], batches, dtype=torch.float32, device=tensors[0].device)
         call = run_in_place(self._group, Verb.ALL_REDUCE, [*tensors, count], "avg", async_op=True)
-        self._pending.append((self._started, call, gradients, count))
-        self._started += 1
+        return call, lambda members: round(count.item() * len(members))
+
+    def _start_compressed(self, tensors: list[Tensor], batches: int) -> tuple[Call, _Ending]:
+        # In the bucket the count would be rounded. So each rank's goes ahead in an exact call,
+        # whose members include all of the bucket's.
+        compressed, ranks = self.compressed, self._ranks
+        assert compressed is not None
+        counts = torch.tensor(
+            [batches * (rank == self._group.rank) for rank in ranks], device="cpu"
+        )
+        counting = self._group.all_reduce(counts, "max", async_op=True)
+        average = compressed.start(self._group, self.buckets[self._started], tensors)
+
+        def end(members: list[int]) -> int:
+            counting.wait()
+            by_rank = dict(zip(ranks, counts.tolist(), strict=True))
+            total: int = sum(by_rank[rank] for rank in members)
+            compressed.finish(average, discard=total == 0)  # It would hold only residuals.
+            return total
+
+        return average.call, end

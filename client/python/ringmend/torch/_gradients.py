@@ -8,13 +8,16 @@ from torch import Tensor
 import ringmend
 from ringmend.torch._buckets import (
     Bucket,
+    Contribution,
     Reduction,
     after_backward,
+    begin_pass,
     gradients_of,
     make_buckets,
     scale,
     zeros_for,
 )
+from ringmend.torch._compression import Compressor
 from ringmend.torch._replica_groups import ReplicaGroups
 from ringmend.torch._shares import SKIP_TOO_LATE, ShareLoop
 from ringmend.torch._tensors import broadcast_from_any, local_part
@@ -26,8 +29,14 @@ class Averager:
     It keeps no layout from one pass to the next, so the parameters may change at any time.
     """
 
-    def __init__(self, groups: ReplicaGroups, parameters: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(
+        self,
+        groups: ReplicaGroups,
+        parameters: Callable[[], Iterable[Tensor]],
+        compressor: Compressor,
+    ) -> None:
         self._groups = groups
+        self._compressor = compressor
         self._list_parameters = parameters
         self._hooked: dict[int, Tensor] = {}  # By id.
         self._new: list[Tensor] = []  # Their initial values may still differ between ranks.
@@ -48,7 +57,8 @@ class Averager:
                 gradients_of(bucket)
             return
         trained = {id(parameter) for bucket in buckets for parameter in bucket}
-        loop = self._shares = ShareLoop(self._groups, buckets, count, overlap)
+        compressed = begin_pass(self._compressor)
+        loop = self._shares = ShareLoop(self._groups, buckets, count, overlap, compressed)
         self._groups.passes_running += 1
         try:
             yield from loop
@@ -75,7 +85,7 @@ class Averager:
         if self._abandoned is not None:
             raise RuntimeError(SKIP_TOO_LATE)
         buckets = self._agree_on_buckets(_is_trained)
-        self._finish(Reduction(self._groups.peers, buckets, lambda i: (zeros_for(buckets[i]), 0)))
+        self._finish(self._reduction_of(buckets, lambda i: (zeros_for(buckets[i]), 0)))
 
     def before_optimizer_step(self) -> None:
         """Averages gradients that no hook saw: those of new parameters, or assigned ones."""
@@ -156,7 +166,10 @@ class Averager:
 
     def _begin(self, is_trained: Callable[[Tensor], bool]) -> Reduction:
         buckets = self._agree_on_buckets(is_trained)
-        return Reduction(self._groups.peers, buckets, lambda i: (gradients_of(buckets[i]), 1))
+        return self._reduction_of(buckets, lambda i: (gradients_of(buckets[i]), 1))
+
+    def _reduction_of(self, buckets: list[Bucket], contribution: Contribution) -> Reduction:
+        return Reduction(self._groups, buckets, contribution, begin_pass(self._compressor))
 
     def _end_backward(self) -> None:
         reduction, self._running = self._running, None
@@ -183,6 +196,8 @@ class Averager:
             job.all_reduce(failed_rank, "max")
             if failed_rank >= 0:
                 return int(failed_rank)
+            if reduction.compressed is not None:
+                reduction.compressed.commit()
             for position, (gradients, members, batches) in results.items():
                 bucket = reduction.buckets[position]
                 if batches == 0:  # Every rank has skipped.

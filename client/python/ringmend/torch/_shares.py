@@ -16,6 +16,7 @@ from ringmend.torch._buckets import (
     scale,
     zeros_for,
 )
+from ringmend.torch._compression import CompressedPass
 from ringmend.torch._replica_groups import ReplicaGroups
 from ringmend.torch._tensors import local_part
 
@@ -32,11 +33,17 @@ class ShareLoop:
     """
 
     def __init__(
-        self, groups: ReplicaGroups, buckets: list[Bucket], count: int, overlap: bool
+        self,
+        groups: ReplicaGroups,
+        buckets: list[Bucket],
+        count: int,
+        overlap: bool,
+        compressed: CompressedPass | None,
     ) -> None:
         self._groups = groups
         self._buckets = buckets
         self._may_overlap = overlap
+        self._compressed = compressed  # One for all rounds, so that each feeds back into the next.
         self._first_missing = [0] * (count // groups.shards)  # A bucket's position, by slot.
         self._earlier = [_take_gradients(bucket) for bucket in buckets]
         self._results: list[list[Reduced]] = [[] for _ in buckets]  # One for each round.
@@ -52,7 +59,9 @@ class ShareLoop:
         while missing:  # Ends, because only a loss leaves a slot missing.
             owners = dict(zip(missing, itertools.cycle(groups.peer_ranks())))
             first = min(self._first_missing[slot] for slot in missing)
-            self._reduction = Reduction(groups.peers, self._buckets, self._contribution, first)
+            self._reduction = Reduction(
+                groups, self._buckets, self._contribution, self._compressed, first
+            )
             self._computed = []
             own = [slot for slot in missing if owners[slot] == groups.job.rank]
             for slot in own:
@@ -65,6 +74,8 @@ class ShareLoop:
                 groups.job._note(f"the others compute the shares of the lost ranks {lost}")
         if not groups.suspended:
             self._install_mean()
+            if self._compressed is not None:
+                self._compressed.commit()
 
     def _compute(self, slot: int, is_last: bool) -> Iterator[int]:
         # These buckets have the slot already, so what this pass adds to them is dropped.

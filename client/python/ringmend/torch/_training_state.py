@@ -119,13 +119,13 @@ class TrainingState:
         }
         for part in ("optimizers", "others"):
             own = len(self.optimizers if part == "optimizers" else self._others)
-            _check_equal(f"the number of {part}", own, len(state[part]))
+            check_equal(f"the number of {part}", own, len(state[part]))
         # These come first, so that one of them can rebuild a model that has grown.
         for other, other_state in zip(self._others, state["others"], strict=True):
             restore(other, other_state)
         classes = self._classes()
         for name in {**state["classes"], **classes}:
-            _check_equal(f"module {name!r}", classes.get(name), state["classes"].get(name))
+            check_equal(f"module {name!r}", classes.get(name), state["classes"].get(name))
         for module, training in zip(self._model.modules(), state["training"], strict=True):
             module.training = training
 
@@ -144,11 +144,11 @@ class TrainingState:
             self.optimizers, state["groups"], state["optimizers"], strict=True
         ):
             grouped = [[parameters[name] for name in group] for group in groups]
-            _install_optimizer(optimizer, grouped, optimizer_state)
+            install_optimizer(optimizer, grouped, optimizer_state)
 
         # Buckets are made in this order, so it must be the job's too.
         for own_name, name in zip([*self.parameters(), None], [*parameters, None], strict=False):
-            _check_equal("the next parameter", own_name, name)
+            check_equal("the next parameter", own_name, name)
         return state
 
     def _install_tensor(
@@ -159,16 +159,16 @@ class TrainingState:
             return nn.Parameter(value, requires_grad=False)
         layout = None if own is None else layout_of(own)
         if self.is_sharded and not is_buffer and own is not value:  # It was not filled in place.
-            _check_equal(repr(name), layout, layout_of(value))
+            check_equal(repr(name), layout, layout_of(value))
             raise ringmend.MismatchError(f"{name!r} is sharded otherwise than in the job")
         if layout != self._initial_layouts.get(name):
-            _check_equal(repr(name), layout, layout_of(value))
+            check_equal(repr(name), layout, layout_of(value))
         if own is not None:
             if own is not value:
                 own.data = value.detach()
             return own
         if name.startswith((_POSITIONAL, "others[")):  # There is no module to put it in.
-            _check_equal(repr(name), None, layout_of(value))
+            check_equal(repr(name), None, layout_of(value))
         path, _, attribute = name.rpartition(".")
         owner = self._model.get_submodule(path)
         if is_buffer:
@@ -192,7 +192,7 @@ def _reset_fsdp(model: Any) -> None:
             module.reset_iter_state()
 
 
-def _install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[str, Any]) -> None:
+def install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[str, Any]) -> None:
     optimizer.param_groups[:] = [{"params": parameters} for parameters in groups]
     optimizer.load_state_dict(state)
     # load_state_dict converts state to the type of its parameter, which may round it.
@@ -202,7 +202,7 @@ def _install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[s
             optimizer.state[parameters[key]] = values
 
 
-def _check_equal(subject: str, own: object, theirs: object) -> None:
+def check_equal(subject: str, own: object, theirs: object) -> None:
     if own != theirs:
         own, theirs = ("absent" if value is None else value for value in (own, theirs))
         raise ringmend.MismatchError(
