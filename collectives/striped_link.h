@@ -12,7 +12,7 @@ namespace ringmend {
 
 // In each direction, the streams take turns to carry this many bytes. So a byte's position decides
 // its stream, and no header is needed.
-inline constexpr size_t kStripeBytes = size_t{16} << 10;
+inline constexpr size_t kStripeBytes = size_t{32} << 10;
 
 // Both ends must list `streams` in the same order. The link lends no memory. It fails only for lack
 // of a descriptor.
