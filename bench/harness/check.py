@@ -16,6 +16,7 @@ from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducin
 from harness.network import check_network
 from harness.processes import TIMEOUT_SECONDS, Processes
 from harness.recovery import check_sync, check_training
+from harness.slow_network import check_accuracy, check_compression, check_streams
 from harness.text import (
     GIB,
     KIB,
@@ -160,6 +161,10 @@ def main() -> None:
     add(check_idle, seconds=10)
     add(check_scale).add_argument("--transport", choices=["shm", "tcp", "grpc"], default="tcp")
     add(check_network, seconds=5)
+    add(check_compression, rounds=5, seconds=1)
+    add(check_streams, seconds=3)
+    accuracy = add(check_accuracy, steps=600)
+    accuracy.add_argument("--plot", type=Path, metavar="FILE", help="draw accuracy against time")
     add(check_sync)
     add(check_jax, rounds=15)
     add(check_torchft, rounds=4, seconds=2)
