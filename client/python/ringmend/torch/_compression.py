@@ -116,7 +116,7 @@ class CompressedPass:
         self._unfinished.remove(id(average.flat))
 
     def commit(self) -> None:
-        """Does nothing if a call has failed or a result is not finite, since the step is dropped."""
+        """Does nothing after a failed call or a non-finite result, whose step is dropped."""
         if self._is_finite and not self._unfinished:
             self._compressor.residuals.update(self._residuals)
         self._residuals = {}
