@@ -1,11 +1,21 @@
 """DiLoCo beside a simulation of its ranks in one process, and through losses and replacements."""
 
+import os
+import select
 import time
 
 import numpy as np
 import pytest
 import torch
-from jobs import PATIENCE, die, processes, run_ranks, with_a_replacement
+from jobs import (
+    PATIENCE,
+    die,
+    job_environments,
+    processes,
+    run_processes,
+    run_ranks,
+    with_a_replacement,
+)
 from replica_jobs import batch_of, flat, loss_of, network
 from separate_hosts import as_a_host_of_its_own
 
@@ -146,6 +156,36 @@ def test_a_replacement_gets_both_models_and_both_optimizers():
     assert newcomer[0] == donor[0] and newcomer[0] % 6 == 2
     assert newcomer[1] == 8  # What rank 0 had drawn when its last round began.
     assert newcomer[2] == donor[2] != other[2]
+
+
+def test_a_suspended_rank_joins_again_with_its_domain():
+    """Rank 3 dies, which suspends rank 2. Process 4 is the new rank 3."""
+    victim = processes.SimpleQueue()
+
+    def main(number):
+        if number == 4:
+            select.select([os.pidfd_open(victim.get())], [], [], PATIENCE)
+        own, deadline = Rank(), time.monotonic() + PATIENCE
+        diloco = own.diloco(sync_every=4, fragments=2, delay=1)
+        with diloco.group as group:
+            for step in diloco.steps(10**9):
+                if (step, number) == (6, 3):
+                    victim.put(os.getpid())
+                    die()
+                if step > 8 and group.size == 4:
+                    break
+                own.step(step, group.rank)
+                assert time.monotonic() < deadline
+                time.sleep(0.002)
+            for later in diloco.steps(step + 5, step):
+                own.step(later, group.rank)
+        return diloco._installs, flat(own.parameters).tobytes()
+
+    with job_environments(4, on_failure="continue", domain_size="2") as environments:
+        results = run_processes(main, [*environments, environments[3]], killed=[3])
+    transfers, weights = zip(*filter(None, results), strict=True)
+    assert transfers == (0, 0, 1, 1)
+    assert len(set(weights)) == 1
 
 
 def test_ranks_with_different_schedules_get_an_error():
