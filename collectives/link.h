@@ -124,6 +124,9 @@ struct LinkHello {
   int64_t from = 0;      // The dialler's rank.
   Secret secret{};       // The secret of the worker that was dialled.
   uint64_t group = 0;
+  uint16_t streams = 1;  // How many connections the link has.
+  uint16_t stream = 0;   // Which of them this is.
+  uint32_t dial = 0;     // The same in all of them, and higher in the dialler's next link.
 };
 
 // Receives each incoming link whose hello had the right secret.

@@ -11,6 +11,9 @@ namespace {
 Pipeline PipelineOf(const Placement& placement, const Settings& settings) {
   const bool one_host =
       std::ranges::count(placement.hosts, placement.hosts[0]) == std::ssize(placement.hosts);
+  // A stream of gRPC delivers only whole messages. With a segment on every stream at once, nothing
+  // would be left to send while those are reduced.
+  if (!one_host && settings.streams > 1) return {};
   // gRPC has a high cost for each message.
   if (settings.transport == Transport::kGrpc || (!one_host && !settings.tls_cert.empty())) {
     return {.segment_bytes = size_t{1} << 20, .window = 2};
