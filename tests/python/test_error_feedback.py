@@ -130,7 +130,7 @@ def test_skipped_failed_and_accumulated_passes_keep_the_balance():
                     if rank == 1:
                         hook.remove()
                 else:
-                    for share in replica.shares(2):  # Rank 2 has only its residual to add.
+                    for share in replica.shares(2):  # Rank 2 has none.
                         model(gradient_of(share)).backward()
                     delivered += 2 * taken_gradient(model)
             return delivered, residual_of(replica, model)
@@ -158,6 +158,37 @@ def test_feedback_follows_the_loss_scale_and_outlasts_an_overflow():
             return delivered, residual_of(replica, model) / scale
 
     assert_balanced(run(main), 4 * sum_of(range(3)))
+
+
+def test_a_pass_that_does_not_use_a_parameter_keeps_its_residual():
+    def main(rank):
+        model, delivered = Linear(), 0
+        with (replica := replica_of(model)).group:
+            for step in replica.steps(4):
+                if step % 2:
+                    model[0](0, gradient_of(rank)[: SIZES[0]]).backward()
+                    assert not model[1].weight.grad.any()
+                else:
+                    model(gradient_of(rank)).backward()
+                delivered += 3 * taken_gradient(model)
+            return delivered[SIZES[0] :], residual_of(replica, model)[SIZES[0] :]
+
+    assert_balanced(run(main), 2 * sum_of(range(3))[SIZES[0] :])
+
+
+def test_a_scaled_residual_is_not_added_to_unscaled_gradients():
+    def main(rank):
+        model, scaler = Linear(), torch.amp.GradScaler("cpu")
+        with (replica := replica_of(model, scaler)).group:
+            optimizer = replica._state.optimizers[0]
+            for _ in replica.steps(1):
+                scaler.scale(model(gradient_of(rank))).backward()
+                optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
+                scaler.step(optimizer)  # It averages all gradients again, for the new parameter.
+                scaler.update()
+            return np.abs(3 * taken_gradient(model) - sum_of(range(3))).max()
+
+    assert max(run(main)) < 4
 
 
 def test_a_loss_costs_only_the_lost_rank_s_residual():

@@ -27,6 +27,7 @@ class Average(NamedTuple):
     tensors: Sequence[Tensor]
     flat: Tensor
     residual: Tensor | None
+    unsent: dict[Tensor, Tensor]  # The earlier residuals that `flat` does not include.
 
 
 class Compressor:
@@ -84,11 +85,16 @@ class CompressedPass:
         tensors = [_real_view(x) for x in tensors]
         dtype = torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
         flat = torch.empty(sum(x.numel() for x in tensors), dtype=dtype, device="cpu")
+        unsent = {}
         for parameter, tensor, part in zip(parameters, tensors, _split(flat, tensors), strict=True):
             part.copy_(tensor)
             earlier = self._residuals.get(parameter) or compressor.residuals.get(parameter)
-            if earlier is not None and earlier.values.shape == part.shape and earlier.scale:
+            if earlier is None or earlier.values.shape != part.shape or not earlier.scale:
+                continue
+            if part.any():
                 part.add_(earlier.values, alpha=self._scale / earlier.scale)
+            else:  # The result for an unused parameter may be thrown away.
+                unsent[parameter] = earlier.values * (self._scale / earlier.scale)
         residual = torch.empty_like(flat) if compressor.feeds_back else None
         call = group.all_reduce(
             flat,
@@ -99,7 +105,7 @@ class CompressedPass:
             async_op=True,
         )
         self._unfinished.add(id(flat))
-        return Average(call, parameters, tensors, flat, residual)
+        return Average(call, parameters, tensors, flat, residual, unsent)
 
     def finish(self, average: Average, discard: bool = False) -> None:
         """Writes the result of a call that has succeeded, or zeros, into its tensors."""
@@ -110,6 +116,8 @@ class CompressedPass:
             self._is_finite &= math.isfinite(average.flat.sum())
             parts = _split(average.residual, tensors)
             for parameter, part in zip(average.parameters, parts, strict=True):
+                if parameter in average.unsent:
+                    part.add_(average.unsent[parameter])
                 self._residuals[parameter] = _Residual(part, self._scale)
         for tensor, part in zip(tensors, _split(average.flat, tensors), strict=True):
             tensor.copy_(part)

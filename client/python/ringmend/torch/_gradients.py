@@ -8,7 +8,6 @@ from torch import Tensor
 import ringmend
 from ringmend.torch._buckets import (
     Bucket,
-    Contribution,
     Reduction,
     after_backward,
     begin_pass,
@@ -85,7 +84,10 @@ class Averager:
         if self._abandoned is not None:
             raise RuntimeError(SKIP_TOO_LATE)
         buckets = self._agree_on_buckets(_is_trained)
-        self._finish(self._reduction_of(buckets, lambda i: (zeros_for(buckets[i]), 0)))
+        compressed = begin_pass(self._compressor)
+        self._finish(
+            Reduction(self._groups, buckets, lambda i: (zeros_for(buckets[i]), 0), compressed)
+        )
 
     def before_optimizer_step(self) -> None:
         """Averages gradients that no hook saw: those of new parameters, or assigned ones."""
@@ -96,7 +98,10 @@ class Averager:
         self._fail_abandoned()
         parameters = self._refresh()
         if self._new or not self._averaged_in_this_step:
-            self._finish(self._begin(lambda x: x.requires_grad and x.grad is not None))
+            compressor = self._compressor
+            if compressor.scaler is not None:  # These gradients are unscaled, unlike the residuals.
+                compressor = Compressor(compressor.format, error_feedback=False)
+            self._finish(self._begin(lambda x: x.requires_grad and x.grad is not None, compressor))
         if self._groups.suspended:  # Its gradients are wrong, so its weights stay as they are.
             for parameter in parameters:
                 parameter.grad = None
@@ -143,7 +148,7 @@ class Averager:
                 self._shares.on_gradient(parameter)
                 return
             if self._running is None:
-                self._running = self._begin(_is_trained)
+                self._running = self._begin(_is_trained, self._compressor)
                 after_backward(self._end_backward, self._abandon)
             if self._running.has_started(parameter):
                 raise RuntimeError(
@@ -164,12 +169,10 @@ class Averager:
         self._averaged_in_this_step = True
         return make_buckets([x for x, flag in zip(parameters, trained, strict=True) if flag])
 
-    def _begin(self, is_trained: Callable[[Tensor], bool]) -> Reduction:
+    def _begin(self, is_trained: Callable[[Tensor], bool], compressor: Compressor) -> Reduction:
         buckets = self._agree_on_buckets(is_trained)
-        return self._reduction_of(buckets, lambda i: (gradients_of(buckets[i]), 1))
-
-    def _reduction_of(self, buckets: list[Bucket], contribution: Contribution) -> Reduction:
-        return Reduction(self._groups, buckets, contribution, begin_pass(self._compressor))
+        compressed = begin_pass(compressor)
+        return Reduction(self._groups, buckets, lambda i: (gradients_of(buckets[i]), 1), compressed)
 
     def _end_backward(self) -> None:
         reduction, self._running = self._running, None
