@@ -62,6 +62,20 @@ TEST_F(TwoLinks, AreKeptAliveAndNamedIfAFirewallDropsThem) {
   for (const auto& job : jobs_) EXPECT_TRUE(job->AllPrint("cannot exchange data with it"));
 }
 
+using MatchLink = NetworkTest;
+
+TEST_F(MatchLink, IsNamedIfAFirewallDropsIt) {
+  const Network network(2);
+  Cluster job({2, Hosting::kEmbedded, kQuickVerdicts, &network});
+  job.Start({"init", "0: send to=1 times=3", "1: recv from=0 times=3", "pause", "0: send to=1",
+             "1: recv from=0"});
+  ASSERT_TRUE(job.AllPrint("paused"));
+  network.DropOpenConnectionsOf(0);
+  Resume(job);
+  EXPECT_TRUE(job.trainer(0).Prints("rank 0 cannot exchange data with it"));
+  EXPECT_TRUE(job.AllExit(1));
+}
+
 using Names = NetworkTest;
 
 TEST_F(Names, ThatOnlyNssKnowsResolve) {

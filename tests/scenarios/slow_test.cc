@@ -86,6 +86,13 @@ TEST_P(Finish, ARankWithFewerBatchesIsNamed) {
   EXPECT_TRUE(job.trainer(3).Exits(0));
 }
 
+TEST(Transfers, DoNotCountTheTimeBetweenThemTowardsATimeout) {
+  Cluster job({.ranks = 2, .hosting = Hosting::kEmbedded, .settings = {{"transport", "tcp"}}});
+  job.Start({"init", "0: send to=1", "1: recv from=0", "sleep for=3s", "barrier",
+             "0: send to=1 timeout=2900ms", "1: recv from=0 timeout=2900ms"});
+  EXPECT_TRUE(job.Finishes());
+}
+
 TEST_P(Finish, EndsAReceiveFromThatRank) {
   Cluster job({.ranks = 2, .hosting = GetParam(), .settings = kNoVerdictOnSilence});
   job.Start({"init", "0: recv from=1"});
@@ -100,6 +107,13 @@ TEST_P(Finish, EndsTransfersThatTheClosingPeerWillNeverMatch) {
     EXPECT_TRUE(job.trainer(0).Prints("failed: UNAVAILABLE [1] rank 1 has finished"));
     EXPECT_TRUE(job.trainer(1).Prints("failed: UNAVAILABLE [0] rank 0 has finished"));
   }
+}
+
+TEST_P(Finish, EndsASendWhoseOfferWentOverALink) {
+  Cluster job({.ranks = 2, .hosting = GetParam(), .settings = kNoVerdictOnSilence});
+  job.Start({"init", "0: send to=1 times=4", "1: recv from=0 times=3"});
+  EXPECT_TRUE(job.trainer(0).Prints("failed: UNAVAILABLE [1] rank 1 has finished"));
+  EXPECT_TRUE(job.trainer(1).Exits(0));
 }
 
 TEST_P(Finish, StillMatchesTheTransfersOfARankThatIsClosing) {
