@@ -254,7 +254,21 @@ class ProcessGroup(dist.ProcessGroup):
             self._completer.wait_for_callbacks()
             run_in_place(self.group, Verb.ALL_REDUCE, tensors, timeout=self._timeout)
             return Work(outputs=[x.div_(self.group.size, rounding_mode="trunc") for x in tensors])
-        return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
+        is_checked = self._continues or self._checks_for_nan or profiler._is_profiler_enabled
+        if (
+            getattr(opts, "asyncOp", True)
+            or is_checked
+            or len(tensors) != 1
+            or not tensors[0].is_cpu
+        ):
+            return self._call(Verb.ALL_REDUCE, (), tensors, opts, op)
+        # The commonest call skips the steps of _call that would do nothing for it.
+        self._completer.wait_for_callbacks()
+        limit = opts.timeout.total_seconds()
+        x = export(tensors[0])
+        self._run(Verb.ALL_REDUCE, None, x, op, 0, 0, limit if limit > 0 else self._timeout, False)
+        self._sequence += 1
+        return _DONE
 
     @_takes(c10d.AllreduceCoalescedOptions)
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work:
