@@ -57,8 +57,10 @@ absl::Status Group::Impl::Check(Call& call) const {
 
 std::optional<absl::StatusOr<Outcome>> Group::Impl::TryEnqueue(const Call& call) {
   GpuLaunchOrder& launch_order = job_->gpu_launch_order;
-  if (!GpuLaunchOrder::AppliesTo(call) || !backend_->enqueues() || IsCaptured(call) ||
-      !launch_order.TryAcquire()) {
+  // A transfer joins the caller's stream only once it is matched. It would then wait behind this
+  // call, which a peer may make only after that transfer.
+  if (!GpuLaunchOrder::AppliesTo(call) || !backend_->enqueues() || job_->queued_gpu_transfers > 0 ||
+      IsCaptured(call) || !launch_order.TryAcquire()) {
     return std::nullopt;
   }
   const absl::Cleanup finish = [&] { launch_order.FinishLaunch(); };
@@ -96,14 +98,12 @@ absl::StatusOr<Outcome> Group::Impl::RunChecked(Call&& call) {
   return outcome;
 }
 
-bool Group::Impl::StartWaits(const Call& call) { return OnGpu(call) && IsCaptured(call); }
-
 Work Group::Impl::Start(Call&& call) {
   absl::Status status = Check(call);
   if (status.ok()) status = EnsureMemoryReserve();
   if (!status.ok() || !OnGpu(call)) return Queue(std::move(call), status);
   std::optional<absl::StatusOr<Outcome>> outcome = TryEnqueue(call);
-  if (!outcome && !StartWaits(call)) return Queue(std::move(call), status);
+  if (!outcome && !IsCaptured(call)) return Queue(std::move(call), status);
   // Two threads must not add to a captured stream at once.
   if (!outcome) outcome = RunChecked(std::move(call));
   auto state = std::make_shared<Work::State>();
@@ -133,9 +133,15 @@ Work Group::Impl::Queue(Call&& call, absl::Status status) {
                                   .timeout = call.timeout,
                                   .issued = call.issued}] { transfers_.Post(header); };
     }
-    status = scheduler_.Submit(
-        key, [this, state, call = std::move(call)] { state->Complete(backend_->Run(call)); },
-        std::move(post));
+    const int gpu_transfers = IsTransfer(call.verb) && OnGpu(call) ? 1 : 0;
+    job_->queued_gpu_transfers += gpu_transfers;
+    auto task = [this, state, gpu_transfers, call = std::move(call)] {
+      const absl::StatusOr<Outcome> outcome = backend_->Run(call);
+      job_->queued_gpu_transfers -= gpu_transfers;
+      state->Complete(outcome);
+    };
+    status = scheduler_.Submit(key, std::move(task), std::move(post));
+    if (!status.ok()) job_->queued_gpu_transfers -= gpu_transfers;
   }
   // The other members will wait for this call, so the rank cannot stay without making it.
   if (absl::IsResourceExhausted(status)) Abort(std::string(status.message()));

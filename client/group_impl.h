@@ -1,6 +1,7 @@
 // The implementation of Group: argument checks, the order of calls, and closing.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -26,6 +27,7 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
     std::vector<std::weak_ptr<Impl>> subgroups;
     bool closed = false;
     GpuLaunchOrder gpu_launch_order;
+    std::atomic<int> queued_gpu_transfers = 0;
   };
 
   // The group of all ranks, or the error that `backend` holds.
@@ -47,9 +49,8 @@ class Group::Impl : public std::enable_shared_from_this<Impl> {
   // Blocks. The call runs on the calling thread, unless earlier calls are pending.
   absl::StatusOr<Outcome> Run(Call&& call);
   // Queues the call for a scheduler thread, unless it can be put on its GPU stream at once.
+  // For a call that a CUDA graph captures, it waits for the other members.
   Work Start(Call&& call);
-  // Whether Start waits for the other members, as it does for a call that a CUDA graph captures.
-  static bool StartWaits(const Call& call);
 
   absl::StatusOr<Group> Subgroup(std::vector<int> ranks, bool continues);
   // Returns false if the group cannot take it, because it has a daemon or is closed.

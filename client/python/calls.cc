@@ -39,11 +39,11 @@ nb::object Submit(Group& group, Call& call, Arrays& arrays, std::string_view op,
   Group::Impl& impl = Group::Impl::Of(group);
   if (!async_op) return nb::cast(BlockingValue([&] { return impl.Run(std::move(call)); }));
 
-  // Start does not block for a collective, so the GIL is kept: retaking it could mean waiting for
-  // other threads. A send or receive waits for the daemon to take note of it, and a call in a
-  // CUDA graph for the other ranks.
+  // Start does not block for a host collective, so the GIL is kept: retaking it could mean waiting
+  // for other threads. A send or receive waits for the daemon to take note of it, and a GPU call
+  // for its launch.
   std::optional<nb::gil_scoped_release> released;
-  if (IsTransfer(call.verb) || Group::Impl::StartWaits(call)) released.emplace();
+  if (IsTransfer(call.verb) || OnGpu(call)) released.emplace();
   Work work = impl.Start(std::move(call));
   released.reset();
   if (PyErr_Occurred() != nullptr) throw nb::python_error();  // Ctrl-C during a capture's wait.

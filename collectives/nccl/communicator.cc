@@ -83,7 +83,7 @@ absl::Status NcclCommunicator::Execute(const Call& call, uint64_t sequence, bool
   if (status.ok() || !watched_) return status;
   watchdog_.Abort(*watched_, status);
   // A kernel on the communicator's own stream is not ordered before the caller's later work.
-  if (to_end_) RINGMEND_TRY(watchdog_.AwaitStopped(*watched_, setup_.options.regroups));
+  if (to_end_) RINGMEND_TRY(watchdog_.AwaitStopped(*watched_, !setup_.options.on_failure));
   return status;
 }
 

@@ -185,17 +185,20 @@ absl::Status NcclWatchdog::Create(const Comm& watched, Creator create) {
   const auto task = [watched, create = std::move(create)](State& state, State::Lock& lock) {
     void* const parent = watched->parent ? watched->parent->comm : nullptr;
     void* comm = nullptr;
+    watched->entering = parent != nullptr;
     state.Use(lock, *watched, [&] {
       return state.nccl->InGroup([&] {
         absl::Status status = create(parent, comm);
         // From here on, an abort can end the wait for the other members.
         const State::Lock publishing(state.mutex);
         watched->comm = comm;
+        watched->entering = false;
         state.changed.notify_all();
         return status;
       });
     });
     watched->comm = comm;
+    watched->entering = false;
     if (!watched->nccl_error.ok() || !watched->failure.ok()) return;
     watched->ready = true;
     if (!watched->parent) return;
@@ -270,8 +273,14 @@ void NcclWatchdog::Abort(WatchedComm& watched, const absl::Status& cause) {
 }
 
 void NcclWatchdog::Abort(const absl::Status& cause) {
-  const State::Lock lock(state_->mutex);
+  State::Lock lock(state_->mutex);
   state_->AbortAll(cause);
+  // The watchdog's thread may be held up in the driver by a thread that waits for these kernels.
+  for (const Comm& watched : std::vector(state_->comms)) {
+    if (watched->phase == State::Phase::kLive && !watched->in_callback) {
+      state_->BeginTeardown(lock, watched, State::Phase::kAborting);
+    }
+  }
 }
 
 // An interrupt does not end the wait for a running kernel: the interrupt may be what caused the

@@ -36,9 +36,11 @@ struct NcclWatchdog::WatchedComm {
   bool in_callback = false;
 
   void* comm = nullptr;
-  Comm parent;            // Until `comm` is ready. It is not in the watchdog's list meanwhile.
-  bool ready = false;     // `comm` has been created without an error.
-  bool in_use = false;    // A thread is creating `comm`, or launching on it.
+  Comm parent;          // Until `comm` is ready. It is not in the watchdog's list meanwhile.
+  bool ready = false;   // `comm` has been created without an error.
+  bool in_use = false;  // A thread is creating `comm`, or launching on it.
+  bool entering =
+      false;  // That thread is in a shrink or grow, which clears the parent's abort flags.
   bool captured = false;  // A graph may run its kernels at any time.
   bool kept = false;      // For the group's next communicator.
 
@@ -104,6 +106,7 @@ class NcclWatchdog::State : public std::enable_shared_from_this<State> {
   void Fail(WatchedComm& watched, const absl::Status& cause);
   void Abort(WatchedComm& watched, const absl::Status& cause);
   void AbortAll(const absl::Status& cause);
+  void BeginTeardown(Lock& lock, const Comm& watched, Phase phase);
 
   // In watchdog.cc.
 
@@ -144,7 +147,6 @@ class NcclWatchdog::State : public std::enable_shared_from_this<State> {
   absl::Status CheckHealth(Lock& lock, WatchedComm& watched);
   absl::Status CheckTimeout(Lock& lock, WatchedComm& watched);
   void RunCallback(Lock& lock, WatchedComm& watched, absl::FunctionRef<void()> callback);
-  void BeginTeardown(Lock& lock, const Comm& watched, Phase phase);
   void TearDown(const Comm& watched);
   void Interrupt(WatchedComm& watched, bool revokes);
   void SleepUntilNextPoll(Lock& lock);

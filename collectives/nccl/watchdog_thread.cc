@@ -96,6 +96,7 @@ void NcclWatchdog::State::PollComm(Lock& lock, const Comm& comm) {
       RunCallback(lock, watched,
                   [&, cause = watched.failure] { watched.options.on_failure(cause); });
     }
+    if (watched.phase != Phase::kLive) return;  // NcclWatchdog::Abort has run meanwhile.
     // A revoke clears the flags again, so it would not end a graph's later kernels.
     const bool revokes =
         nccl->features().revoke && watched.ready && !watched.captured && !watched.must_free;
@@ -234,6 +235,7 @@ void NcclWatchdog::State::TearDown(const Comm& watched) {
 void NcclWatchdog::State::Interrupt(WatchedComm& watched, bool revokes) {
   std::vector<void*> flagged = {nullptr};
   Lock lock(mutex);
+  while (watched.entering) AwaitChange(lock);
   while (true) {
     // A communicator that is being created gets its handle at any time.
     void* comm = watched.parent ? watched.parent->comm : nullptr;

@@ -25,7 +25,7 @@ constexpr absl::Duration kLongestWithoutDescriptors = absl::Milliseconds(500);
 // The first byte that the dialler receives on each stream of a link that has several.
 constexpr std::array<std::byte, 1> kStreamAck{};
 
-// Network namespaces of one machine are hosts of their own, but share its cores.
+// Network namespaces of one machine are hosts of their own, with the same boot id.
 absl::string_view MachineOf(const PeerInfo& peer) {
   return absl::string_view(peer.host).substr(0, peer.host.find('/'));
 }

@@ -256,6 +256,23 @@ TEST_F(Strict, ACallWaitsForItsOwnStreamAndNoOther) {
   EXPECT_EQ(sum.Read(), SumFor(0, 6));
 }
 
+TEST_F(Strict, APendingReceiveDoesNotWaitBehindALaterCollective) {
+  if (size == 1) return;
+  const Array sum(Floats(4, 0));
+  ASSERT_TRUE(Ok(group.AllReduce(sum.all())));  // The first of its kind would wait for all ranks.
+  const Array message(Floats(4, static_cast<float>(rank)));
+  std::optional<Work> received;
+  if (rank == 0) received = group.RecvAsync(message.all(), 1);
+  if (rank == 1) {
+    absl::SleepFor(absl::Milliseconds(50));
+    ASSERT_TRUE(Ok(group.Send(message.all(), 0)));
+  }
+  ASSERT_TRUE(Ok(group.AllReduce(sum.all())));
+  if (!received) return;
+  ASSERT_TRUE(Ok(received->Wait()));
+  EXPECT_TRUE(message.Read() == Floats(4, 1));
+}
+
 TEST_F(Strict, RanksThatAllSendAndThenReceive) {
   const int next = (rank + 1) % size;
   const int before = (rank + size - 1) % size;

@@ -67,7 +67,7 @@ class [[nodiscard]] Work {
   // Whether the call is done, after waiting up to `patience` for it. The call is unaffected.
   bool Done(absl::Duration patience = absl::ZeroDuration()) const;
   // Runs `callback` once the call is done: at once if it already is, and otherwise on the
-  // thread that ran it, where it may start calls but must not wait for one.
+  // thread that ran it, where it may start calls but must not wait for one, nor for a CUDA stream.
   void OnDone(std::function<void(const absl::StatusOr<Outcome>&)> callback) const;
 
  private:
