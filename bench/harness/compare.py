@@ -34,6 +34,7 @@ ON_HOST = list(dict.fromkeys(entry.implementation for entry in ENTRIES))
 ON_GPU = [entry.implementation for entry in GPU_ENTRIES]
 LOWER_BOUNDS = ["pass", "copy", "socket"]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
+BURSTY = ["shm", "shm-bound", "mpi-shm"]
 CONTINUE = ["shm", "continue", "shm-out", "continue-out"]
 COLLECTIVES = [
     "all-reduce",
@@ -56,7 +57,7 @@ PARTS = {
     "large": Part([2, 4, 8], [*MAIN, *LOWER_BOUNDS], LARGE_SIZES, ["all-reduce"], ["float32"]),
     "bfloat16": Part([2, 4, 8], MAIN, FEW_SIZES, ["all-reduce"], ["bfloat16"]),
     "collectives": Part([2, 4], MAIN, FEW_SIZES, COLLECTIVES[1:], ["float32"]),
-    "bursts": Part([2], ["shm", "mpi-shm"], SIZES[-2:], ["all-reduce"], ["float32"], 5, 0.3, True),
+    "bursts": Part([2], BURSTY, SIZES[-2:], ["all-reduce"], ["float32"], 5, 0.3, True),
     "one-rank": Part([1], ["shm", "daemon", "torch"], [8], ["all-reduce"], ["float32"], rounds=7),
     "continue": Part([2], CONTINUE, SIZES[-2:], ["all-reduce"], ["float32"], rounds=15),
     "subgroup": Part([2], ["shm", "subgroup"], SIZES[-2:], ["all-reduce"], ["float32"], rounds=31),

@@ -9,9 +9,6 @@ namespace {
 
 using std::chrono::microseconds;
 
-// Longer than it takes to wake a peer. Otherwise each of two ranks would fall asleep while the
-// other wakes up.
-constexpr microseconds kMostSpinTime{300};
 constexpr microseconds kMostSpinTimeWithoutYielding{50};
 // A longer yield has let another thread run.
 constexpr std::chrono::nanoseconds kLongestEmptyYield{1000};
@@ -50,7 +47,7 @@ bool Spinner::Spin() {
     return !over_;
   }
   Yield(now);
-  over_ = used_ > kMostSpinTime;
+  over_ = used_ > limit_;
   return true;
 }
 
@@ -58,7 +55,7 @@ void Spinner::Yield(Clock::time_point now) {
   sched_yield();
   counted_ = Clock::now();
   const Clock::duration took = counted_ - now;
-  used_ += took > kLongestEmptyYield ? kMostSpinTime / kMostSwitches : took;
+  used_ += took > kLongestEmptyYield ? limit_ / kMostSwitches : took;
   if (took <= kLongestBriefYield) {
     core_is_shared = took > kLongestEmptyYield;
   } else {

@@ -14,6 +14,14 @@ namespace ringmend {
 //   early, because the scheduler lets a thread that wakes up run sooner than one that has yielded.
 class Spinner {
  public:
+  // Longer than it takes to wake a peer. Otherwise each of two ranks would fall asleep while the
+  // other wakes up.
+  static constexpr std::chrono::microseconds kShort{300};
+  // For a peer that is in the middle of a call, and may lose its core for a time slice.
+  static constexpr std::chrono::microseconds kLong{4000};
+
+  explicit Spinner(std::chrono::microseconds limit = kShort) : limit_(limit) {}
+
   // Pauses for a moment, after which the caller tests its condition again. Returns false, without
   // a pause, once the caller should sleep instead.
   bool Spin();
@@ -23,6 +31,7 @@ class Spinner {
 
   void Yield(Clock::time_point now);
 
+  Clock::duration limit_;
   int spins_ = 0;
   bool over_ = false;
   Clock::time_point counted_;  // Up to when `used_` is counted.

@@ -108,7 +108,7 @@ class ProgressEngine {
   };
   // The state of consecutive steps in which nothing moved.
   struct Stall {
-    Spinner spinner;
+    Spinner spinner{Spinner::kLong};
     const Link* broken = nullptr;
   };
 

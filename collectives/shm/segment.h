@@ -34,7 +34,6 @@ struct alignas(kCacheLinePair) Slot {
   std::atomic<uint64_t> number;
   uint32_t size;
   Kind kind;
-  uint16_t buffer;  // Which of the queue's buffers goes with the slot, modulo their number.
   std::array<std::byte, 48> body;  // The bytes, or a LentRange.
 };
 

@@ -20,7 +20,6 @@ namespace {
 constexpr size_t kMinLentBytes = size_t{16} << 10;
 constexpr size_t kMaxLentBytes = size_t{1} << 30;
 constexpr size_t kMostPrefetchedBytes = 4096;
-constexpr size_t kLongMessageBytes = 4096;
 constexpr std::array<std::byte, 1> kWakeUpByte{};
 static_assert(RoundTripBuffers::kBytes <= kSlotBytes);
 
@@ -49,7 +48,8 @@ class ShmLink final : public Link, private RoundTripBuffers {
       Slot& slot = out_.slots[sent_ % kSlots];
       const size_t size = std::min(bytes.size() - done, kSlotBytes);
       const bool fits = size <= slot.body.size();
-      std::memcpy(fits ? slot.body.data() : NextBuffer(size), &bytes[done], size);
+      std::memcpy(fits ? slot.body.data() : out_.buffers[sent_ % kSlots].data(), &bytes[done],
+                  size);
       Publish(fits ? Kind::kInline : Kind::kCopied, size);
       done += size;
     }
@@ -128,7 +128,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
  private:
   bool Send(Bytes bytes) override {
     if (!HasFreeSlot()) return false;
-    std::memcpy(NextBuffer(bytes.size()), bytes.data(), bytes.size());
+    std::memcpy(out_.buffers[sent_ % kSlots].data(), bytes.data(), bytes.size());
     Publish(Kind::kRoundTrip, bytes.size());
     ++uncollected_;
     return true;
@@ -138,7 +138,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
     if (!HasMessage()) return nullptr;
     const Slot& slot = in_.slots[received_ % kSlots];
     if (slot.kind == Kind::kRoundTrip && slot.size == size && message_.empty()) {
-      return in_.buffers[slot.buffer % kSlots].data();
+      return in_.buffers[received_ % kSlots].data();
     }
     MarkCorrupt();
     return nullptr;
@@ -151,26 +151,14 @@ class ShmLink final : public Link, private RoundTripBuffers {
 
   bool Collect(MutableBytes out) override {
     if (!ReplyIsReady()) return false;
-    std::memcpy(out.data(), out_.buffers[BufferOf(sent_ - uncollected_--)].data(), out.size());
+    std::memcpy(out.data(), out_.buffers[(sent_ - uncollected_--) % kSlots].data(), out.size());
     return true;
-  }
-
-  size_t BufferOf(uint64_t message) const { return (message - first_buffer_message_) % kSlots; }
-
-  // The buffer for the next message. A long one starts over at the first buffer if all are free, so
-  // that a rank with many links does not cycle through more memory than the cache holds.
-  std::byte* NextBuffer(size_t size) {
-    if (size >= kLongMessageBytes && uncollected_ == 0) {
-      consumed_ = out_.consumed.load();
-      if (consumed_ == sent_) first_buffer_message_ = sent_;
-    }
-    return out_.buffers[BufferOf(sent_)].data();
   }
 
   // The next message is likely to be of the same size. Its cache lines are taken over from the
   // reader now, while this end waits anyway.
   void PrefetchNextBuffer(size_t size) {
-    const std::byte* buffer = out_.buffers[BufferOf(sent_)].data();
+    const std::byte* buffer = out_.buffers[sent_ % kSlots].data();
     for (size_t at = 0; at < size; at += kCacheLine) PrefetchForWrite(buffer + at);
   }
 
@@ -192,7 +180,6 @@ class ShmLink final : public Link, private RoundTripBuffers {
   void Publish(Kind kind, size_t size) {
     Slot& slot = out_.slots[sent_ % kSlots];
     slot.kind = kind;
-    slot.buffer = static_cast<uint16_t>(BufferOf(sent_));
     slot.size = static_cast<uint32_t>(size);
     slot.number.store(++sent_);
     Wake(out_.reader_asleep);
@@ -217,7 +204,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
     const size_t size = slot.size;
     const Kind kind = slot.kind;
     Bytes available =
-        kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[slot.buffer % kSlots]);
+        kind == Kind::kInline ? Bytes(slot.body) : Bytes(in_.buffers[received_ % kSlots]);
     borrowed_ = kind == Kind::kLent || kind == Kind::kLentNew;
     if (borrowed_) {
       LentRange range;
@@ -267,7 +254,6 @@ class ShmLink final : public Link, private RoundTripBuffers {
   uint64_t sent_ = 0;
   uint64_t consumed_ = 0;  // A cached copy of `out_.consumed`.
   uint64_t last_lent_message_ = 0;
-  uint64_t first_buffer_message_ = 0;  // The buffers are used in turn from this message on.
   // How many of the latest messages are round-trip buffers that have not been collected.
   uint64_t uncollected_ = 0;
   std::array<uint64_t, kMappings> lent_{};  // The id of the region in each of the peer's mappings.
