@@ -163,7 +163,9 @@ void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   command.add_flag("--shared", options.shared, "Use buffers in shared memory");
   command.add_flag("--subgroup", options.subgroup, "Use an abort subgroup of all the ranks");
   command.add_flag("--out", options.out, "Give all-reduce a separate output");
-  command.add_option("--compress", options.compress, "For all-reduce: bfloat16, int8 or int4")
+  command
+      .add_option("--compress", options.compress,
+                  "bfloat16, int8 or int4, between hosts, for all-reduce of float32 by sum")
       ->type_name("FORMAT");
   command.add_option("-b,--min-bytes", options.min_bytes, "First size of the sweep, such as 8")
       ->type_name("SIZE")

@@ -49,12 +49,13 @@ Environment SharedEnvironment(const SettingTexts& texts) {
 
 }  // namespace
 
-absl::StatusOr<AddressTable> Job::Meet(absl::Duration timeout) const {
+absl::StatusOr<AddressTable> Job::Meet(absl::Duration timeout, bool is_quiet) const {
   RendezvousOptions rendezvous = {.address = placement_.rendezvous,
                                   .noun = "node",
                                   .index = placement_.node_rank,
                                   .count = placement_.nodes,
-                                  .many_hosts = true};
+                                  .many_hosts = true,
+                                  .is_quiet = is_quiet};
   for (const ReservedPort& port : ports_) rendezvous.own_ports.push_back(port.number());
   SettingTexts texts = texts_;
   if (timeout > absl::ZeroDuration()) texts["join-timeout"] = absl::FormatDuration(timeout);

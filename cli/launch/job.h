@@ -37,7 +37,7 @@ class Job {
 
   // Waits until every node has come to the rendezvous, for `timeout` at most, or for `join-timeout`
   // if that is zero. Any thread may call it.
-  absl::StatusOr<AddressTable> Meet(absl::Duration timeout) const;
+  absl::StatusOr<AddressTable> Meet(absl::Duration timeout, bool is_quiet = false) const;
   // Processes that start from now on get these addresses, unless the nodes' sizes have changed.
   void SetAddresses(const AddressTable& addresses);
 

@@ -23,7 +23,8 @@ void RejoinRendezvous::Update(const JobEvents& events) {
     cancelled = false;
     meeting_ = std::async(std::launch::async, [this] {
       SetInterruptPoll([] { return cancelled.load(); });
-      return job_.Meet(job_.settings().join_timeout);
+      // The job goes on meanwhile, so it must not say that it waits.
+      return job_.Meet(job_.settings().join_timeout, /*is_quiet=*/true);
     });
   } else if (meeting_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
     const absl::StatusOr<AddressTable> addresses = meeting_.get();

@@ -273,7 +273,7 @@ absl::StatusOr<AddressTable> Member::Run() {
                                       absl::FormatDuration(settings_.join_timeout), " ", where)),
                      absent_);
     }
-    if (waited >= next_report) {
+    if (waited >= next_report && !options_.is_quiet) {
       Log(options_.index, absl::StrCat("waiting for ", NameAbsent(), " to come ", where));
       next_report = waited + std::min(3 * waited, kLongestBetweenReports);
     }

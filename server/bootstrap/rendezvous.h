@@ -19,6 +19,7 @@ struct RendezvousOptions {
   // If empty, the address of the chosen interface, or else the source of the route to `address`.
   std::string own_host;
   std::vector<int> own_ports;
+  bool is_quiet = false;  // It does not log whom it waits for.
   std::string launch_id;  // See JobId.
 };
 

@@ -63,13 +63,13 @@ std::shared_ptr<MatchLinks::Connection> MatchLinks::Add(std::unique_ptr<Link> li
   return connection;
 }
 
-void MatchLinks::Post(Connection* connection, Rank peer, Envelope envelope) {
+void MatchLinks::Post(Connection* connection, Rank peer, const Envelope& envelope) {
   if (connection != nullptr && !connection->broken()) {
     const MutexLock lock(mutex_);
     const bool accepts = envelope.kind == Envelope::Kind::kSendAccept;
     if (connection->Write({accepts ? 1 : 0, envelope.tag, envelope.ticket})) return;
   }
-  messenger_.PostReliably(peer, std::move(envelope));
+  messenger_.PostReliably(peer, envelope);
 }
 
 bool MatchLinks::IsBroken(const Connection& connection) { return connection.broken(); }

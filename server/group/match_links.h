@@ -27,7 +27,7 @@ class MatchLinks {
   std::shared_ptr<Connection> Add(std::unique_ptr<Link> link, int peer, Channel channel);
 
   // Posts a kSendOffer or kSendAccept. It goes by gRPC if `connection` is null, broken or full.
-  void Post(Connection* connection, Rank peer, Envelope envelope);
+  void Post(Connection* connection, Rank peer, const Envelope& envelope);
   // Whether nothing more will arrive on it. What was posted on it may then be lost.
   static bool IsBroken(const Connection& connection);
 

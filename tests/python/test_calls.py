@@ -91,6 +91,8 @@ def test_bad_options_of_all_reduce_are_named():
         ]:
             with pytest.raises(ValueError, match=text):
                 group.all_reduce(array_, **options)
+        with pytest.raises(TypeError, match=r'compress must be "bfloat16", .* not torch'):
+            group.all_reduce(x, compress=torch.bfloat16)
         group.barrier()
 
     run_ranks(rank, size=1)

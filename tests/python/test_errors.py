@@ -139,6 +139,8 @@ def test_a_frozen_rank_is_lost_and_learns_it_on_waking():
             signal.raise_signal(signal.SIGSTOP)
         with pytest.raises(ringmend.Error) as caught:
             group.barrier()
+            assert group.rank == 2  # The others made that call, so it may find their messages.
+            group.barrier()
         if group.rank == 0:
             os.kill(pid.value, signal.SIGCONT)
         return type(caught.value)

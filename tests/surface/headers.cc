@@ -38,7 +38,10 @@ constexpr bool NumberedFromZero(Enum... enumerators) {
 static_assert(NumberedFromZero(DType::kBool, DType::kInt8, DType::kUInt8, DType::kInt16,
                                DType::kUInt16, DType::kInt32, DType::kUInt32, DType::kInt64,
                                DType::kUInt64, DType::kFloat16, DType::kBFloat16, DType::kFloat32,
-                               DType::kFloat64, DType::kComplex64, DType::kComplex128));
+                               DType::kFloat64, DType::kComplex64, DType::kComplex128,
+                               DType::kFloat8E4M3, DType::kFloat8E5M2));
+static_assert(NumberedFromZero(Compression::kNone, Compression::kBFloat16, Compression::kInt8,
+                               Compression::kInt4));
 static_assert(NumberedFromZero(ReduceOp::kSum, ReduceOp::kProd, ReduceOp::kMin, ReduceOp::kMax,
                                ReduceOp::kAvg, ReduceOp::kBAnd, ReduceOp::kBOr, ReduceOp::kBXor));
 static_assert(NumberedFromZero(DeviceType::kHost, DeviceType::kCuda));
@@ -135,6 +138,8 @@ void UseGroup(const std::shared_ptr<Group::Impl>& impl, std::string_view text) {
   Is<int>(std::as_const(group).size());
   Is<bool>(std::as_const(group).continues());
   Is<absl::StatusOr<Group>>(group.Subgroup(std::vector<int>()));
+  Is<absl::StatusOr<Group>>(
+      group.Subgroup(std::vector<int>(), SubgroupOptions{.continues = false}));
   Is<absl::StatusOr<Buffer>>(group.Empty(Shape()));
   Is<absl::StatusOr<Buffer>>(group.Empty(Shape(), DType::kInt8));
   group.Abort(text);
@@ -148,6 +153,14 @@ void UseBlockingCalls(Group& group, const TensorList& x, ReduceOp op, int rank, 
   Is<Result>(group.AllReduce(x));
   Is<Result>(group.AllReduce(x, op));
   Is<Result>(group.AllReduce(x, op, options));
+  const AllReduceOptions all{.op = op,
+                             .out = x,
+                             .compress = Compression::kInt8,
+                             .residual = Tensor(),
+                             .timeout = options.timeout};
+  Is<Result>(group.AllReduce(x, {}));
+  Is<Result>(group.AllReduce(x, all));
+  Is<Work>(group.AllReduceAsync(x, all));
   Is<Result>(group.Broadcast(x, rank));
   Is<Result>(group.Broadcast(x, rank, options));
   Is<Result>(group.Reduce(x, rank));

@@ -123,6 +123,8 @@ class Group:
         format in which floats travel between hosts. `residual`, an array like a single `x`, then
         receives what this rank rounded away: add it to the next `x` to make up for the loss.
         """
+        if compress is not None and not isinstance(compress, str):
+            raise TypeError(f'compress must be "bfloat16", "int8" or "int4", not {compress!r}')
         return self._native.all_reduce(out, x, op, compress, residual, timeout, async_op)
 
     @overload

@@ -117,7 +117,8 @@ class DiLoCo(TrainingLoop):
                 "outer_optimizer must be a function that makes an optimizer from a list of "
                 f"tensors, not a {type(outer_optimizer).__name__}"
             )
-        sync_every, fragments, delay = map(operator.index, (sync_every, fragments, delay))
+        sync_every = _as_integer("sync_every", sync_every)
+        fragments, delay = _as_integer("fragments", fragments), _as_integer("delay", delay)
         self._schedule = {"sync_every": sync_every, "fragments": fragments, "delay": delay}
         self._compressor = Compressor(compress, error_feedback)
         state = _State(model, (optimizer, *others), outer_optimizer)
@@ -226,6 +227,12 @@ class DiLoCo(TrainingLoop):
 
     def _on_install(self) -> None:
         self._compressor.forget_residuals()
+
+
+def _as_integer(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
 
 
 def _check_schedule(sync_every: int, fragments: int, delay: int, parameters: int) -> None:
