@@ -11,6 +11,7 @@
 #include "collectives/base/socket.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
+#include "collectives/shm/slot_writer.h"
 
 namespace ringmend {
 namespace shm {
@@ -48,8 +49,8 @@ class ShmLink final : public Link, private RoundTripBuffers {
       Slot& slot = out_.slots[sent_ % kSlots];
       const size_t size = std::min(bytes.size() - done, kSlotBytes);
       const bool fits = size <= slot.body.size();
-      std::memcpy(fits ? slot.body.data() : out_.buffers[sent_ % kSlots].data(), &bytes[done],
-                  size);
+      writer_.Copy(bytes.subspan(done, size),
+                   fits ? slot.body.data() : out_.buffers[sent_ % kSlots].data());
       Publish(fits ? Kind::kInline : Kind::kCopied, size);
       done += size;
     }
@@ -251,6 +252,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
   bool ended_ = false;
   bool corrupt_ = false;
 
+  SlotWriter writer_;
   uint64_t sent_ = 0;
   uint64_t consumed_ = 0;  // A cached copy of `out_.consumed`.
   uint64_t last_lent_message_ = 0;
