@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <string_view>
 #include <system_error>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
@@ -16,6 +17,7 @@ namespace ringmend {
 namespace {
 
 constexpr size_t kBufferBytes = size_t{128} << 10;
+constexpr size_t kMostDiscardedBytes = size_t{1} << 30;
 // A shorter read goes through the buffer, so that one system call fetches header and payload.
 constexpr size_t kShortestDirectRead = size_t{4} << 10;
 constexpr std::array<std::byte, 1> kHelloAck{std::byte{'R'}};
@@ -39,7 +41,13 @@ class TcpLink final : public Link {
   }
 
   // Discards unread bytes. Closing with any would reset the connection and drop unsent data.
-  ~TcpLink() override { recv(socket_.get(), nullptr, size_t{1} << 30, MSG_TRUNC | MSG_DONTWAIT); }
+  ~TcpLink() override {
+    for (size_t discarded = 0; discarded < kMostDiscardedBytes; discarded += kBufferBytes) {
+      const ssize_t size =
+          recv(socket_.get(), buffer_.get(), kBufferBytes, MSG_TRUNC | MSG_DONTWAIT);
+      if (std::cmp_less(size, kBufferBytes)) break;
+    }
+  }
 
   size_t Write(Bytes bytes) override { return CountOrMarkBroken(SendSome(socket_.get(), bytes)); }
 
