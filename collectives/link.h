@@ -12,6 +12,7 @@
 #include <memory>
 #include <optional>
 
+#include "absl/status/statusor.h"
 #include "collectives/base/bytes.h"
 
 namespace ringmend {
@@ -62,6 +63,11 @@ class Link {
   virtual size_t Lend(Bytes bytes) { return Write(bytes); }
   // Whether these bytes are in shared memory, from which the peer could read them directly.
   virtual bool CanLend(Bytes /*bytes*/) const { return false; }
+  // Memory that all links of this kind can lend, if they can lend any. A peer can still read what
+  // was lent after the memory has been released.
+  virtual absl::StatusOr<std::shared_ptr<void>> AllocateLendable(size_t size) {
+    return std::make_shared<std::byte[]>(size);
+  }
   // Whether the peer has finished reading everything that was lent.
   virtual bool Flushed() { return true; }
   // Withdraws all lent memory, so that the caller may change it: the peer discards what it reads
@@ -83,6 +89,8 @@ class Link {
   // Whether the peer has disconnected or violated the protocol. Bytes that it sent earlier can
   // still be read, so treat this as a failure only if one more attempt to move bytes moves none.
   virtual bool Broken() = 0;
+  // If the link broke because this process ran out of a resource, the error that says so.
+  virtual absl::Status Exhaustion() const { return absl::OkStatus(); }
 
   // Prepares to sleep. Returns a descriptor to poll, which becomes ready once an event in
   // `interest` occurs or the link breaks, or nullopt if that has already happened. Call Disarm in

@@ -84,7 +84,7 @@ absl::Status AlgorithmSelector::RunAmong(const MemberSet& set, Plan plan) {
   const auto after = [&](size_t distance) { return set.positions[(set.index + distance) % size]; };
   if (set.direct) {
     RINGMEND_TRY(OpenLinksToAll(set));
-    return RunDirect(plan, exchanges_, scratch_.get(), engine_);
+    return RunDirect(plan, exchanges_, scratch_.get(), multicast_, engine_);
   }
   Peer next;
   Peer previous;

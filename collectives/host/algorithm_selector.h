@@ -80,6 +80,7 @@ class AlgorithmSelector {
   std::vector<std::byte> widened_;
   std::vector<Part> parts_;
   std::vector<PeerExchange> exchanges_;
+  Multicast multicast_;
   CompressedAllReduce compressed_{engine_};
 };
 

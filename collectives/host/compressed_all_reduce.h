@@ -15,7 +15,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "collectives/host/direct.h"
+#include "collectives/host/exchange.h"
+#include "collectives/host/ring.h"
 #include "ringmend/compression.h"
 
 namespace ringmend {

@@ -53,23 +53,10 @@ class PartReducer {
   SplitElement split_{};
 };
 
-bool AdvanceExchanges(std::span<PeerExchange> exchanges, ProgressEngine& engine) {
-  bool done = true;
-  for (PeerExchange& exchange : exchanges) {
-    done &= engine.Lend(exchange.peer, exchange.send, exchange.sent);
-    done &= engine.Read(exchange.peer, exchange.receive, exchange.received);
-  }
-  return done;
-}
-
 }  // namespace
 
-absl::Status RunExchanges(std::span<PeerExchange> exchanges, ProgressEngine& engine) {
-  return engine.Run([&] { return AdvanceExchanges(exchanges, engine); });
-}
-
 absl::Status RunDirect(const Plan& plan, std::span<PeerExchange> exchanges, std::byte* scratch,
-                       ProgressEngine& engine) {
+                       Multicast& multicast, ProgressEngine& engine) {
   const size_t element = SizeOf(plan.dtype);
   const auto part_of = [&](size_t exchange) -> const Part& {
     return plan.parts[(plan.index + 1 + exchange) % plan.parts.size()];
@@ -88,10 +75,10 @@ absl::Status RunDirect(const Plan& plan, std::span<PeerExchange> exchanges, std:
   const Part& own = plan.parts[plan.index];
   const Bytes result(plan.phases == Phases::kGather ? own.in : own.out, own.count * element);
   for (size_t i = 0; i < exchanges.size(); ++i) {
-    exchanges[i] = {exchanges[i].peer, result, {part_of(i).out, part_of(i).count * element}};
+    exchanges[i] = {exchanges[i].peer, {}, {part_of(i).out, part_of(i).count * element}};
     plan.BeforeWrite(part_of(i).out, part_of(i).count * element);
   }
-  return RunExchanges(exchanges, engine);
+  return multicast.Run(result, exchanges, engine);
 }
 
 }  // namespace ringmend

@@ -26,6 +26,7 @@ absl::Status ProgressEngine::Idle(Stall& stall) {
   }
   for (const Blocked& entry : blocked_on_) {
     if (!entry.peer.link->Broken()) continue;
+    RINGMEND_TRY(entry.peer.link->Exhaustion());
     // Allow one more step, which reads whatever the peer sent before it disconnected.
     if (stall.broken == entry.peer.link) return LinkFailure(entry.peer.rank, "the link broke");
     stall.broken = entry.peer.link;

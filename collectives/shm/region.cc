@@ -15,7 +15,7 @@
 namespace ringmend {
 namespace {
 
-// All kLend regions, by address.
+// All regions that can be lent, by address.
 struct Registry {
   std::mutex mutex;
   std::map<const std::byte*, std::pair<size_t, std::weak_ptr<Region>>> regions;
@@ -73,7 +73,7 @@ absl::StatusOr<std::shared_ptr<Region>> Region::Adopt(Fd file, Use use) {
 
   std::shared_ptr<Region> region(new Region(std::move(file), static_cast<std::byte*>(data), size));
   if (use == Use::kBorrow) region->CloseFile();
-  if (use == Use::kLend) {
+  if (use == Use::kLend || use == Use::kLendBuffer) {
     Registry& registry = GetRegistry();
     const std::lock_guard lock(registry.mutex);
     registry.regions[region->data_] = {size, region};

@@ -83,6 +83,11 @@ class ShmLink final : public Link, private RoundTripBuffers {
 
   bool CanLend(Bytes bytes) const override { return Region::Find(bytes) != nullptr; }
 
+  absl::StatusOr<std::shared_ptr<void>> AllocateLendable(size_t size) override {
+    RINGMEND_ASSIGN(const auto region, Region::Create(size, Region::Use::kLendBuffer));
+    return std::shared_ptr<void>(region, region->data());
+  }
+
   bool Flushed() override {
     if (consumed_ < last_lent_message_) consumed_ = out_.consumed.load();
     return consumed_ >= last_lent_message_;
@@ -110,6 +115,8 @@ class ShmLink final : public Link, private RoundTripBuffers {
   const char* kind() const override { return "shm"; }
 
   bool Broken() override { return ended_ || corrupt_; }
+
+  absl::Status Exhaustion() const override { return exhaustion_; }
 
   std::optional<pollfd> Arm(Interest interest) override {
     if (interest.read) in_.reader_asleep.store(1);
@@ -231,7 +238,9 @@ class ShmLink final : public Link, private RoundTripBuffers {
       // The file was sent before the slot was published.
       while (files_.empty() && DrainSocket()) continue;
       if (files_.empty()) return {};
-      region = Region::Adopt(std::move(files_.front()), Region::Use::kBorrow).value_or(nullptr);
+      const auto adopted = Region::Adopt(std::move(files_.front()), Region::Use::kBorrow);
+      if (absl::IsResourceExhausted(adopted.status())) exhaustion_ = adopted.status();
+      region = adopted.value_or(nullptr);
       files_.pop_front();
     }
     if (!region || range.offset > region->size()) return {};
@@ -251,6 +260,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
   bool armed_ = false;
   bool ended_ = false;
   bool corrupt_ = false;
+  absl::Status exhaustion_;
 
   SlotWriter writer_;
   uint64_t sent_ = 0;

@@ -1,5 +1,6 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/resource.h>
 
 #include <cstring>
 #include <thread>
@@ -90,6 +91,40 @@ TEST(ShmLink, AReadOfRevokedMemoryDoesNotCount) {
   pair[0]->Revoke();
   EXPECT_FALSE(pair[1]->Consume(kLoan));
   EXPECT_TRUE(pair[1]->Broken());
+}
+
+TEST(ShmLink, ALentBufferStaysReadableAfterItsRelease) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  std::shared_ptr<void> buffer = pair[0]->AllocateLendable(kLoan).value();
+  const MutableBytes bytes(static_cast<std::byte*>(buffer.get()), kLoan);
+  ASSERT_EQ(pair[0]->Lend(bytes), kLoan);
+  bytes.back() = std::byte{9};
+  buffer.reset();
+  std::vector<std::byte> out(kLoan);
+  ASSERT_EQ(pair[1]->Read(out), kLoan);
+  EXPECT_EQ(out.back(), std::byte{9});
+}
+
+TEST(ShmLink, AReaderWithoutADescriptorForLentMemorySaysSo) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  const std::shared_ptr<Region> region = Filled(1);
+  ASSERT_EQ(pair[0]->Lend({region->data(), kLoan}), kLoan);
+  Waiter waiter;
+  ProgressEngine engine(waiter);
+  std::vector<std::byte> out(kLoan);
+  size_t done = 0;
+  const Peer peer{0, pair[1].get()};
+
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
+  const rlimit none{0, before.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  const bool has_read = engine.Read(peer, out, done);
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
+
+  EXPECT_FALSE(has_read);
+  EXPECT_EQ(engine.Run([&] { return engine.Read(peer, out, done); }),
+            absl::ResourceExhaustedError("too many open files to take shared memory"));
 }
 
 TEST(ShmLink, LendsMoreRegionsThanItKeepsMapped) {
