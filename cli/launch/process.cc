@@ -40,6 +40,7 @@ void ExecChild(const SpawnOptions& options, pid_t parent, char** argv, char** en
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
   const int input = options.input >= 0 ? options.input : open("/dev/null", O_RDONLY | O_CLOEXEC);
+  if (input < 0) return;
   if (dup2(input, 0) < 0 || dup2(options.output, 1) < 0 || dup2(options.error, 2) < 0) return;
   execvpe(argv[0], argv, envp);
 }

@@ -102,6 +102,15 @@ TEST(Run, NamesACommandThatDoesNotExist) {
   EXPECT_TRUE(job.LeavesNoProcess());
 }
 
+// Each of the descriptors that starting a process takes is the missing one at one of these limits.
+TEST(Run, SaysThatItHasTooFewDescriptorsForItsProcesses) {
+  for (int limit = 24; limit < 28; ++limit) {
+    Launcher job({"-n", "16", "--embedded", "--", "sleep", "60"},
+                 {"prlimit", "--nofile=" + std::to_string(limit)});
+    EXPECT_TRUE(job.Prints("Too many open files")) << limit;
+  }
+}
+
 TEST(Run, EndsWhenNoTrainerEverUsesItsDaemon) {
   Launcher job({"-n", "2", "--", "true"});
   EXPECT_TRUE(job.Exits(0));
