@@ -80,7 +80,7 @@ class AlgorithmSelector {
   std::vector<std::byte> widened_;
   std::vector<Part> parts_;
   std::vector<PeerExchange> exchanges_;
-  Multicast multicast_;
+  Multicast multicast_;  // Serves the one member set, if any, that is `direct`.
   CompressedAllReduce compressed_{engine_};
 };
 

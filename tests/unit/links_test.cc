@@ -3,11 +3,14 @@
 #include <sys/resource.h>
 
 #include <cstring>
+#include <functional>
 #include <thread>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "collectives/base/message_socket.h"
 #include "collectives/base/socket.h"
+#include "collectives/host/multicast.h"
 #include "collectives/host/progress_engine.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
@@ -23,6 +26,15 @@ std::shared_ptr<Region> Filled(int value) {
   std::shared_ptr<Region> region = Region::Create(kLoan, Region::Use::kLend).value();
   std::memset(region->data(), value, kLoan);
   return region;
+}
+
+void WithoutDescriptors(const std::function<void()>& action) {
+  rlimit before{};
+  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
+  const rlimit none{0, before.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
+  action();
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
 }
 
 absl::Status ReadAll(Link& link, MutableBytes out, Waiter& waiter) {
@@ -115,16 +127,23 @@ TEST(ShmLink, AReaderWithoutADescriptorForLentMemorySaysSo) {
   size_t done = 0;
   const Peer peer{0, pair[1].get()};
 
-  rlimit before{};
-  ASSERT_EQ(getrlimit(RLIMIT_NOFILE, &before), 0);
-  const rlimit none{0, before.rlim_max};
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &none), 0);
-  const bool has_read = engine.Read(peer, out, done);
-  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &before), 0);
-
+  bool has_read = true;
+  WithoutDescriptors([&] { has_read = engine.Read(peer, out, done); });
   EXPECT_FALSE(has_read);
   EXPECT_EQ(engine.Run([&] { return engine.Read(peer, out, done); }),
             absl::ResourceExhaustedError("too many open files to take shared memory"));
+}
+
+TEST(ShmLink, AMulticastWithoutADescriptorForItsBufferSaysSo) {
+  const LinkPair pair = NewLinkPair(LinkKind::kShm);
+  Waiter waiter;
+  ProgressEngine engine(waiter);
+  const std::vector<std::byte> result(kLoan);
+  PeerExchange exchange{{1, pair[0].get()}};
+  absl::Status status;
+  WithoutDescriptors([&] { status = Multicast().Run(result, {&exchange, 1}, engine); });
+  EXPECT_TRUE(absl::IsResourceExhausted(status)) << status;
+  EXPECT_TRUE(absl::StrContains(status.message(), "Too many open files")) << status;
 }
 
 TEST(ShmLink, LendsMoreRegionsThanItKeepsMapped) {
