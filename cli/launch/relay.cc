@@ -67,19 +67,24 @@ std::string Prefixed(absl::string_view text, absl::string_view prefix, char last
 
 }  // namespace
 
-Relay::Relay()
+absl::StatusOr<std::unique_ptr<Relay>> Relay::Start() {
+  Fd wake(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!wake) return absl::ErrnoToStatus(errno, "cannot make an eventfd");
+  return std::unique_ptr<Relay>(new Relay(std::move(wake)));
+}
+
+Relay::Relay(Fd wake)
     : same_target_(SameFile(STDOUT_FILENO, STDERR_FILENO)),
-      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
+      wake_(std::move(wake)),
       thread_(&Relay::Run, this) {}
 
 Relay::~Relay() {
   {
     absl::MutexLock lock(&mutex_);
     draining_ = ending_ = true;
-    eventfd_write(wake_, 1);
+    eventfd_write(wake_.get(), 1);
   }
   thread_.join();
-  close(wake_);
 }
 
 absl::StatusOr<int> Relay::Open(int target, std::string prefix) {
@@ -87,7 +92,7 @@ absl::StatusOr<int> Relay::Open(int target, std::string prefix) {
   if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
   absl::MutexLock lock(&mutex_);
   opened_.push_back({.pipe = ends[0], .target = target, .prefix = std::move(prefix)});
-  eventfd_write(wake_, 1);
+  eventfd_write(wake_.get(), 1);
   return ends[1];
 }
 
@@ -95,14 +100,14 @@ void Relay::Print(absl::string_view message) {
   absl::MutexLock lock(&mutex_);
   absl::StrAppend(&messages_, "ringmend run: ", message, "\n");
   ++pending_requests_;
-  eventfd_write(wake_, 1);
+  eventfd_write(wake_.get(), 1);
 }
 
 void Relay::Drain() {
   absl::MutexLock lock(&mutex_);
   draining_ = true;
   ++pending_requests_;
-  eventfd_write(wake_, 1);
+  eventfd_write(wake_.get(), 1);
 }
 
 void Relay::Run() {
@@ -110,7 +115,7 @@ void Relay::Run() {
     ReadReady(absl::InfiniteDuration());
     absl::ReleasableMutexLock lock(&mutex_);
     eventfd_t ignored = 0;
-    eventfd_read(wake_, &ignored);
+    eventfd_read(wake_.get(), &ignored);
     sources_.splice(sources_.end(), opened_);
     const std::string messages = std::exchange(messages_, "");
     const bool draining = std::exchange(draining_, false);
@@ -139,7 +144,7 @@ bool Relay::ReadReady(absl::Duration limit) {
     waits.push_back({.fd = source.pipe, .events = POLLIN});
     limit = std::min(limit, source.held_until - absl::Now());
   }
-  waits.push_back({.fd = wake_, .events = POLLIN});
+  waits.push_back({.fd = wake_.get(), .events = POLLIN});
   const timespec timeout =
       absl::ToTimespec(std::clamp(limit, absl::ZeroDuration(), absl::Hours(1)));
   ppoll(waits.data(), waits.size(), &timeout, nullptr);

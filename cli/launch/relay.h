@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <list>
+#include <memory>
 #include <string>
 #include <thread>
 
@@ -10,6 +11,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "collectives/base/fd.h"
 
 namespace ringmend {
 
@@ -17,7 +19,7 @@ namespace ringmend {
 // print, and never the supervisor.
 class Relay {
  public:
-  Relay();
+  static absl::StatusOr<std::unique_ptr<Relay>> Start();
   ~Relay();  // Drains, and waits for that.
 
   // Returns the write end, for the caller to close, of a pipe that leads to `target`: 1 or 2.
@@ -33,6 +35,8 @@ class Relay {
   bool idle() const { return pending_requests_ == 0; }
 
  private:
+  explicit Relay(Fd wake);
+
   struct Source {
     int pipe;
     int target;
@@ -51,7 +55,7 @@ class Relay {
   const Source*& LineOwner(int target) { return line_owners_[same_target_ ? 0 : target - 1]; }
 
   const bool same_target_;  // Standard output and standard error lead to the same place.
-  const int wake_;
+  const Fd wake_;
 
   absl::Mutex mutex_;
   std::list<Source> opened_ ABSL_GUARDED_BY(mutex_);

@@ -11,6 +11,7 @@
 #include "absl/time/clock.h"
 #include "cli/launch/job_events.h"
 #include "cli/launch/job_result.h"
+#include "cli/launch/launch.h"
 #include "cli/launch/rank_processes.h"
 #include "cli/launch/rejoin.h"
 #include "cli/launch/relay.h"
@@ -395,7 +396,9 @@ sigset_t SupervisedSignals() {
 
 void Supervise(Job& job, pid_t parent) {
   // The relay's thread may be stuck in a write, so this function exits without destroying it.
-  Relay relay;
+  const absl::StatusOr<std::unique_ptr<Relay>> started = Relay::Start();
+  if (!started.ok()) _exit(ReportStatus("run", started.status()));
+  Relay& relay = **started;
   if (!job.settings().token.empty()) {
     relay.Print("to see how the job is doing: ringmend status " + job.settings().listen);
   }

@@ -102,10 +102,10 @@ TEST(Run, NamesACommandThatDoesNotExist) {
   EXPECT_TRUE(job.LeavesNoProcess());
 }
 
-// Each of the descriptors that starting a process takes is the missing one at one of these limits.
+// At each limit, another step of the start lacks its descriptor.
 TEST(Run, SaysThatItHasTooFewDescriptorsForItsProcesses) {
-  for (int limit = 24; limit < 28; ++limit) {
-    Launcher job({"-n", "16", "--embedded", "--", "sleep", "60"},
+  for (int limit = 12; limit < 28; ++limit) {
+    Launcher job({"-n", "8", "--embedded", "--", "sleep", "60"},
                  {"prlimit", "--nofile=" + std::to_string(limit)});
     EXPECT_TRUE(job.Prints("Too many open files")) << limit;
   }
