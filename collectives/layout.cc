@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <utility>
 
 #include "collectives/types.h"
@@ -80,13 +79,13 @@ std::byte* AddressOf(const Tensor& tensor, size_t offset) {
 
 void Pack(const Tensor& tensor, size_t offset, MutableBytes to) {
   ForEachRun(tensor, offset, to.size(), [&](const std::byte* at, size_t done, size_t size) {
-    std::memcpy(to.data() + done, at, size);
+    CopyBytes({at, size}, to.data() + done);
   });
 }
 
 void Unpack(const Tensor& tensor, size_t offset, Bytes from) {
   ForEachRun(tensor, offset, from.size(), [&](std::byte* at, size_t done, size_t size) {
-    std::memcpy(at, from.data() + done, size);
+    CopyBytes(from.subspan(done, size), at);
   });
 }
 

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -115,7 +114,7 @@ class Link {
     while (done < out.size()) {
       const Bytes view = link.Peek(out.size() - done);
       if (view.empty()) break;
-      std::memcpy(out.data() + done, view.data(), view.size());
+      CopyBytes(view, out.data() + done);
       if (!link.Consume(view.size())) break;
       done += view.size();
     }

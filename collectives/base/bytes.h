@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 
 namespace ringmend {
@@ -21,8 +22,24 @@ bool SecretsEqual(const Range& a, const Range& b) {
   return difference == 0;
 }
 
-// Returns the end of the copy. GCC 12 compiles std::ranges::copy of const bytes to a byte loop.
+// Copies between ranges that do not overlap, and returns the end of the copy. Use it for tensors.
+//
+// glibc copies more than 2 KiB with `rep movsb`. On AMD's Zen 3 that is ten times slower if the
+// destination's offset in its page is 1 to 31 bytes past the source's, as it is for a copy from a
+// page-aligned buffer to a large block from malloc. Such a copy is made in pieces.
 inline std::byte* CopyBytes(Bytes from, std::byte* to) {
+  constexpr size_t kPieceBytes = 2048;
+  const uintptr_t distance =
+      (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from.data())) % 4096;
+  if (distance > 0 && distance < 32) {
+    while (from.size() > kPieceBytes) {
+      // A size that the compiler knows could be compiled to the same instruction.
+      const volatile size_t size = kPieceBytes;
+      to = std::copy_n(from.begin(), size, to);
+      from = from.subspan(kPieceBytes);
+    }
+  }
+  // GCC 12 compiles std::ranges::copy of const bytes to a byte loop.
   return std::copy(from.begin(), from.end(), to);
 }
 

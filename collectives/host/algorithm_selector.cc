@@ -136,7 +136,7 @@ absl::Status AlgorithmSelector::AllReduce(const Block& block) {
     std::memset(block.residual.data, 0, block.size);
   }
   if (all_members_.positions.size() == 1 && block.in != block.out) {
-    std::memcpy(block.out, block.in, block.size);
+    CopyBytes({block.in, block.size}, block.out);
   }
   if (inter_host_rings_ == 0) return AllReduceAmong(all_members_, block);
   if (AccumulatorOf(block.dtype) == block.dtype) return HierarchicalAllReduce(block);

@@ -1,7 +1,6 @@
 #include "collectives/host/host_communicator.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "collectives/base/interrupt.h"
 #include "collectives/base/resources.h"
@@ -33,7 +32,7 @@ size_t EndOfPack(std::span<const Tensor> tensors, size_t first, size_t& bytes) {
 }
 
 void CopyOwn(const std::byte* from, std::byte* to, size_t size) {
-  if (size > 0 && from != to) std::memcpy(to, from, size);
+  if (from != to) CopyBytes({from, size}, to);
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "collectives/host/pair_all_reduce.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "collectives/kernels.h"
 
@@ -59,7 +58,7 @@ class PairAllReduce {
       std::byte* out = own_.out + reduced_ + at;
       plan_.BeforeWrite(out, slice);
       Combine(reduction_, buffer + at, own_.in + reduced_ + at, out, slice / element_);
-      std::memcpy(buffer + at, out, slice);
+      CopyBytes({out, slice}, buffer + at);
     }
     buffers_.Return();
     return size;

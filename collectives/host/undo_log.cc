@@ -1,7 +1,6 @@
 #include "collectives/host/undo_log.h"
 
 #include <algorithm>
-#include <cstring>
 #include <new>
 
 #include "absl/strings/str_cat.h"
@@ -38,7 +37,7 @@ class Batch {
     if (reads) RINGMEND_TRY(pager_->Swap({}, pages_));
     for (size_t i = 0; i < pages_.size(); ++i) {
       std::byte* page = pager_->staging() + pages_[i].at;
-      std::memcpy(reads ? copies_[i] : page, reads ? page : copies_[i], pages_[i].extent.size);
+      CopyBytes({reads ? page : copies_[i], pages_[i].extent.size}, reads ? copies_[i] : page);
     }
     if (!reads) RINGMEND_TRY(pager_->Swap(pages_, {}));
     pages_.clear();
@@ -105,7 +104,7 @@ void UndoLog::Save(Bytes range) {
     if (size_ > kLargestCachedLog) {
       CopyPastCache(block_.data() + start, copy, size);
     } else {
-      std::memcpy(copy, block_.data() + start, size);
+      CopyBytes(block_.subspan(start, size), copy);
     }
     first = std::find(last, end, 0);
   }

@@ -136,7 +136,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
  private:
   bool Send(Bytes bytes) override {
     if (!HasFreeSlot()) return false;
-    std::memcpy(out_.buffers[sent_ % kSlots].data(), bytes.data(), bytes.size());
+    CopyBytes(bytes, out_.buffers[sent_ % kSlots].data());
     Publish(Kind::kRoundTrip, bytes.size());
     ++uncollected_;
     return true;
@@ -159,7 +159,7 @@ class ShmLink final : public Link, private RoundTripBuffers {
 
   bool Collect(MutableBytes out) override {
     if (!ReplyIsReady()) return false;
-    std::memcpy(out.data(), out_.buffers[(sent_ - uncollected_--) % kSlots].data(), out.size());
+    CopyBytes({out_.buffers[(sent_ - uncollected_--) % kSlots].data(), out.size()}, out.data());
     return true;
   }
 

@@ -3,7 +3,6 @@
 
 #include <chrono>
 #include <cstddef>
-#include <cstring>
 #include <utility>
 
 #include "collectives/base/bytes.h"
@@ -40,7 +39,7 @@ class SlotWriter {
   static constexpr double kLeastGain = 3;
 
   static void Copy(Bytes from, std::byte* to, bool past_cache) {
-    if (!past_cache) return static_cast<void>(std::memcpy(to, from.data(), from.size()));
+    if (!past_cache) return static_cast<void>(CopyBytes(from, to));
     CopyPastCache(from.data(), to, from.size());
     FinishCopiesPastCache();
   }
