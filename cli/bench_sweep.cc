@@ -13,6 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "cli/bench_pattern.h"
+#include "collectives/base/bytes.h"
 #include "collectives/base/errors.h"
 #include "collectives/codec.h"
 #include "collectives/types.h"
@@ -20,7 +21,6 @@
 namespace ringmend {
 namespace {
 
-constexpr size_t kPageSize = 4096;
 constexpr double kMaxSecondsPerRow = 3600;
 constexpr double kWarmUpSeconds = 0.1;
 
@@ -248,7 +248,7 @@ size_t LargestBufferSize(const std::vector<Row>& rows, int ranks, size_t BenchCa
 
 absl::StatusOr<std::shared_ptr<void>> BenchBackend::Allocate(size_t bytes) {
   void* memory = nullptr;
-  if (posix_memalign(&memory, kPageSize, bytes) != 0) {
+  if (posix_memalign(&memory, kSmallPageBytes, bytes) != 0) {
     return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   }
   return std::shared_ptr<void>(memory, std::free);

@@ -10,12 +10,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <thread>
 #include <utility>
 
 #include "absl/flags/flag.h"
 #include "bench/programs/flags.h"
 #include "cli/bench_sweep.h"
+#include "collectives/base/bytes.h"
 #include "collectives/base/fd.h"
 #include "collectives/kernels.h"
 
@@ -67,12 +69,21 @@ void Exchange(int fd, char* data, size_t size) {
   }
 }
 
+// Aligned like the tensors of the other benchmarks, since the speed of a copy depends on that.
+std::shared_ptr<void> FilledPages(size_t size) {
+  void* memory = nullptr;
+  errno = posix_memalign(&memory, kSmallPageBytes, size);
+  Require(errno == 0, "allocating a tensor");
+  return {std::memset(memory, 1, size), std::free};
+}
+
 void RunSide(const BenchOptions& options, int fd, bool prints) {
   const bool over_socket = absl::GetFlag(FLAGS_socket);
   const bool in_place = absl::GetFlag(FLAGS_in_place);
   const size_t largest = *std::max_element(options.sizes.begin(), options.sizes.end());
-  std::vector<char> data(largest, 1);
-  std::vector<char> copy(over_socket || in_place ? 0 : largest, 1);
+  const std::shared_ptr<void> tensor = FilledPages(largest);
+  const std::shared_ptr<void> copy = FilledPages(over_socket || in_place ? 1 : largest);
+  auto* const data = static_cast<char*>(tensor.get());
   const auto max = [fd](double own) -> absl::StatusOr<double> {
     double other = own;
     Exchange(fd, reinterpret_cast<char*>(&other), sizeof other);
@@ -83,14 +94,14 @@ void RunSide(const BenchOptions& options, int fd, bool prints) {
     const auto repeat = [&](int64_t times) {
       for (int64_t i = 0; i < times; ++i) {
         if (over_socket) {
-          Exchange(fd, data.data(), size);
+          Exchange(fd, data, size);
         } else if (in_place) {
-          Combine({.dtype = DType::kInt32}, data.data(), data.data(), data.data(), size / 4);
+          Combine({.dtype = DType::kInt32}, data, data, data, size / 4);
         } else {
-          std::memcpy(copy.data(), data.data(), size);
+          std::memcpy(copy.get(), data, size);
           asm volatile(""
                        :
-                       : "r"(copy.data())
+                       : "r"(copy.get())
                        : "memory");  // Keeps the compiler from merging copies.
         }
       }

@@ -12,6 +12,7 @@ using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
 inline constexpr size_t kCacheLine = 64;
+inline constexpr size_t kSmallPageBytes = 4096;
 
 // Compares in constant time, so that timing does not reveal where two secrets differ.
 template <typename Range>
@@ -30,7 +31,8 @@ bool SecretsEqual(const Range& a, const Range& b) {
 inline std::byte* CopyBytes(Bytes from, std::byte* to) {
   constexpr size_t kPieceBytes = 2048;
   const uintptr_t distance =
-      (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from.data())) % 4096;
+      (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from.data())) %
+      kSmallPageBytes;
   if (distance > 0 && distance < 32) {
     while (from.size() > kPieceBytes) {
       // A size that the compiler knows could be compiled to the same instruction.

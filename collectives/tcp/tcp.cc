@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <string_view>
 #include <system_error>
@@ -44,7 +45,7 @@ class TcpLink final : public Link {
   ~TcpLink() override {
     for (size_t discarded = 0; discarded < kMostDiscardedBytes; discarded += kBufferBytes) {
       const ssize_t size =
-          recv(socket_.get(), buffer_.get(), kBufferBytes, MSG_TRUNC | MSG_DONTWAIT);
+          recv(socket_.get(), buffer_->data(), kBufferBytes, MSG_TRUNC | MSG_DONTWAIT);
       if (std::cmp_less(size, kBufferBytes)) break;
     }
   }
@@ -53,8 +54,9 @@ class TcpLink final : public Link {
 
   Bytes Peek(size_t most) override {
     if (unread_.empty()) {
-      const MutableBytes space(
-          buffer_.get(), most <= kShortestDirectRead ? kBufferBytes : std::min(most, kBufferBytes));
+      const MutableBytes space(buffer_->data(), most <= kShortestDirectRead
+                                                    ? kBufferBytes
+                                                    : std::min(most, kBufferBytes));
       unread_ = space.first(CountOrMarkBroken(ReceiveSome(socket_.get(), space)));
     }
     return unread_.first(std::min(most, unread_.size()));
@@ -86,14 +88,16 @@ class TcpLink final : public Link {
   }
 
  private:
+  // At the offset that malloc would give it, the kernel's copy meets the slow case of CopyBytes.
+  struct alignas(kSmallPageBytes) Buffer : std::array<std::byte, kBufferBytes> {};
+
   size_t CountOrMarkBroken(std::optional<size_t> result) {
     if (!result) broken_ = true;
     return result.value_or(0);
   }
 
   const Fd socket_;
-  const std::unique_ptr<std::byte[]> buffer_ =
-      std::make_unique_for_overwrite<std::byte[]>(kBufferBytes);
+  const std::unique_ptr<Buffer> buffer_ = std::make_unique_for_overwrite<Buffer>();
   Bytes unread_;
   bool broken_ = false;
 };
