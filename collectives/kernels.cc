@@ -242,8 +242,8 @@ void Narrow(DType dtype, const void* in, void* out, size_t count) {
   HWY_DYNAMIC_DISPATCH(NarrowVectors)(dtype, in, out, count);
 }
 
-void CopyPastCache(const std::byte* from, std::byte* to, size_t size) {
-  HWY_DYNAMIC_DISPATCH(StreamVectors)(from, to, size);
+void CopyPastCache(Bytes from, std::byte* to) {
+  HWY_DYNAMIC_DISPATCH(StreamVectors)(from.data(), to, from.size());
 }
 
 void FinishCopiesPastCache() { hwy::FlushStream(); }

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 
+#include "collectives/base/bytes.h"
 #include "ringmend/tensor.h"
 
 namespace ringmend {
@@ -29,7 +30,7 @@ void Narrow(DType dtype, const void* in, void* out, size_t count);
 
 // Copies with non-temporal stores, which neither read the destination nor keep it in the cache.
 // Another thread may read the copies only after FinishCopiesPastCache.
-void CopyPastCache(const std::byte* from, std::byte* to, size_t size);
+void CopyPastCache(Bytes from, std::byte* to);
 void FinishCopiesPastCache();
 
 }  // namespace ringmend

@@ -80,7 +80,9 @@ class Link {
   // which case the bytes that were read are invalid and the link is broken.
   virtual bool Consume(size_t size) = 0;
   // Copies received bytes into `out`, and returns their number.
-  virtual size_t Read(MutableBytes out) { return ReadFrom(*this, out); }
+  virtual size_t Read(MutableBytes out) { return ReadFrom(*this, out, CopyBytes); }
+  // Read, into memory that will have left the cache before it is used. See CopyPastCache.
+  virtual size_t ReadPastCache(MutableBytes out) { return Read(out); }
 
   // Null, at both ends, if the transport has no round-trip buffers.
   virtual RoundTripBuffers* round_trip_buffers() { return nullptr; }
@@ -108,13 +110,13 @@ class Link {
 
  protected:
   // Read, in terms of Peek and Consume. Given a final class, it makes no virtual calls.
-  template <typename Self>
-  static size_t ReadFrom(Self& link, MutableBytes out) {
+  template <typename Self, typename Copy>
+  static size_t ReadFrom(Self& link, MutableBytes out, const Copy& copy) {
     size_t done = 0;
     while (done < out.size()) {
       const Bytes view = link.Peek(out.size() - done);
       if (view.empty()) break;
-      CopyBytes(view, out.data() + done);
+      copy(view, out.data() + done);
       if (!link.Consume(view.size())) break;
       done += view.size();
     }

@@ -75,7 +75,8 @@ absl::Status RunDirect(const Plan& plan, std::span<PeerExchange> exchanges, std:
   const Part& own = plan.parts[plan.index];
   const Bytes result(plan.phases == Phases::kGather ? own.in : own.out, own.count * element);
   for (size_t i = 0; i < exchanges.size(); ++i) {
-    exchanges[i] = {exchanges[i].peer, {}, {part_of(i).out, part_of(i).count * element}};
+    exchanges[i] = {
+        exchanges[i].peer, {}, {part_of(i).out, part_of(i).count * element}, plan.past_cache};
     plan.BeforeWrite(part_of(i).out, part_of(i).count * element);
   }
   return multicast.Run(result, exchanges, engine);

@@ -14,6 +14,7 @@ struct PeerExchange {
   Peer peer;
   Bytes send;
   MutableBytes receive;
+  bool past_cache = false;  // See Link::ReadPastCache.
   size_t sent = 0;
   size_t received = 0;
 };
@@ -23,7 +24,7 @@ inline bool AdvanceExchanges(std::span<PeerExchange> exchanges, ProgressEngine& 
   bool done = true;
   for (PeerExchange& exchange : exchanges) {
     done &= engine.Lend(exchange.peer, exchange.send, exchange.sent);
-    done &= engine.Read(exchange.peer, exchange.receive, exchange.received);
+    done &= engine.Read(exchange.peer, exchange.receive, exchange.received, exchange.past_cache);
   }
   return done;
 }

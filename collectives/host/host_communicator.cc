@@ -4,6 +4,7 @@
 
 #include "collectives/base/interrupt.h"
 #include "collectives/base/resources.h"
+#include "collectives/kernels.h"
 
 namespace ringmend {
 namespace {
@@ -16,6 +17,8 @@ static_assert(3 * (kCompressedBlockBytes + kCacheLine) <= kStagingBytes);
 // Tensors of a list up to this size are packed into one block. That costs a copy, but saves the
 // round trips of a block for each.
 constexpr size_t kLargestPacked = size_t{128} << 10;
+// An output of this size does not stay in the cache. Non-temporal stores then save reading it.
+constexpr size_t kSmallestUncachedOutput = size_t{16} << 20;
 
 // Returns the index after the last tensor that is packed together with `first`, and sets `bytes` to
 // their total size.
@@ -31,8 +34,20 @@ size_t EndOfPack(std::span<const Tensor> tensors, size_t first, size_t& bytes) {
   return end;
 }
 
-void CopyOwn(const std::byte* from, std::byte* to, size_t size) {
-  if (from != to) CopyBytes({from, size}, to);
+bool HasLargeOutputs(const Call& call) {
+  size_t bytes = 0;
+  for (const Tensor& output : call.outputs) bytes += BytesOf(output);
+  return bytes >= kSmallestUncachedOutput;
+}
+
+void CopyOwn(Bytes from, std::byte* to, bool past_cache) {
+  if (from.empty() || from.data() == to) return;
+  if (past_cache) {
+    CopyPastCache(from, to);
+    FinishCopiesPastCache();
+  } else {
+    CopyBytes(from, to);
+  }
 }
 
 }  // namespace
@@ -74,6 +89,7 @@ absl::Status HostCommunicator::ExchangeSignatures(const Call& call, uint64_t seq
 absl::Status HostCommunicator::RunLarge(const Call& call, uint64_t sequence, UndoLog* undo) {
   RINGMEND_TRY(ExchangeSignatures(call, sequence));
   waiter_.Restart();
+  has_large_outputs_ = HasLargeOutputs(call);
   if (IsInPlace(call.verb)) {
     RINGMEND_TRY(RunInPlace(call, undo));
   } else if (IsPairwise(call.verb)) {
@@ -148,7 +164,8 @@ absl::Status HostCommunicator::RunInPlaceBlock(const Call& call, const Block& bl
                         .dtype = dtype,
                         .op = call.op,
                         .divisor = static_cast<int>(members_.size()),
-                        .undo = block.undo});
+                        .undo = block.undo,
+                        .past_cache = call.verb == Verb::kBroadcast && WritesPastCache()});
 }
 
 absl::Status HostCommunicator::RunAllGather(const Call& call) {
@@ -164,8 +181,9 @@ absl::Status HostCommunicator::RunAllGather(const Call& call) {
     own.in =
         staging_.Open(Whole(call, call.outputs.size()).Slice(start, piece_bytes_), Access::kRead);
     RINGMEND_TRY(staging_.Load());
-    RINGMEND_TRY(selector_.Run({.parts = parts_, .phases = Phases::kGather}));
-    CopyOwn(own.in, own.out, own.count);
+    RINGMEND_TRY(selector_.Run(
+        {.parts = parts_, .phases = Phases::kGather, .past_cache = WritesPastCache()}));
+    CopyOwn({own.in, own.count}, own.out, WritesPastCache());
     RINGMEND_TRY(EndBlock());
   }
 }
@@ -184,7 +202,7 @@ absl::Status HostCommunicator::RunReduceScatter(const Call& call) {
     Part& own = parts_[index_];
     own.out = staging_.Open(Whole(call, 0).Slice(start, piece_bytes_), Access::kWrite);
     RINGMEND_TRY(staging_.Load());
-    if (size == 1) CopyOwn(own.in, own.out, own.count * SizeOf(dtype));
+    if (size == 1) CopyOwn({own.in, own.count * SizeOf(dtype)}, own.out, WritesPastCache());
     RINGMEND_TRY(selector_.Run({.parts = parts_,
                                 .phases = Phases::kReduce,
                                 .dtype = dtype,
@@ -212,7 +230,8 @@ absl::Status HostCommunicator::RunPairwise(const Call& call) {
     }
     if (exchanges_.empty() && own.send.empty()) return absl::OkStatus();
     RINGMEND_TRY(staging_.Load());
-    CopyOwn(own.send.data(), own.receive.data(), own.send.size());
+    CopyOwn(own.send, own.receive.data(), WritesPastCache());
+    for (PeerExchange& exchange : exchanges_) exchange.past_cache = WritesPastCache();
     RINGMEND_TRY(RunExchanges(exchanges_, engine_));
     RINGMEND_TRY(EndBlock());
   }

@@ -47,6 +47,8 @@ class HostCommunicator final : public Communicator {
   absl::Status RunReduceScatter(const Call& call);
   absl::Status RunPairwise(const Call& call);
   absl::Status EndBlock();
+  // For the current block. A staged one is read again at once.
+  bool WritesPastCache() const { return has_large_outputs_ && !staging_.in_use(); }
 
   const Members members_;
   const size_t index_;
@@ -61,6 +63,7 @@ class HostCommunicator final : public Communicator {
   AlgorithmSelector selector_;
   std::vector<Part> parts_;
   std::vector<PeerExchange> exchanges_;
+  bool has_large_outputs_ = false;  // Of the current call.
 };
 
 }  // namespace ringmend

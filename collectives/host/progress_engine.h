@@ -59,10 +59,11 @@ class ProgressEngine {
     return RecordProgress(peer, {.write = true}, peer.link->Lend(bytes.subspan(done)), done,
                           bytes.size());
   }
-  bool Read(const Peer& peer, MutableBytes bytes, size_t& done) {
+  bool Read(const Peer& peer, MutableBytes bytes, size_t& done, bool past_cache = false) {
     if (done == bytes.size()) return true;
-    return RecordProgress(peer, {.read = true}, peer.link->Read(bytes.subspan(done)), done,
-                          bytes.size());
+    const MutableBytes rest = bytes.subspan(done);
+    const size_t moved = past_cache ? peer.link->ReadPastCache(rest) : peer.link->Read(rest);
+    return RecordProgress(peer, {.read = true}, moved, done, bytes.size());
   }
   // Calls `take(data, first, count)` on whole elements in the link's own buffer, which saves a
   // copy. `element` is an element's size, and `count` and `done` are in elements.

@@ -89,7 +89,8 @@ class Ring {
       const MutableBytes out(message.part->out + message.first * element_,
                              message.count * element_);
       if (receive_at_ == 0) plan_.BeforeWrite(out.data(), out.size());
-      done = engine_.Read(previous_, out, receive_at_);
+      const bool is_forwarded = message.step < 2 * size_ - 3;
+      done = engine_.Read(previous_, out, receive_at_, plan_.past_cache && !is_forwarded);
     } else {
       done = Reduce(message);
     }

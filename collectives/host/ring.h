@@ -47,6 +47,7 @@ struct Plan {
   int divisor = 1;
   Pipeline pipeline;
   UndoLog* undo = nullptr;  // If set, the parts' `out` are in its current block.
+  bool past_cache = false;  // For the gather phase. See Link::ReadPastCache.
 
   // An algorithm calls this before it writes to a part's `out`.
   void BeforeWrite(const std::byte* out, size_t size) const {

@@ -102,7 +102,7 @@ void UndoLog::Save(Bytes range) {
     const size_t size = std::min((last - chunks) * kChunkBytes, block_.size()) - start;
     std::byte* const copy = memory_.get() + filled_ + start;
     if (size_ > kLargestCachedLog) {
-      CopyPastCache(block_.data() + start, copy, size);
+      CopyPastCache(block_.subspan(start, size), copy);
     } else {
       CopyBytes(block_.subspan(start, size), copy);
     }

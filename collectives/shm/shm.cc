@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
+#include "collectives/kernels.h"
 #include "collectives/shm/region.h"
 #include "collectives/shm/segment.h"
 #include "collectives/shm/slot_writer.h"
@@ -58,7 +59,13 @@ class ShmLink final : public Link, private RoundTripBuffers {
     return done;
   }
 
-  size_t Read(MutableBytes out) override { return ReadFrom(*this, out); }
+  size_t Read(MutableBytes out) override { return ReadFrom(*this, out, CopyBytes); }
+
+  size_t ReadPastCache(MutableBytes out) override {
+    const size_t size = ReadFrom(*this, out, CopyPastCache);
+    if (size > 0) FinishCopiesPastCache();
+    return size;
+  }
 
   size_t Lend(Bytes bytes) override {
     if (bytes.size() < kMinLentBytes || !HasFreeSlot()) return Write(bytes);

@@ -40,7 +40,7 @@ class SlotWriter {
 
   static void Copy(Bytes from, std::byte* to, bool past_cache) {
     if (!past_cache) return static_cast<void>(CopyBytes(from, to));
-    CopyPastCache(from.data(), to, from.size());
+    CopyPastCache(from, to);
     FinishCopiesPastCache();
   }
 

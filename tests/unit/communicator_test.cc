@@ -72,6 +72,19 @@ TEST_P(Algorithms, GiveExactResults) {
   });
 }
 
+TEST(LargeOutputs, AreExactAlthoughWrittenPastTheCache) {
+  for (const Layout& layout : {Layout{LinkKind::kShm, {0, 0}}, Layout{LinkKind::kShm, {0, 0, 0}}}) {
+    RunOnEachMember(layout, [](TestMember& self) {
+      const size_t count = (size_t{16} << 20) / sizeof(int64_t) / self.size + 1;
+      MoveParts(self, count);
+      std::vector<int64_t> values = Series(count * self.size, self.rank);
+      ASSERT_EQ(self.Run({.verb = Verb::kBroadcast, .root = 1, .outputs = {View(values)}}),
+                absl::OkStatus());
+      EXPECT_TRUE(values == Series(values.size(), 1));
+    });
+  }
+}
+
 TEST_P(Algorithms, ReduceSharedStridedAndPackedTensorsInOneCall) {
   RunOnEachMember(GetParam(), [](TestMember& self) {
     constexpr int64_t kCount = 50'000;
