@@ -62,9 +62,11 @@ class ShmLink final : public Link, private RoundTripBuffers {
   size_t Read(MutableBytes out) override { return ReadFrom(*this, out, CopyBytes); }
 
   size_t ReadPastCache(MutableBytes out) override {
-    const size_t size = ReadFrom(*this, out, CopyPastCache);
-    if (size > 0) FinishCopiesPastCache();
-    return size;
+    // Each piece is fenced, because ReadFrom may fail after it has copied one.
+    return ReadFrom(*this, out, [](Bytes from, std::byte* to) {
+      CopyPastCache(from, to);
+      FinishCopiesPastCache();
+    });
   }
 
   size_t Lend(Bytes bytes) override {

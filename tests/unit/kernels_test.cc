@@ -282,6 +282,22 @@ TEST_P(KernelsTest, BFloat16IsRoundedOnceOverSeveralSteps) {
   EXPECT_EQ(half.Decode(result), 260);
 }
 
+TEST_P(KernelsTest, CopyPastCacheWritesExactlyItsRangeAtEveryAlignment) {
+  for (const size_t size : {0, 1, 31, 32, 33, 4097}) {
+    std::vector<std::byte> from(size);
+    for (size_t i = 0; i < size; ++i) from[i] = static_cast<std::byte>(1 + i % 251);
+    for (size_t offset = 0; offset <= 64; ++offset) {
+      std::vector<std::byte> to(offset + size + 64);
+      std::vector<std::byte> expected = to;
+      std::ranges::copy(from, &expected[offset]);
+
+      CopyPastCache(from, &to[offset]);
+      FinishCopiesPastCache();
+      ASSERT_TRUE(to == expected) << size << " bytes at an offset of " << offset;
+    }
+  }
+}
+
 // A target that the kernels leave out falls back to the baseline, which is thereby tested too.
 INSTANTIATE_TEST_SUITE_P(Targets, KernelsTest,
                          testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
