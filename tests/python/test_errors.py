@@ -130,6 +130,7 @@ def test_under_continue_members_changes_only_at_a_wait():
 
 def test_a_frozen_rank_is_lost_and_learns_it_on_waking():
     pid = processes.Value("i")
+    both_failed = processes.Barrier(2)
 
     def rank(group):
         if group.rank == 2:
@@ -141,6 +142,8 @@ def test_a_frozen_rank_is_lost_and_learns_it_on_waking():
             group.barrier()
             assert group.rank == 2  # The others made that call, so it may find their messages.
             group.barrier()
+        if group.rank != 2:
+            both_failed.wait()  # Woken sooner, rank 2 could still complete the other's call.
         if group.rank == 0:
             os.kill(pid.value, signal.SIGCONT)
         return type(caught.value)
