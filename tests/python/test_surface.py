@@ -7,8 +7,10 @@ tests/surface/headers.cc does the same for the C++ headers.
 As a program, this file adds the current build's lines to those lists.
 """
 
+import ast
 import contextlib
 import functools
+import importlib
 import inspect
 import json
 import os
@@ -58,6 +60,8 @@ def describe_function(name, function):
             yield f"{name}({each.name}) by keyword"
         if each.default is each.empty:
             required.append(each.name)
+        elif inspect.isfunction(each.default):
+            yield f"{name}({each.name}) has a default"
         else:
             yield f"{name}({each.name}) defaults to {each.default!r}"
     # A new parameter without a default would break every existing call.
@@ -74,7 +78,7 @@ def describe_class(name, cls):
                 yield f"{name} derives from {base.__module__}.{base.__name__}"
         yield from (f"{name}.{key} is an attribute" for key in vars(cls("message")))
         yield from describe_function(f"{name}.__init__", cls.__init__)
-    elif cls in (ringmend.Group, ringmend.Outcome, ringmend.Work):
+    elif cls in (ringmend.Group, ringmend.Outcome, ringmend.Work, ringmend.torch.ElasticJob):
         members.remove("__init__")  # Only the library constructs these.
     for key in members:
         if callable(member := getattr(cls, key)):
@@ -90,15 +94,31 @@ def replica_attributes(group):
     return [key for key in vars(replica) if not key.startswith("_")]
 
 
+def describe_module(name):
+    module = importlib.import_module(name)
+    for key in module.__all__:
+        value = getattr(module, key)
+        describe = describe_class if inspect.isclass(value) else describe_function
+        yield from describe(f"{name}.{key}", value)
+
+
+def describe_trainer_module(name):
+    """Only the names, from the source, since CI does not install the frameworks."""
+    source = Path(ringmend.__file__).with_name(f"{name}.py").read_text()
+    (names,) = re.findall(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)
+    return (f"ringmend.{name}.{key} is exported" for key in ast.literal_eval(names))
+
+
 def read_python():
     for key in run_ranks(replica_attributes, size=1)[0]:
         yield f"ringmend.torch.Replica.{key} is an attribute"
     yield f"ringmend.__version__ is a {type(ringmend.__version__).__name__}"
-    for module in (ringmend, ringmend.torch):
-        for key in module.__all__:
-            value = getattr(module, key)
-            describe = describe_class if inspect.isclass(value) else describe_function
-            yield from describe(f"{module.__name__}.{key}", value)
+    yield from describe_module("ringmend")
+    yield from describe_module("ringmend.torch")
+    # JAX is imported in a child, because this process forks.
+    yield from run_processes(lambda _: list(describe_module("ringmend.jax")), [{}])[0]
+    for name in ("accelerate", "lightning", "ray", "transformers"):
+        yield from describe_trainer_module(name)
 
 
 def read_flags(*command):
@@ -148,7 +168,8 @@ def read_trainer_variables():
         command = ["ringmend", "run", "-n", "2", *flags, "--", "env"]
         # In an empty environment, all that a trainer has was set by the launcher.
         output = output_of("env", "-i", f"PATH={os.environ['PATH']}", *command)
-        names = set(re.findall(r"^\[1\] (\w+)=", output, re.MULTILINE)) - {"PATH"}
+        names = set(re.findall(r"^\[1\] (\w+)=", output, re.MULTILINE))
+        names -= {"PATH", "RINGMEND_LAUNCHER"}  # The second is for the library alone.
         yield from (f"{hosting}: {name}" for name in names)
 
 
