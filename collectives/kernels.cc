@@ -243,7 +243,7 @@ void Narrow(DType dtype, const void* in, void* out, size_t count) {
 }
 
 void CopyPastCache(Bytes from, std::byte* to) {
-  HWY_DYNAMIC_DISPATCH(StreamVectors)(from.data(), to, from.size());
+  if (!from.empty()) HWY_DYNAMIC_DISPATCH(StreamVectors)(from.data(), to, from.size());
 }
 
 void FinishCopiesPastCache() { hwy::FlushStream(); }
