@@ -6,6 +6,7 @@
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
+#include <openssl/crypto.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 
@@ -30,7 +31,13 @@ constexpr absl::string_view kTokenPrefix = "Bearer ";
 constexpr size_t kLongestExplanation = 400;
 
 // gRPC tears itself down with its last object, which takes long and may wait for a frozen peer.
-void KeepGrpcRunning() { [[maybe_unused]] static const bool kStarted = (grpc_init(), true); }
+// Its threads therefore outlive main, and OpenSSL's exit handler would free state that they use.
+void KeepGrpcRunning(const Settings& settings) {
+  if (!settings.tls_cert.empty() || !settings.tls_ca.empty()) {
+    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  }
+  [[maybe_unused]] static const bool kStarted = (grpc_init(), true);
+}
 
 // Without an authority, a worker trusts the certificates in its own chain.
 std::shared_ptr<grpc::ChannelCredentials> CallerCredentials(const Settings& settings) {
@@ -107,7 +114,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::
 std::shared_ptr<grpc::Channel> MakeChannelTo(const Settings& settings, const std::string& address,
                                              const std::vector<std::string>& hosts,
                                              Traffic traffic) {
-  KeepGrpcRunning();
+  KeepGrpcRunning(settings);
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -141,7 +148,7 @@ absl::StatusOr<std::unique_ptr<TcpAcceptor>> Bind(const Settings& settings) {
 
 absl::Status StartServer(const Settings& settings, grpc::ServerBuilder& builder,
                          TcpAcceptor& acceptor, std::unique_ptr<grpc::Server>& server) {
-  KeepGrpcRunning();
+  KeepGrpcRunning(settings);
   if (!CredentialsAreValid(settings)) {
     return absl::FailedPreconditionError(
         absl::StrCat("cannot listen on ", settings.listen,

@@ -1,7 +1,11 @@
 // TLS and mutual TLS, with certificates that the test makes.
+#include <openssl/crypto.h>
+
 #include <csignal>
+#include <cstdlib>
 
 #include "ringmend/v1/peer.grpc.pb.h"
+#include "server/config/port.h"
 #include "server/rpc/access.h"
 #include "tests/support/cluster.h"
 
@@ -109,6 +113,22 @@ TEST(Tls, WithOneSharedCertificateLeavesAccessToTheToken) {
             grpc::OK);
   EXPECT_EQ(JoinRequest({{"tls-ca", texts["tls-cert"]}}, job.AddressOf(0)), grpc::UNAUTHENTICATED);
   EXPECT_TRUE(Resumes(job));
+}
+
+// Exits with 0 if OpenSSL still works after the exit handlers that a TLS channel has registered.
+[[noreturn]] void ExitAfterUsingTls() {
+  std::atexit([] { std::_Exit(OPENSSL_init_crypto(0, nullptr) == 1 ? 0 : 1); });
+  {
+    const Certificates certificates;
+    const ReservedPort port = ReservedPort::Take().value();
+    JoinRequest(certificates.Mutual(), absl::StrCat("127.0.0.1:", port.number()));
+  }
+  std::exit(2);
+}
+
+TEST(Tls, StaysUsableByGrpcsThreadsWhileTheProcessExits) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(ExitAfterUsingTls(), testing::ExitedWithCode(0), "");
 }
 
 TEST(Tls, ThatIsSetUpWronglyIsExplained) {
