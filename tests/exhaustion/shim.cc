@@ -13,6 +13,7 @@
 // Under a lasting shortage no more threads start, and the process gets only the memory and the
 // descriptors that it has given back since.
 #include <dlfcn.h>
+#include <link.h>
 #include <malloc.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -29,6 +30,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -72,9 +74,21 @@ Function* Next(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
 
-const void* ObjectOf(void* address) {
-  dl_find_object found{};
-  return _dl_find_object(address, &found) == 0 ? found.dlfo_map_start : nullptr;
+// Identifies the program or library that holds `address` by its program headers, which are at its
+// start. dladdr would also search the symbols, which is too slow for every allocation.
+const void* ObjectOf(const void* address) {
+  const auto visit = [](dl_phdr_info* object, size_t /*size*/, void* argument) {
+    const void*& found = *static_cast<const void**>(argument);
+    const uintptr_t offset = reinterpret_cast<uintptr_t>(found) - object->dlpi_addr;
+    for (const auto& segment : std::span(object->dlpi_phdr, object->dlpi_phnum)) {
+      if (segment.p_type == PT_LOAD && offset - segment.p_vaddr < segment.p_memsz) {
+        found = object->dlpi_phdr;
+        return 1;
+      }
+    }
+    return 0;
+  };
+  return dl_iterate_phdr(visit, static_cast<void*>(&address)) != 0 ? address : nullptr;
 }
 
 // The upper half is the offset of the innermost frame outside `allocators`, and the lower half that
