@@ -65,7 +65,8 @@ TEST(Jobs, ARankThatSleptThroughItsEvictionFindsOut) {
   job.Start({"init", "0: pause", "3: pause", "0: barrier", "1,2: allreduce shape=1 forever"});
   ASSERT_TRUE(job.trainer(0).Prints("paused") && job.trainer(3).Prints("paused"));
   job.trainer(3).Kill();
-  ASSERT_TRUE(job.trainer(0).Prints("lost rank 3"));
+  // Ranks 1 and 2 are a quorum only once they know that rank 3 is no longer a member.
+  for (const int rank : {0, 1, 2}) ASSERT_TRUE(job.trainer(rank).Prints("lost rank 3"));
   job.trainer(0).Freeze();
   ASSERT_TRUE(job.trainer(1).Prints("under way"));
   absl::SleepFor(absl::Seconds(7));
