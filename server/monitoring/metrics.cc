@@ -194,7 +194,9 @@ absl::StatusOr<std::shared_ptr<void>> ServeMetrics(const Settings& settings,
     auto relay = TcpAcceptor::Bind({host}, address.port, settings.metrics, settings.rank);
     const int port = endpoint->exposer->GetListeningPorts().front();
     if (!relay.ok() ||
-        !(*relay)->Start([port](int client) { RelayScrape(Fd(client), port); }).ok()) {
+        !(*relay)
+             ->Start([port](int /*listener*/, int client) { RelayScrape(Fd(client), port); })
+             .ok()) {
       return cannot_listen;
     }
     endpoint->ipv6_relay = *std::move(relay);

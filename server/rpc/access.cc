@@ -162,8 +162,9 @@ absl::Status StartServer(const Settings& settings, grpc::ServerBuilder& builder,
       ServerCredentials(settings));
   server = builder.BuildAndStart();
   if (!server) return absl::FailedPreconditionError("cannot start gRPC on " + settings.listen);
-  return acceptor.Start([connections](int socket) {
+  return acceptor.Start([connections](int listener, int socket) {
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.listener_fd = listener;  // Newer versions of gRPC refuse a connection without it.
     parameters.fd = socket;
     connections->HandleNewConnection(&parameters);
   });

@@ -104,7 +104,7 @@ void TcpAcceptor::Run(const Handler& handler) {
       }
       const int error = errno;
       if (socket >= 0) {
-        handler(socket);
+        handler(fd.fd, socket);
       } else if (error != EAGAIN && error != ECONNABORTED && !stopping_) {
         // The connection stays in the backlog until this process has a descriptor for it.
         if (!std::exchange(logged, true)) {

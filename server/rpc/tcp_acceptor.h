@@ -16,8 +16,9 @@ namespace ringmend {
 
 class TcpAcceptor {
  public:
-  // Runs on the acceptor's thread, and must close `socket`, which does not block.
-  using Handler = std::function<void(int socket)>;
+  // Runs on the acceptor's thread, and must close `socket`, which does not block. It only borrows
+  // `listener`, on which that was accepted.
+  using Handler = std::function<void(int listener, int socket)>;
 
   // Binds `port` on those of the numeric `hosts` that this machine has. A wildcard stands for both
   // IPv4 and IPv6. Errors call the address `name`, and the log uses `rank`.
