@@ -30,9 +30,6 @@ using CallOrder = std::tuple<uint64_t, Verb, int, int>;
 thread_local grpc::ServerContext* running_call = nullptr;
 
 absl::Status Stopping() { return absl::AbortedError("the daemon is stopping"); }
-absl::Status NoSuchGroup() {
-  return absl::InvalidArgumentError("group: there is no such open group");
-}
 
 // `request` is the first message.
 absl::Status Upload(grpc::ServerContext& context, RunStream& stream, v1::RunRequest& request,
@@ -100,7 +97,7 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
                      v1::CloseResponse* /*response*/) override {
     return AnswerWithWorker(*context, request->session(), [&](Worker& worker) {
       const GroupId group{request->group()};
-      if (!worker.Find(group)) return NoSuchGroup();
+      if (!worker.Find(group)) return NoSuchGroup(worker);
       worker.Close(group);
       if (group == Worker::kWorld) closed_ = true;
       return absl::OkStatus();
@@ -120,6 +117,12 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
   grpc::Status AnswerWithWorker(grpc::ServerContext& context, uint64_t session,
                                 absl::FunctionRef<absl::Status(Worker&)> action) {
     return Answer(context, [&] { return WithWorker(session, action); });
+  }
+
+  // A daemon that stops closes the job's group itself, which is no mistake of the client's.
+  absl::Status NoSuchGroup(Worker& worker) const {
+    if (!closed_ && !worker.Find(Worker::kWorld)) return Stopping();
+    return absl::InvalidArgumentError("group: there is no such open group");
   }
 
   absl::Status ServeAttached(grpc::ServerContext& context, bool heartbeats,
@@ -213,7 +216,7 @@ absl::Status CollectivesServiceImpl::Serve(grpc::ServerContext& context, RunStre
   absl::StatusOr<ServiceCall> service_call;
   RINGMEND_TRY(WithWorker(spec.session(), [&](Worker& worker) {
     const std::shared_ptr<ProcessGroup> process_group = worker.Find(GroupId{spec.group()});
-    if (!process_group) return NoSuchGroup();
+    if (!process_group) return NoSuchGroup(worker);
     service_call = ServiceCall::Parse(spec, settings_.rank, process_group->members());
     return service_call.status();
   }));
@@ -250,7 +253,7 @@ absl::StatusOr<Outcome> CollectivesServiceImpl::Execute(grpc::ServerContext& con
   absl::Status status = WithWorker(spec.session(), [&](Worker& worker) {
     const std::shared_ptr<ProcessGroup> process_group = worker.Find(GroupId{spec.group()});
     const absl::StatusOr<Outcome> result =
-        process_group ? process_group->Run(call, nullptr) : NoSuchGroup();
+        process_group ? process_group->Run(call, nullptr) : NoSuchGroup(worker);
     if (result.ok()) outcome = *result;
     return worker.ForTrainer(result.status());
   });
