@@ -18,7 +18,7 @@ if(RINGMEND_SANITIZE)
 endif()
 
 # In the order in which they may include one another.
-set(folders collectives collectives/nccl health collectives/grpc server client cli)
+set(folders collectives collectives/nccl ipc health collectives/grpc server client cli)
 if(RINGMEND_PYTHON)
   list(APPEND folders client/python)
 endif()

@@ -1,6 +1,6 @@
 # The programs that bench/compare and bench/check start. The target `bench` builds all they need.
 ringmend_library(ringmend_bench_sweep
-  SOURCES ../cli/bench_pattern.cc ../cli/bench_sweep.cc programs/flags.cc
+  SOURCES ../cli/bench/pattern.cc ../cli/bench/sweep.cc programs/flags.cc
   PUBLIC absl::flags absl::flags_parse absl::str_format ringmend_collectives)
 
 add_executable(bench_limits programs/limits.cc)
@@ -41,7 +41,7 @@ if(RINGMEND_MPI_FOLDER)
 endif()
 
 if(TARGET ringmend_cuda_headers)
-  add_executable(bench_nccl programs/nccl.cc ../cli/bench_gpu.cc)
+  add_executable(bench_nccl programs/nccl.cc ../cli/bench/gpu.cc)
   target_link_libraries(bench_nccl
     PRIVATE ringmend_bench_sweep ringmend_cuda_headers ringmend_embedded)
   add_dependencies(bench bench_nccl)

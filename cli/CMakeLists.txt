@@ -3,7 +3,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 
 ringmend_library(ringmend_launch FOLDER launch PUBLIC absl::cleanup ringmend_bootstrap)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc bench/*.cc)
 add_executable(ringmend_cli ${sources})
 set_target_properties(ringmend_cli PROPERTIES OUTPUT_NAME ringmend)
 target_link_libraries(ringmend_cli

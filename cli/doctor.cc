@@ -19,7 +19,7 @@
 #include "cli/launch/process.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/fd.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 #include "ringmend/v1/status.grpc.pb.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/address.h"

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "cli/bench.h"
+#include "cli/bench/bench.h"
 #include "cli/doctor.h"
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"

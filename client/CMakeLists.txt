@@ -1,7 +1,7 @@
 # GCC 12 takes the unused part of an inlined vector for an uninitialised value.
 add_compile_options(-Wno-maybe-uninitialized)
 
-ringmend_library(ringmend_client PUBLIC ringmend_nccl ringmend_shm)
+ringmend_library(ringmend_client PUBLIC ringmend_ipc ringmend_nccl ringmend_shm)
 target_include_directories(ringmend_client PUBLIC include)
 
 ringmend_library(ringmend_daemon_client FOLDER daemon PUBLIC ringmend_client PRIVATE ringmend_proto)

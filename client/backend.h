@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "collectives/nccl/config.h"
 #include "collectives/pending_transfer.h"
-#include "collectives/trainer_message.h"
+#include "ipc/trainer_message.h"
 #include "ringmend/outcome.h"
 
 namespace ringmend {

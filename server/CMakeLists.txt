@@ -12,7 +12,7 @@ endif()
 # One library for each folder, which depends only on those before it.
 ringmend_library(ringmend_config FOLDER config PUBLIC ringmend_base)
 ringmend_library(ringmend_rpc FOLDER rpc
-  PUBLIC ringmend_config PRIVATE ringmend_grpc ringmend_reflection OpenSSL::Crypto)
+  PUBLIC ringmend_config ringmend_ipc PRIVATE ringmend_grpc ringmend_reflection OpenSSL::Crypto)
 ringmend_library(ringmend_bootstrap FOLDER bootstrap
   PUBLIC ringmend_rpc PRIVATE ringmend_proto nlohmann_json::nlohmann_json)
 ringmend_library(ringmend_control FOLDER control

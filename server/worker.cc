@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "collectives/base/exhaustion.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 #include "server/group/abort_policy.h"
 #include "server/group/continue_policy.h"
 

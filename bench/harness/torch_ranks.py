@@ -30,7 +30,7 @@ def slowest(seconds: float) -> float:
 
 
 def time_calls(call: Call, seconds: float) -> float:
-    """The same algorithm as TimeCalls in cli/bench_sweep.cc."""
+    """The same algorithm as TimeCalls in cli/bench/sweep.cc."""
     times: list[float] = []
     calls, spent = 1, slowest(0)
     while not times or spent < seconds:

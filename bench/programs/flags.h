@@ -1,7 +1,7 @@
 // The flags of `ringmend bench` that bench/compare also gives to its other programs.
 #pragma once
 
-#include "cli/bench.h"
+#include "cli/bench/bench.h"
 
 namespace ringmend {
 

@@ -16,7 +16,7 @@
 
 #include "absl/flags/flag.h"
 #include "bench/programs/flags.h"
-#include "cli/bench_sweep.h"
+#include "cli/bench/sweep.h"
 #include "collectives/base/bytes.h"
 #include "collectives/base/fd.h"
 #include "collectives/kernels.h"

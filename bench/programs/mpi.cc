@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "bench/programs/flags.h"
-#include "cli/bench_sweep.h"
+#include "cli/bench/sweep.h"
 
 namespace ringmend {
 namespace {

@@ -15,7 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/types/span.h"
 #include "bench/programs/flags.h"
-#include "cli/bench_gpu.h"
+#include "cli/bench/gpu.h"
 #include "collectives/base/errors.h"
 #include "collectives/nccl/symbols.h"
 #include "ringmend/ringmend.h"

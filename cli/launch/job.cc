@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 #include "server/bootstrap/join_running_job.h"
 #include "server/bootstrap/rendezvous.h"
 

@@ -8,8 +8,8 @@
 #include <optional>
 #include <string>
 
-#include "collectives/base/job_event.h"
 #include "collectives/base/message_socket.h"
+#include "ipc/job_event.h"
 
 namespace ringmend {
 

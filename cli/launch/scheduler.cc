@@ -7,7 +7,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 #include "server/bootstrap/cluster.h"
 #include "server/config/address.h"
 

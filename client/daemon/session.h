@@ -9,10 +9,10 @@
 
 #include "absl/status/statusor.h"
 #include "client/daemon/gpu_export.h"
-#include "collectives/base/session_channel.h"
 #include "collectives/base/waiter.h"
 #include "collectives/call.h"
 #include "collectives/shm/region.h"
+#include "ipc/session_channel.h"
 #include "ringmend/v1/local.pb.h"
 
 namespace ringmend {

@@ -5,7 +5,7 @@
 #include "client/gpu_pager.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 #include "server/worker.h"
 
 namespace ringmend {

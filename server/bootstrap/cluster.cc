@@ -15,7 +15,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 #include "server/bootstrap/cluster_formats.h"
 #include "server/bootstrap/environment.h"
 #include "server/bootstrap/interface.h"

@@ -5,8 +5,8 @@
 
 #include "absl/time/clock.h"
 #include "collectives/base/errors.h"
-#include "collectives/base/job_event.h"
 #include "health/detector/neighbours.h"
+#include "ipc/job_event.h"
 #include "server/config/address.h"
 #include "server/control/peer_codec.h"
 #include "server/rpc/access.h"

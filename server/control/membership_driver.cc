@@ -2,7 +2,7 @@
 
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 
 namespace ringmend {
 namespace {

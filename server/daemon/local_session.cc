@@ -1,8 +1,8 @@
 #include "server/daemon/local_session.h"
 
-#include "collectives/base/session_channel.h"
 #include "collectives/check.h"
 #include "collectives/shm/region.h"
+#include "ipc/session_channel.h"
 #include "ringmend/v1/local.pb.h"
 
 namespace ringmend {

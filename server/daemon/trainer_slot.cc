@@ -1,6 +1,6 @@
 #include "server/daemon/trainer_slot.h"
 
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 
 namespace ringmend {
 

@@ -1,6 +1,6 @@
 #include "server/group/abort_policy.h"
 
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 
 namespace ringmend {
 

@@ -1,8 +1,8 @@
 #include "server/group/continue_policy.h"
 
-#include "collectives/base/job_event.h"
 #include "collectives/base/resources.h"
 #include "collectives/layout.h"
+#include "ipc/job_event.h"
 
 namespace ringmend {
 namespace {

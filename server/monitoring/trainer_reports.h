@@ -7,7 +7,7 @@
 #include <string>
 
 #include "collectives/base/mutex.h"
-#include "collectives/trainer_message.h"
+#include "ipc/trainer_message.h"
 
 namespace ringmend {
 

@@ -1,10 +1,11 @@
+#include "cli/bench/sweep.h"
+
 #include <cstring>
 #include <sstream>
 #include <string>
 
 #include "absl/strings/match.h"
-#include "cli/bench_pattern.h"
-#include "cli/bench_sweep.h"
+#include "cli/bench/pattern.h"
 #include "gtest/gtest.h"
 
 namespace ringmend {

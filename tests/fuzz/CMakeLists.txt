@@ -9,7 +9,8 @@ set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 
 # The code that reads untrusted bytes, compiled again. Its objects take the place of the library's.
 set(patterns collectives/*.cc collectives/base/*.cc collectives/host/*.cc collectives/shm/*.cc
-             collectives/grpc/frame.cc server/bootstrap/cluster_formats.cc server/daemon/local_session.cc)
+             collectives/grpc/frame.cc ipc/*.cc
+             server/bootstrap/cluster_formats.cc server/daemon/local_session.cc)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 list(FILTER sources EXCLUDE REGEX "/kernels[^/]*$")

@@ -5,10 +5,10 @@
 #include <memory>
 
 #include "absl/strings/str_cat.h"
-#include "collectives/base/session_channel.h"
 #include "collectives/base/socket.h"
 #include "collectives/host/staging_buffer.h"
 #include "collectives/shm/region.h"
+#include "ipc/session_channel.h"
 #include "ringmend/v1/local.pb.h"
 #include "server/config/port.h"
 #include "server/daemon/local_session.h"

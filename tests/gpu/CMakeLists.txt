@@ -1,4 +1,4 @@
-add_executable(gpu_rank conformance.cc rank.cc scenarios.cc ${PROJECT_SOURCE_DIR}/cli/bench_pattern.cc)
+add_executable(gpu_rank conformance.cc rank.cc scenarios.cc ${PROJECT_SOURCE_DIR}/cli/bench/pattern.cc)
 target_link_libraries(gpu_rank
   PRIVATE ringmend_embedded ringmend_nccl GTest::gtest ${CMAKE_DL_LIBS})
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "cli/bench_pattern.h"
+#include "cli/bench/pattern.h"
 #include "tests/gpu/rank.h"
 
 namespace ringmend::test {

@@ -28,6 +28,7 @@ const Names kApi = {"collectives/include/ringmend/"};
 const Names kBase = kApi + Names{"collectives/base/"};
 const Names kCollectives = kBase + Names{"collectives/"};
 const Names kHost = kCollectives + Names{"collectives/host/"};
+const Names kIpc = {"ipc/"};
 const Names kHealth = {"health/", "health/detector/", "health/membership/"};
 
 // The folders of server/, in order. Each may include only those before it.
@@ -36,7 +37,8 @@ const Names kServerFolders = {"server/config/",     "server/rpc/",       "server
                               "server/monitoring/", "server/",           "server/daemon/"};
 
 Names ServerBefore(std::string_view folder) {
-  return kHost + kHealth + Names(kServerFolders.begin(), std::ranges::find(kServerFolders, folder));
+  return kHost + kIpc + kHealth +
+         Names(kServerFolders.begin(), std::ranges::find(kServerFolders, folder));
 }
 
 struct Layer {
@@ -53,6 +55,7 @@ const std::vector<Layer> kLayers = {
     {"collectives/tcp/", kCollectives},
     {"collectives/grpc/", kCollectives + Names{kGrpc}},
     {"collectives/nccl/", kHost},
+    {"ipc/", kBase},
     {"health/", {}},
     {"health/detector/", {"collectives/base/", "health/"}},
     {"health/membership/", {"collectives/base/", "health/"}},
@@ -68,16 +71,20 @@ const std::vector<Layer> kLayers = {
     {"server/daemon/",
      ServerBefore("server/daemon/") + Names{"collectives/shm/", "collectives/nccl/", kGrpc}},
     {kClientApi, kApi},
-    {"client/", kCollectives + Names{kClientApi, "collectives/shm/", "collectives/nccl/"}},
-    {"client/daemon/", kHost + Names{"client/", "collectives/shm/", "collectives/nccl/", kGrpc}},
-    {"client/embedded/", kCollectives + Names{kClientApi, "client/", "client/daemon/", "server/",
-                                              "server/config/", "server/bootstrap/"}},
+    {"client/", kCollectives + kIpc + Names{kClientApi, "collectives/shm/", "collectives/nccl/"}},
+    {"client/daemon/",
+     kHost + kIpc + Names{"client/", "collectives/shm/", "collectives/nccl/", kGrpc}},
+    {"client/embedded/", kCollectives + kIpc +
+                             Names{kClientApi, "client/", "client/daemon/", "server/",
+                                   "server/config/", "server/bootstrap/"}},
     {"client/include/", {}},
     {"client/c/", kCollectives + Names{kClientApi, "client/", "client/include/"}},
     {"client/python/", kCollectives + Names{kClientApi, "client/"}},
-    {"cli/launch/", kBase + Names{"server/config/", "server/bootstrap/"}},
-    {"cli/", kCollectives + kServerFolders +
-                 Names{kClientApi, "collectives/nccl/", "client/", "cli/launch/", kGrpc}},
+    {"cli/launch/", kBase + kIpc + Names{"server/config/", "server/bootstrap/"}},
+    {"cli/bench/", kCollectives + Names{kClientApi, "collectives/nccl/", "client/"}},
+    {"cli/",
+     kCollectives + kIpc + kServerFolders +
+         Names{kClientApi, "collectives/nccl/", "client/", "cli/launch/", "cli/bench/", kGrpc}},
     {"examples/fashion_mnist/", kApi + Names{kClientApi}},
 };
 
@@ -126,7 +133,7 @@ std::vector<std::string> IncludesOf(const fs::path& file) {
 // Every C++ file of every layer, relative to the checkout.
 std::vector<fs::path> Sources() {
   std::vector<fs::path> files;
-  for (const char* top : {"collectives", "health", "server", "client", "cli", "examples"}) {
+  for (const char* top : {"collectives", "ipc", "health", "server", "client", "cli", "examples"}) {
     for (const auto& entry :
          fs::recursive_directory_iterator(RINGMEND_SOURCE_DIR / fs::path(top))) {
       if (entry.path().extension() == ".h" || entry.path().extension() == ".cc") {

@@ -1,4 +1,4 @@
-#include "cli/bench_pattern.h"
+#include "cli/bench/pattern.h"
 
 #include <algorithm>
 #include <cstdint>

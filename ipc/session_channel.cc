@@ -1,4 +1,4 @@
-#include "collectives/base/session_channel.h"
+#include "ipc/session_channel.h"
 
 #include <algorithm>
 

@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "cli/bench.h"
+#include "cli/bench/bench.h"
 #include "collectives/call.h"
 #include "ringmend/tensor.h"
 

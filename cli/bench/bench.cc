@@ -1,11 +1,11 @@
-#include "cli/bench.h"
+#include "cli/bench/bench.h"
 
 #include <iostream>
 #include <utility>
 
 #include "absl/types/span.h"
-#include "cli/bench_gpu.h"
-#include "cli/bench_sweep.h"
+#include "cli/bench/gpu.h"
+#include "cli/bench/sweep.h"
 #include "collectives/base/errors.h"
 #include "ringmend/ringmend.h"
 

@@ -1,4 +1,4 @@
-#include "collectives/base/job_event.h"
+#include "ipc/job_event.h"
 
 #include <atomic>
 #include <cstdlib>

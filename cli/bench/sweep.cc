@@ -1,4 +1,4 @@
-#include "cli/bench_sweep.h"
+#include "cli/bench/sweep.h"
 
 #include <unistd.h>
 
@@ -12,7 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "cli/bench_pattern.h"
+#include "cli/bench/pattern.h"
 #include "collectives/base/bytes.h"
 #include "collectives/base/errors.h"
 #include "collectives/codec.h"

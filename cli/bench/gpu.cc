@@ -1,4 +1,4 @@
-#include "cli/bench_gpu.h"
+#include "cli/bench/gpu.h"
 
 #include <cstdlib>
 

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "cli/bench_sweep.h"
+#include "cli/bench/sweep.h"
 #include "collectives/nccl/gpu.h"
 
 namespace ringmend {

@@ -1,0 +1,1 @@
+ringmend_library(ringmend_ipc PUBLIC ringmend_base)
