@@ -223,7 +223,7 @@ def train_without_elastic(example: Any, backend: str) -> None:
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
     from torch.distributed.rendezvous import rendezvous
 
-    from ringmend.torch._elastic._sampler import Sampler
+    from ringmend.torch._elastic.sampler import Sampler
 
     args = example.parse_arguments()
     data = example.load_sequences(args)

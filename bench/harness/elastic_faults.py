@@ -24,7 +24,7 @@ from harness.elastic_models import (
     undisturbed_weights,
 )
 from harness.processes import BenchError
-from ringmend.torch._elastic._memory import Memory, MemorySource
+from ringmend.torch._elastic.snapshot.store import Memory, MemorySource
 
 RANKS = 4
 TOLERANCE = 1e-9

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import ringmend.torch._elastic._driver  # noqa: F401
+import ringmend.torch._elastic.driver  # noqa: F401
 from harness.processes import BenchError, Processes
 
 PATIENCE_SECONDS = 120.0  # Only a hang takes this long.

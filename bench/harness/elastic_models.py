@@ -13,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from ringmend.torch._elastic._sampler import Sampler
+from ringmend.torch._elastic.sampler import Sampler
 
 KINDS = ("ddp", "fsdp", "hsdp", "tensor", "pipeline")
 EXAMPLES, BATCH, WIDTH, BLOCKS = 50, 14, 10, 4  # Neither 3 nor 4 ranks divide these evenly.

@@ -27,7 +27,7 @@ from torch_jobs import run_torch
 
 import ringmend
 import ringmend.torch
-from ringmend.torch._tensors import broadcast_from_any
+from ringmend.torch._backend.tensors import broadcast_from_any
 
 
 @pytest.fixture

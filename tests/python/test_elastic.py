@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 
 import ringmend
 from ringmend.torch import elastic
-from ringmend.torch._elastic._memory import Memory
+from ringmend.torch._elastic.snapshot.store import Memory
 
 
 def outcomes_of(train, size, may_raise=(), **settings):

@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ringmend.torch import elastic
-from ringmend.torch._elastic import _disk
+from ringmend.torch._elastic.checkpoint import disk as _disk
 
 STORED = ROOT / "tests" / "recovery_points"
 

@@ -17,8 +17,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
 from ringmend.torch import elastic
-from ringmend.torch._elastic._memory import choose_holders
-from ringmend.torch._elastic._sampler import Sampler
+from ringmend.torch._elastic.snapshot.store import choose_holders
+from ringmend.torch._elastic.sampler import Sampler
 
 
 def run(train, size, may_raise=()):

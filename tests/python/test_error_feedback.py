@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ringmend
 import ringmend.torch
-from ringmend.torch import _buckets
+from ringmend.torch._replica import buckets as _buckets
 
 SIZES = (6000, 5003, 7001)
 

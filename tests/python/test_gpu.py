@@ -19,7 +19,8 @@ from harness.processes import BIN
 from jobs import ROOT, run_command, run_ranks, run_script
 from torch_jobs import run_torch
 
-from ringmend.torch import _future, _streams
+from ringmend.torch._backend import future as _future
+from ringmend.torch._backend import streams as _streams
 
 DOUBLE = BIN / "gpu-double"
 TORCH_JOB = ROOT / "tests/gpu/torch_job.py"

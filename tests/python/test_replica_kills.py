@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 
 import ringmend
 import ringmend.torch
-from ringmend.torch import _buckets
+from ringmend.torch._replica import buckets as _buckets
 
 SHARES = 12
 MAX_RANKS = 6

@@ -20,7 +20,7 @@ from torch import nn
 
 import ringmend
 import ringmend.torch
-from ringmend.torch import _buckets
+from ringmend.torch._replica import buckets as _buckets
 
 
 @pytest.fixture(autouse=True)

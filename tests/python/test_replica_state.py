@@ -16,7 +16,8 @@ from replica_jobs import ShufflingLoader, batch_of, flat, loss_of, network
 
 import ringmend
 import ringmend.torch
-from ringmend.torch import _transfer, _tree
+from ringmend.torch._replica import transfer as _transfer
+from ringmend.torch._state import tree as _tree
 
 
 @dataclasses.dataclass

@@ -22,8 +22,8 @@ from jobs import PATIENCE, ROOT, job_environments, processes, run_command, run_p
 from torch_jobs import run_torch, torch_environments
 
 import ringmend
-from ringmend.torch import _rendezvous
-from ringmend.torch._rendezvous import Exchange
+from ringmend.torch._backend import rendezvous as _rendezvous
+from ringmend.torch._backend.rendezvous import Exchange
 
 CLONE_NEWUSER, CLONE_NEWNET = 0x10000000, 0x40000000
 

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import ringmend
-from ringmend.torch._elastic._job import ElasticJob
+from ringmend.torch._elastic.job import ElasticJob
 
 __all__ = ["ElasticJob", "elastic"]
 
@@ -77,7 +77,7 @@ def elastic(
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         # Imported late, because it loads torch.distributed.checkpoint, which takes a second.
-        from ringmend.torch._elastic._driver import run_elastic
+        from ringmend.torch._elastic.driver import run_elastic
 
         return run_elastic(lambda job: function(job, *args, **kwargs), allowed, patience, group)
 

@@ -10,7 +10,7 @@ would change with the number of ranks. Here both stay as they were at the job's 
 | `_loader` | The training data, which resumes in mid-epoch and makes the recovery points |
 """
 
-from ringmend.torch._trainers._entry import current_job, elastic
-from ringmend.torch._trainers._loader import TrainingLoader
+from ringmend.torch._trainers.entry import current_job, elastic
+from ringmend.torch._trainers.loader import TrainingLoader
 
 __all__ = ["TrainingLoader", "current_job", "elastic"]

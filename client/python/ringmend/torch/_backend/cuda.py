@@ -1,0 +1,122 @@
+"""Calls on CUDA tensors, ordered on streams as those of torch's own NCCL backend are."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _to_dlpack
+
+import ringmend
+from ringmend._core import Verb
+from ringmend.torch._backend.streams import next_stream, on_stream
+
+Tensors = Sequence[Tensor]
+# Pairs of a tensor that a call must write and the dense copy that it writes instead.
+Copies = list[tuple[Tensor, Tensor]]
+
+_WRITES_X = (Verb.ALL_REDUCE, Verb.BROADCAST, Verb.REDUCE, Verb.RECV)
+
+
+class _OnStream:
+    """A tensor that is ready on `stream`. Tensor.__dlpack__ would block the default stream."""
+
+    def __init__(self, tensor: Tensor, stream: torch.cuda.Stream) -> None:
+        self._tensor = tensor
+        self._stream = stream
+
+    def __dlpack__(self, **_: object) -> object:
+        return _to_dlpack(self._tensor)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._stream.cuda_stream
+
+
+def _unwrap(tensor: Tensor) -> Tensor:
+    """Waits if `tensor` is the result of a functional collective."""
+    waited: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
+    return waited.detach()
+
+
+def _copy_back(copies: Copies) -> None:
+    for given, dense in copies:
+        given.copy_(dense)
+
+
+def run_on_gpu(run: Callable[..., Any], verb: Verb, out: Tensors, x: Tensors, *options: Any) -> Any:
+    """Calls `run`, the native Group.run, on dense tensors. Returns a CudaCall in place of a Work.
+
+    A blocking call is ordered on the current stream. An asynchronous one takes a side stream, so
+    that it overlaps with compute.
+    """
+    async_op = options[-1]
+    given = [_unwrap(tensor) for tensor in (*out, *x)]
+    dense = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in given]
+    written = given if verb in _WRITES_X else given[: len(out)]
+    copies = [(a, b) for a, b in zip(written, dense, strict=False) if a is not b]
+    device = given[0].device
+    stream = current = torch.cuda.current_stream(device)
+    if async_op:
+        stream = next_stream(device)
+        stream.wait_stream(current)
+        for tensor in (*dense, *(original for original, _ in copies)):
+            tensor.record_stream(stream)
+    arrays = [_OnStream(tensor, stream) for tensor in dense]
+    result = run(verb, arrays[: len(out)] or None, arrays[len(out) :], *options)
+    if async_op:
+        return CudaCall(result, device, stream, copies)
+    _copy_back(copies)
+    return result
+
+
+class CudaCall:
+    """A ringmend.Work that runs on `stream`, with the same methods."""
+
+    def __init__(
+        self, call: ringmend.Work, device: torch.device, stream: torch.cuda.Stream, copies: Copies
+    ) -> None:
+        self.device = device
+        self.stream = stream
+        self._call = call
+        self._copies = copies
+        self._done_within = call._done_within
+        self._end: torch.cuda.Event | None = None
+        self._end_lock = threading.Lock()
+        # Recorded later, the event would also follow the next calls on this stream.
+        if call.done():
+            with contextlib.suppress(ringmend.Error):
+                call._check()
+                self._end_event()
+
+    def wait(self) -> ringmend.Outcome:
+        """Waits for the launch, and makes the current stream wait for the rest."""
+        outcome = self._call.wait()
+        self._check()
+        return outcome
+
+    def _check(self) -> None:
+        """Like wait, for a call that has already been launched or has failed."""
+        self._call._check()
+        torch.cuda.current_stream(self.device).wait_event(self._end_event())
+
+    def done(self) -> bool:
+        if not self._call.done():
+            return False
+        try:
+            self._call._check()
+        except ringmend.Error:
+            return True
+        return bool(self._end_event().query())
+
+    def _end_event(self) -> Any:
+        """An event that follows the call and the copies back to the caller's tensors."""
+        with self._end_lock:
+            if self._end is None:
+                if self._copies:
+                    with on_stream(self.stream):
+                        _copy_back(self._copies)
+                self._end = self.stream.record_event()
+                self._copies = []
+            return self._end

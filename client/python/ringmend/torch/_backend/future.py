@@ -1,0 +1,126 @@
+"""A torch Future whose waits end on Ctrl-C, also after `then` and in `wait_all`."""
+
+import dis
+import threading
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+import ringmend
+from ringmend.torch._backend.completer import Completer
+from ringmend.torch._backend.cuda import CudaCall
+
+Call = ringmend.Work | CudaCall
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def untraced(function: F) -> F:
+    """For a function that torch calls. Under torch.compile, Dynamo would trace it and fail."""
+    return cast(F, torch.compiler.disable(function))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def devices_of(calls: Sequence[Call]) -> list[Any]:
+    """A future that is given these devices makes the streams of its users wait for it."""
+    return list({call.device for call in calls if isinstance(call, CudaCall)})
+
+
+class Future(torch.futures.Future[Any]):
+    """It completes after `calls`, usually on the thread of `completer`."""
+
+    def __init__(self, calls: Sequence[Call], completer: Completer | None) -> None:
+        super().__init__(devices=devices_of(calls))
+        self._calls = calls
+        self._completer = completer
+        self._made_in_backward = in_backward()
+        self._error: Exception | None = None
+
+    def set_exception(self, result: Any) -> None:
+        self._error = result
+        super().set_exception(result)
+
+    def complete_with(self, compute: Callable[[], object]) -> None:
+        """Takes the result of `compute`, or its error, which becomes a RuntimeError as in torch."""
+        try:
+            result = compute()
+        except RuntimeError as error:
+            self.set_exception(error)
+        except BaseException as error:
+            wrapped = RuntimeError(f"a future's callback raised {type(error).__name__}: {error}")
+            wrapped.__cause__ = error
+            self.set_exception(wrapped)
+        else:
+            self.set_result(result)
+
+    @untraced
+    def then(self, callback: Callable[[Any], T]) -> torch.futures.Future[T]:
+        def run() -> T:
+            # The callback of an optimizer that is fused into a DDP hook never looks at its future,
+            # and would apply the gradients of a failed bucket.
+            if self._error and self._made_in_backward and _ignores_its_argument(callback):
+                raise self._error
+            return callback(self)
+
+        chained = Future(self._calls, self._completer)
+        self.add_done_callback(lambda _: chained.complete_with(run))
+        # On a future that was done, the callback has just run on this thread.
+        if chained._error and isinstance(chained._error.__cause__, KeyboardInterrupt):
+            raise chained._error.__cause__
+        return chained
+
+    @untraced
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        if self._completer is not None and in_backward():
+            self._completer.block_later_calls()
+        super().add_done_callback(callback)
+
+    @untraced
+    def wait(self) -> Any:
+        """torch's own wait ignores signals, so it is entered only once it cannot block."""
+        for call in self._calls:
+            try:
+                call.wait()
+            except ringmend.Error:
+                if (
+                    not call.done()
+                ):  # Otherwise the future gets the error, or a callback handles it.
+                    raise
+        if not self.done():
+            done = threading.Event()
+            super().add_done_callback(lambda _: done.set())
+            done.wait()
+        return super().wait()
+
+
+def _ignores_its_argument(callback: Callable[..., object]) -> bool:
+    if not isinstance(callback, types.FunctionType) or callback.__code__.co_argcount == 0:
+        return False
+    name = callback.__code__.co_varnames[0]
+    operands = (instruction.argval for instruction in dis.get_instructions(callback))
+    return not any(name in (x if isinstance(x, tuple) else [x]) for x in operands)
+
+
+def wrap_collect_all() -> None:
+    """Makes torch.futures.collect_all and wait_all return or wait for a Future of this module.
+
+    They would otherwise wait in C++, where Ctrl-C is ignored. torch has no hook for this, so the
+    function that both call is replaced. It acts as before unless it is given one of our futures.
+    """
+    original = torch._C._collect_all
+
+    def collect_all(futures: list[Any]) -> Any:
+        collected = original(futures)
+        ours = [future for future in futures if isinstance(future, Future)]
+        if not ours:
+            return collected
+        result = Future([call for future in ours for call in future._calls], None)
+        collected.add_done_callback(lambda done: result.complete_with(done.value))
+        return result
+
+    torch._C._collect_all = collect_all

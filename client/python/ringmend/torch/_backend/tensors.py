@@ -1,0 +1,113 @@
+"""torch's tensors and reductions, in the form that the native module takes."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _to_dlpack
+
+import ringmend
+from ringmend._core import Verb
+from ringmend.torch._backend.cuda import Tensors, run_on_gpu
+
+_OPS = {
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.AVG: "avg",
+    dist.ReduceOp.PRODUCT: "prod",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max",
+    dist.ReduceOp.BAND: "band",
+    dist.ReduceOp.BOR: "bor",
+    dist.ReduceOp.BXOR: "bxor",
+    dist.ReduceOp.PREMUL_SUM: "premul_sum",
+}
+
+# The types that Ringmend knows. Calls that only move data take any other as integers of its size.
+_NATIVE_DTYPES = {
+    *(torch.bool, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+}
+_INTEGER_BY_SIZE = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
+
+
+def export(tensor: Tensor) -> object:
+    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
+        tensor = tensor.trigger_wait()  # The result of a functional collective.
+    if tensor.is_neg() or tensor.is_conj():
+        return tensor  # The native module refuses it. A DLPack capsule would hide the flag.
+    # Several times faster than __dlpack__, which also refuses parameters.
+    return _to_dlpack(tensor)
+
+
+def movable(tensors: Tensors) -> Tensors:
+    return [
+        x if x.dtype in _NATIVE_DTYPES else x.view(_INTEGER_BY_SIZE[x.itemsize]) for x in tensors
+    ]
+
+
+def reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]:
+    """Ringmend's name for `opts.reduceOp`, and the inputs, scaled if that is PREMUL_SUM."""
+    op = opts.reduceOp
+    name = _OPS[op.op]
+    if name != "premul_sum":
+        return name, inputs
+    factor = op.__getstate__()[1]
+    return "sum", [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
+
+
+def is_integer(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor. Importing that class would slow down every program's start."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def run_in_place(
+    group: ringmend.Group,
+    verb: Verb,
+    tensors: Tensors,
+    op: str = "sum",
+    root: int = 0,
+    timeout: float | None = None,
+    async_op: bool = False,
+) -> Any:
+    """Makes a call on tensors that are all on the host, or all on one GPU."""
+    options = (op, root, 0, timeout, async_op)
+    if tensors[0].is_cuda:
+        return run_on_gpu(group._run, verb, (), tensors, *options)
+    return group._run(verb, None, [export(x) for x in tensors], *options)
+
+
+def broadcast_from_any(
+    group: ringmend.Group, tensors: Tensors, root: int = 0, timeout: float | None = None
+) -> None:
+    """Broadcasts from `root` or, once that is lost, from the lowest member."""
+    for on_gpu in (False, True):
+        if chosen := [x for x in movable(tensors) if x.is_cuda == on_gpu]:
+            _broadcast_from_any(group, chosen, root, timeout)
+
+
+def _broadcast_from_any(
+    group: ringmend.Group, tensors: Tensors, root: int, timeout: float | None
+) -> None:
+    # Each loss fails the call once, also on a rank that knew of it and has named a live root. The
+    # bound ends the errors that repeat, as on a rank that is itself no longer a member.
+    for attempts_left in reversed(range(2 * group.size + 2)):
+        members = group.members
+        root = root if root in members else members[0]
+        try:
+            run_in_place(group, Verb.BROADCAST, tensors, root=root, timeout=timeout)
+            return
+        except ringmend.PeerLostError as error:
+            if not attempts_left or not set(error.ranks).isdisjoint(group.members):
+                raise

@@ -1,0 +1,1 @@
+"""Checkpoints: snapshots in a directory."""

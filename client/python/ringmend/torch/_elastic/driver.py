@@ -1,0 +1,405 @@
+"""Enters and leaves an elastic function, as the rounds decide."""
+
+import contextlib
+import gc
+import os
+import secrets
+import signal
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+import ringmend
+from ringmend.torch._elastic.checkpoint.disk import Save, saved_steps
+from ringmend.torch._elastic.groups import AttemptGroups, all_gather_json
+from ringmend.torch._elastic.job import ElasticJob
+from ringmend.torch._elastic.snapshot.store import Memory, Point, choose_holders, location_of
+from ringmend.torch._elastic.recovery_timer import Recovery, name_ranks
+from ringmend.torch._elastic.rounds import (
+    MAX_TRIES,
+    NO_TIMEOUT,
+    Decision,
+    Report,
+    Round,
+    Status,
+    exchange_reports,
+)
+from ringmend.torch._elastic.checkpointer import Attempt, Tracker
+from ringmend.torch._elastic.world import start_world, stop_world
+
+Function = Callable[[ElasticJob], Any]
+
+# After a call has timed out, ranks that only waited for the stuck one arrive within this time.
+_GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+_SAVE_WAIT_SECONDS = 10.0
+
+
+class _Leave(BaseException):
+    """Unwinds the function. It is no Exception, so that the program's handlers let it through."""
+
+
+def run_elastic(
+    function: Function, sizes: list[int] | None, patience: float, group: ringmend.Group | None
+) -> Any:
+    if dist.is_initialized():
+        raise RuntimeError("elastic sets up torch.distributed itself: remove init_process_group")
+    with contextlib.ExitStack() as stack:
+        group = group or stack.enter_context(ringmend.init())
+        if group is not group._root:
+            raise ValueError("elastic needs the job's group, not a subgroup")
+        if not group.continues:
+            warnings.warn(
+                "on-failure is abort, so a lost worker will end this elastic job: start it with "
+                "`ringmend run --on-failure continue`",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        driver = _Driver(function, group, sizes, patience)
+        stack.enter_context(_notice_on_sigterm(driver))
+        stack.enter_context(_restored_variables("RANK", "WORLD_SIZE"))
+        # A model is freed only by the garbage collector, which then need not visit all of torch.
+        if not gc.get_freeze_count():
+            stack.callback(gc.unfreeze)
+        gc.freeze()
+        try:
+            return driver.run()
+        except BaseException as error:
+            # Also where the caller owns the group, or the others would wait for this worker.
+            group.__exit__(type(error), error, None)
+            raise
+
+
+class _Driver:
+    def __init__(
+        self, function: Function, group: ringmend.Group, sizes: list[int] | None, patience: float
+    ) -> None:
+        self.has_notice = False
+        self._function, self._group, self._sizes, self._patience = function, group, sizes, patience
+        self._memory, self._groups, self._recovery = Memory(), AttemptGroups(), Recovery(group)
+        self._number = self._size = 0  # Of the latest attempt.
+        self._world: list[int] = []  # Empty unless this worker is one of it.
+        self._has_state = False
+        self._first_size = 0
+        self._attempt: Attempt | None = None  # Set while the function runs.
+        self._ending: Round | None = None  # The round that ended the attempt, from inside it.
+        self._result: Any = None
+        self._error: BaseException | None = None  # The program's own.
+        self._saves: list[Save] = []
+        self._evicted: set[int] = set()
+        self._tracker: Tracker | None = None  # Set while the function runs.
+        self._step = self._failed_step = self._retries = 0
+        self._last_round = time.monotonic()
+
+    def run(self) -> Any:
+        try:
+            return self._follow_decisions()
+        finally:
+            self._memory.clear()
+            for save in self._saves:  # A thread that is inside torch at exit aborts the process.
+                save.wait(_SAVE_WAIT_SECONDS)
+
+    def _follow_decisions(self) -> Any:
+        latest = self._round(Status.IDLE)
+        waiting_since = None
+        while True:
+            decision = latest.decide()
+            if decision is Decision.FINISH:
+                if self._error is not None:  # sys.exit(0)
+                    raise self._error
+                return self._result
+            if decision is Decision.FAIL:
+                self._fail(latest)
+            if decision is Decision.RESTART:
+                waiting_since = None if latest.next_world() else waiting_since
+                latest = self._run_attempt(latest)
+                continue
+            # This worker is a spare, or there are too few for any size.
+            leaves = latest.reports[self._group.rank].has_notice
+            if not self._size and self._needs_new_holders(latest):
+                latest = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
+            elif leaves:
+                self._group._native.abort("it had notice (SIGTERM), and has handed over its state")
+                raise SystemExit(128 + signal.SIGTERM)
+            elif self._size:
+                waiting_since = None
+                self._memory.clear()
+                self._recovery.reset()
+                latest = self._round(Status.IDLE)
+            else:
+                waiting_since = self._wait_for_workers(latest, waiting_since)
+                latest = self._round(Status.IDLE)
+
+    def _needs_new_holders(self, latest: Round) -> bool:
+        """Whether a holder of the recovery point is lost, or will leave others behind."""
+        return not self._memory.holders() <= set(latest.staying or latest.reports)
+
+    def _wait_for_workers(self, latest: Round, since: float | None) -> float:
+        assert self._sizes is not None
+        shortage = (
+            f"the job has {len(latest.staying)} of the {self._sizes[0]} workers that it needs"
+        )
+        if since is None:
+            since = time.monotonic()
+            if self._group.rank == latest.staying[0]:
+                self._group._note(f"{shortage}, and waits {self._patience:g} s for more")
+        if time.monotonic() - since >= self._patience:
+            raise ringmend.Error(f"{shortage}, and no more came within {self._patience:g} s")
+        time.sleep(_POLL_SECONDS)
+        self._recovery.mark("wait for workers")
+        return since
+
+    def _round(self, status: Status) -> Round:
+        timeout = None
+        if status in (Status.IDLE, Status.RETURNED):
+            timeout = NO_TIMEOUT
+        elif status is Status.TIMED_OUT:
+            timeout = min(_GRACE_SECONDS, max(time.monotonic() - self._last_round, 1))
+        self._has_state |= self._attempt is not None and self._attempt.has_state
+        if self._tracker is not None:
+            self._step = self._tracker.step or 0
+        if status is Status.STEP and self._step > self._failed_step:
+            self._retries = 0
+        own = (self._number, self._size, bool(self._world), self.has_notice, self._has_state)
+        report = Report(status, *own, self._first_size, self._step, self._retries)
+
+        def on_late(ranks: list[int]) -> tuple[Report, float | None]:
+            nonlocal report
+            if report.status in (Status.BROKEN, Status.TIMED_OUT, Status.RAISED):
+                self._group._evict(ranks, "it was stuck in the elastic function")
+                self._evicted.update(ranks)
+            else:  # Some of them may only be waiting for a stuck one. This releases those.
+                self._groups.abort()
+                report = report._replace(status=Status.TIMED_OUT)
+            return report, _GRACE_SECONDS
+
+        latest = Round(exchange_reports(self._group, report, timeout, on_late), self._sizes)
+        self._last_round = time.monotonic()
+        self._has_state = any(each.has_state for each in latest.reports.values())
+        self._first_size = max(each.first_size for each in latest.reports.values())
+        if latest.latest.attempt != self._number:  # It was made without this worker.
+            self._number, self._size, self._world = latest.latest.attempt, latest.latest.size, []
+        return latest
+
+    def _run_attempt(self, previous: Round) -> Round:
+        """Returns the round that ended it, or that began it where this worker has no part in it."""
+        self._recovery.start()
+        self._recovery.add_causes(self._causes(previous))
+        self._result = self._error = self._ending = None
+        self._retries = previous.retries
+        self._failed_step = max(report.step for report in previous.reports.values())
+        ending = None
+        try:
+            ending = self._prepare_and_enter(previous)
+            return ending
+        finally:
+            decision = ending and ending.decide()
+            if decision in (None, Decision.RESTART, Decision.FAIL):
+                self._groups.abort()
+            self._memory.settle()
+            entered, self._attempt, self._tracker = self._attempt is not None, None, None
+            if entered:
+                stop_world()
+            self._groups.close()
+            if ending and not (self._world and decision in (Decision.FINISH, Decision.FAIL)):
+                self._forget_error(ending)
+                if entered:
+                    gc.collect()
+
+    def _prepare_and_enter(self, previous: Round) -> Round:
+        try:
+            attempt = self._prepare(previous)
+        except (ringmend.PeerLostError, ringmend.TimeoutError) as error:
+            return self._report_error(error)
+        latest = self._round(Status.READY)
+        self._recovery.mark("copy")
+        if latest.decide() is not Decision.PROCEED or attempt is None or not self._world:
+            return latest
+        self._memory.drop_unassigned(self._group.rank)
+        self._attempt = attempt
+        tracker = self._tracker = Tracker(attempt, self._memory)
+        try:
+            start_world(attempt.world)
+            job = ElasticJob(self._group, attempt.has_state, self._first_size, tracker)
+            self._result = self._function(job)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            if self._ending is None and not (isinstance(error, SystemExit) and not error.code):
+                return self._report_error(error)
+            self._error = None if self._ending else error
+        finally:
+            self._saves = [x for x in (*self._saves, tracker.save) if x and not x.wait(0)]
+        if self._ending is None and tracker.save is not None:
+            tracker.save.wait()  # The loop was left early.
+        return self._ending or self._round(Status.RETURNED)
+
+    def _prepare(self, previous: Round) -> Attempt | None:
+        """Agrees on the recovery point, and copies the parts of it that exist only once."""
+        job, members, world = self._group, list(previous.reports), previous.next_world()
+        self._number, self._size = previous.latest.attempt + 1, len(world)
+        self._world = world if job.rank in world else []
+        self._first_size = self._first_size or self._size
+        # All are made before the first call that can fail, so that every worker makes as many.
+        everyone = self._groups.create(job, members)
+        saving = None if world else self._groups.create(job, members)
+        control = self._groups.create(job, world) if self._world else None
+        torchs = self._groups.create_world(job, world, control) if control else None
+
+        self._recovery.mark("agree")
+        own = [location_of(job), self._memory.inventory(), self._recovery.to_json()]
+        gathered = all_gather_json(everyone, [*own, secrets.token_hex(8), self._sizes])
+        places, inventories, recoveries, tokens, sizes = zip(*gathered, strict=True)
+        if any(each != sizes[0] for each in sizes):
+            raise ringmend.MismatchError(f"the workers have different sizes: {list(sizes)}")
+        self._recovery.merge(list(recoveries))
+        locations = dict(zip(members, places, strict=True))
+        by_rank = dict(zip(members, inventories, strict=True))
+        point = self._memory.recover(everyone, by_rank, world or previous.staying, locations)
+        if saving is not None and point is not None:
+            self._save_while_stopped(saving, point, tokens[0])
+        if control is None or torchs is None:
+            return None
+        holders = choose_holders([[rank] for rank in world], world, locations)
+        return Attempt(
+            number=self._number,
+            token=tokens[0],
+            control=control,
+            world=torchs,
+            holders=holders,
+            point=point,
+            has_state=self._has_state,
+            recovery=self._recovery,
+            report=self._report_from_function,
+        )
+
+    def _save_while_stopped(self, group: ringmend.Group, point: Point, token: str) -> None:
+        """Too few workers are left to go on, so the job may end here."""
+        if point.directory is None:
+            return
+        directory, is_saved = Path(point.directory), False
+        with contextlib.suppress(OSError):
+            is_saved = point.step in saved_steps(directory)
+        if not all_gather_json(group, is_saved)[0]:
+            parts = {n: x for n, x in point.parts.items() if point.holders[n][0] == group.rank}
+            Save(group, directory, point.step, parts, token).wait()
+
+    def _report_from_function(self, status: Status) -> Decision:
+        if self._ending is None:  # Otherwise the program has swallowed _Leave.
+            latest = self._round(status)
+            decision = latest.decide()
+            if self._world and decision in (Decision.PROCEED, Decision.COPY):
+                return decision
+            self._recovery.start()
+            self._ending = latest
+            self._groups.abort()  # The program's `finally` blocks may make calls.
+        raise _Leave
+
+    def _report_error(self, error: BaseException) -> Round:
+        self._recovery.start()
+        self._groups.abort()
+        self._error = error
+        return self._round(_status_of(error))
+
+    def _forget_error(self, ending: Round) -> None:
+        """Its traceback holds the function's variables."""
+        error, self._error, self._result = self._error, None, None
+        if error is not None and self._group.rank in ending.ranks_with(Status.RAISED):
+            summary = traceback.format_exception_only(error)[-1].strip()
+            message = f"the function runs again, because the ranks changed as it raised {summary}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _causes(self, latest: Round) -> Iterator[str]:
+        if not latest.latest.attempt:
+            return
+        active = latest.active
+        for rank in self._world:
+            if rank not in active:
+                yield f"rank {rank} was {'stuck' if rank in self._evicted else 'lost'}"
+            elif latest.reports[rank].has_notice:
+                yield f"rank {rank} had notice (SIGTERM)"
+        self._evicted.clear()
+        if len(active) == latest.latest.size and latest.ranks_with(Status.TIMED_OUT):
+            yield "a call timed out"
+        elif len(active) == latest.latest.size > 0 and latest.ranks_with(Status.BROKEN):
+            yield "a call failed"
+        yield from (f"rank {rank} joined" for rank in latest.next_world() if rank not in active)
+
+    def _fail(self, latest: Round) -> NoReturn:
+        raised = latest.ranks_with(Status.RAISED)
+        if not raised and latest.retries:
+            step = min(latest.reports[rank].step for rank in latest.active)
+            what = "timed out" if latest.ranks_with(Status.TIMED_OUT) else "failed"
+            raise ringmend.Error(
+                f"the job has ended: a call {what} at step {step} in {MAX_TRIES} attempts in a "
+                "row, although no rank was lost"
+            ) from self._error
+        if not raised:
+            raise ringmend.MismatchError(
+                "the ranks ran different numbers of steps: "
+                f"{name_ranks(latest.ranks_with(Status.STEP) or latest.ranks_with(Status.LAST))} "
+                "did not leave the loop with the others"
+            )
+        error = self._error if self._group.rank in raised else None
+        summary = error and traceback.format_exception_only(error)[-1].strip()[:500]
+        texts = ["an exception"]
+        with contextlib.suppress(ringmend.Error):
+            texts = [*filter(None, all_gather_json(self._group, summary)), *texts]
+        message = f"the job has ended: rank {raised[0]} raised {texts[0]}"
+        if self._group.rank == raised[0]:  # The launcher may see another rank exit first.
+            self._group._note(message)
+        raise error or ringmend.Error(message)
+
+
+def _status_of(error: BaseException) -> Status:
+    """torch wraps a call's error in others, so the whole chain counts."""
+    pending, seen = [error], set()
+    while pending:
+        each = pending.pop()
+        if isinstance(each, ringmend.PeerLostError):
+            return Status.BROKEN
+        if isinstance(each, ringmend.TimeoutError) and each.ranks:
+            return Status.TIMED_OUT
+        seen.add(id(each))
+        pending += [x for x in (each.__cause__, each.__context__) if x and id(x) not in seen]
+    return Status.RAISED
+
+
+@contextlib.contextmanager
+def _notice_on_sigterm(driver: _Driver) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    process = os.getpid()
+
+    def handle(number: int, _frame: object) -> None:
+        if os.getpid() != process:  # A forked child, which multiprocessing ends by SIGTERM.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        driver.has_notice = True
+        # The signal may have ended a DataLoader's workers too. torch's handler would then raise,
+        # though the batch of this last step has been loaded.
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    before = signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if before is None else before)
+
+
+@contextlib.contextmanager
+def _restored_variables(*names: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)

@@ -1,0 +1,1 @@
+"""Snapshots: copies of the state in the workers' memory."""

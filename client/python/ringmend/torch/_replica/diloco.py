@@ -1,0 +1,261 @@
+"""Local steps on every rank, whose changes an outer optimizer applies to a shared model."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ringmend
+from ringmend._group import Compression
+from ringmend.torch._replica.compression import Average, CompressedPass, Compressor
+from ringmend.torch._state.stateful import as_stateful
+from ringmend.torch._replica.training_loop import TrainingLoop
+from ringmend.torch._replica.training_state import TrainingState, install_optimizer
+from ringmend.torch._state.tree import Encoded
+
+OptimizerFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
+
+
+def _nesterov(parameters: list[Tensor]) -> torch.optim.Optimizer:
+    return torch.optim.SGD(parameters, lr=0.7, momentum=0.9, nesterov=True)
+
+
+class _State(TrainingState):
+    """`shared` is the model that all ranks have in common: one host tensor for each of `local`.
+
+    Only it and the outer optimizer are identical on all ranks, so the rest comes from one donor.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, parts: Sequence[object], outer_optimizer: OptimizerFactory
+    ) -> None:
+        super().__init__(model, [as_stateful(part) for part in parts])
+        if self.is_sharded:
+            raise ValueError("DiLoCo needs the whole model on every rank, but this one is sharded")
+        self.local = [x for x in self.parameters().values() if x.requires_grad]
+        if not self.local:
+            raise ValueError(
+                "DiLoCo found no parameter that is initialized and requires a gradient"
+            )
+        self.shared = [
+            x.detach().to("cpu", torch.promote_types(x.dtype, torch.float32), copy=True)
+            for x in self.local
+        ]
+        self.outer_optimizer = outer_optimizer(list(self.shared))
+
+    def check_parameters(self) -> None:
+        known = set(map(id, self.local))
+        for name, parameter in self.parameters().items():
+            if parameter.requires_grad and id(parameter) not in known:
+                raise RuntimeError(
+                    f"{name!r} was added or unfrozen after DiLoCo was made, so the ranks would "
+                    "drift apart"
+                )
+
+    def capture_identical(self) -> dict[str, Any]:
+        return {"shared": self.shared, "outer_optimizer": self.outer_optimizer.state_dict()}
+
+    def capture_rest(self) -> dict[str, Any]:
+        return {**super().capture_identical(), **super().capture_rest()}
+
+    def install(self, identical: Encoded, rest: Encoded) -> dict[str, Any]:
+        state = super().install(identical, rest)
+        if list(map(id, state["shared"])) != list(map(id, self.shared)):  # Not filled in place.
+            raise ringmend.MismatchError("this replacement trains other parameters than the job")
+        groups = [group["params"] for group in self.outer_optimizer.param_groups]
+        install_optimizer(self.outer_optimizer, groups, state["outer_optimizer"])
+        return state
+
+
+class _InFlight(NamedTuple):
+    """A fragment whose mean change is being computed."""
+
+    fragment: int
+    started: int  # The number of steps that had been taken.
+    local: list[Tensor]  # Its local values at that time.
+    changes: list[Tensor]
+    compressed: CompressedPass
+    average: Average
+
+
+class DiLoCo(TrainingLoop):
+    """Each rank trains its own copy of the model, and the copies meet every `sync_every` steps.
+
+        diloco = ringmend.torch.DiLoCo(model, optimizer, sync_every=100, fragments=4, delay=10)
+        for step in diloco.steps(10_000):
+            optimizer.zero_grad()
+            loss_of(own_batch(step)).backward()
+            optimizer.step()
+
+    The parameters are divided into `fragments`, which take turns. The ranks average a fragment's
+    change while they take `delay` more steps, and the outer optimizer takes that mean as its
+    gradient. `outer_optimizer` makes one from a list of tensors. By default it is Nesterov SGD with
+    a rate of 0.7 and a momentum of 0.9. The other arguments are those of Replica.
+    """
+
+    __module__ = "ringmend.torch"
+    _state: _State
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *others: object,
+        sync_every: int,
+        fragments: int = 1,
+        delay: int = 0,
+        outer_optimizer: OptimizerFactory = _nesterov,
+        compress: Compression | None = None,
+        error_feedback: bool = True,
+        per_rank: Sequence[object] = (),
+        group: ringmend.Group | None = None,
+    ) -> None:
+        if not callable(outer_optimizer):
+            raise TypeError(
+                "outer_optimizer must be a function that makes an optimizer from a list of "
+                f"tensors, not a {type(outer_optimizer).__name__}"
+            )
+        sync_every = _as_integer("sync_every", sync_every)
+        fragments, delay = _as_integer("fragments", fragments), _as_integer("delay", delay)
+        self._schedule = {"sync_every": sync_every, "fragments": fragments, "delay": delay}
+        self._compressor = Compressor(compress, error_feedback)
+        state = _State(model, (optimizer, *others), outer_optimizer)
+        _check_schedule(sync_every, fragments, delay, len(state.local))
+        super().__init__(state, per_rank, group, {**self._schedule, "compress": compress})
+        self.outer_optimizer = state.outer_optimizer
+        self._sync_every, self._delay = sync_every, delay
+        self._fragments = _divide(state.local, fragments)
+        # By the number of steps taken, modulo sync_every. The last fragment ends a round.
+        self._turns = {(i + 1) * sync_every // fragments % sync_every: i for i in range(fragments)}
+        self._in_flight: _InFlight | None = None
+
+    def steps(self, stop: int, start: int = 0) -> Iterator[int]:
+        """Counts like `range(start, stop)`, and synchronizes the fragments between steps.
+
+        It admits replacements once in each round. At its end all ranks have the same parameters.
+        """
+        self._finish()  # An earlier loop may have been left with a fragment in flight.
+        self._step = start
+        self._begin_step()
+        self._groups.in_steps = True
+        try:
+            while self._step < stop:
+                yield self._step
+                self._step += 1
+                if self._step < stop:
+                    self._between_steps()
+                else:
+                    self._after_last_step()
+        finally:
+            self._groups.in_steps = False
+
+    def _between_steps(self) -> None:
+        turn = self._turns.get(self._step % self._sync_every)
+        if turn is not None:
+            self._start(turn)
+        may_admit = False
+        if self._in_flight is not None and self._step >= self._in_flight.started + self._delay:
+            may_admit = self._in_flight.fragment == len(self._fragments) - 1
+            self._finish()
+        if may_admit or self._groups.suspended:  # No fragment is in flight, which a newcomer needs.
+            self._begin_step()
+
+    def _after_last_step(self) -> None:
+        """Fragments that are in mid-round get the plain mean: momentum would move them too far."""
+        self._finish()
+        turn = self._turns.get(self._step % self._sync_every)
+        for fragment in range(len(self._fragments)):
+            self._start(fragment)
+            self._finish(plain_mean=fragment != turn)
+        self._begin_step()
+
+    def _start(self, fragment: int) -> None:
+        if self._groups.suspended:
+            return
+        state = self._state
+        state.check_parameters()
+        shared = [state.shared[i] for i in self._fragments[fragment]]
+        local = [
+            state.local[i].detach().to(state.shared[i], copy=True)
+            for i in self._fragments[fragment]
+        ]
+        changes = [before - after for before, after in zip(shared, local, strict=True)]
+        compressed = self._compressor.begin()
+        with self._groups.noting_suspension():
+            average = compressed.start(self.group, shared, changes)
+            self._in_flight = _InFlight(fragment, self._step, local, changes, compressed, average)
+
+    def _finish(self, plain_mean: bool = False) -> None:
+        """Waits for the fragment in flight, if there is one, and updates both models."""
+        flight, self._in_flight = self._in_flight, None
+        if flight is None:
+            return
+        with self._groups.noting_suspension():
+            flight.average.call.wait()
+            flight.compressed.finish(flight.average)
+            flight.compressed.commit()
+            self._update(flight, plain_mean)
+
+    def _update(self, flight: _InFlight, plain_mean: bool) -> None:
+        state, positions = self._state, self._fragments[flight.fragment]
+        for i, change in zip(positions, flight.changes, strict=True):
+            if plain_mean:
+                state.shared[i].sub_(change)
+            else:
+                state.shared[i].grad = change
+        if not plain_mean:
+            self.outer_optimizer.step()  # It passes over the other fragments, which have no grad.
+        for i, at_start in zip(positions, flight.local, strict=True):
+            shared, local = state.shared[i], state.local[i].detach()
+            shared.grad = None
+            # The steps that were taken during the transfer are kept, and go into the next change.
+            local.copy_(shared + (local.to(shared) - at_start))
+
+    def _on_start(self) -> None:
+        values = torch.tensor(list(self._schedule.values()), device="cpu")
+        extremes = torch.stack([values, -values])
+        self.group.all_reduce(extremes, "max")
+        for name, highest, negated in zip(self._schedule, *extremes.tolist(), strict=True):
+            if highest != -negated:
+                raise ringmend.MismatchError(
+                    f"{name} is {-negated} on one rank, but {highest} on another"
+                )
+        for shared, local in zip(self._state.shared, self._state.local, strict=True):
+            shared.copy_(local.detach())
+
+    def _on_install(self) -> None:
+        self._compressor.forget_residuals()
+
+
+def _as_integer(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def _check_schedule(sync_every: int, fragments: int, delay: int, parameters: int) -> None:
+    if sync_every < 1:
+        raise ValueError(f"sync_every must be at least 1, but is {sync_every}")
+    if not 1 <= fragments <= min(sync_every, parameters):
+        raise ValueError(
+            f"fragments must be at least 1, and at most sync_every ({sync_every}) and the number "
+            f"of trained parameters ({parameters}), but is {fragments}"
+        )
+    if not 0 <= delay < sync_every // fragments:
+        raise ValueError(
+            f"delay must be from 0 to {sync_every // fragments - 1}, so that a fragment is done "
+            f"before the next one starts, but is {delay}"
+        )
+
+
+def _divide(parameters: Sequence[Tensor], count: int) -> list[list[int]]:
+    """The positions of each fragment's parameters. Largest first, each joins the smallest."""
+    fragments: list[list[int]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for i in sorted(range(len(parameters)), key=lambda i: -parameters[i].numel()):
+        smallest = sizes.index(min(sizes))
+        fragments[smallest].append(i)
+        sizes[smallest] += max(1, parameters[i].numel())
+    return fragments

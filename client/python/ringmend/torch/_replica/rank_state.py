@@ -1,0 +1,90 @@
+"""State that differs between ranks, of which the other ranks keep a copy for a replacement."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+import ringmend
+from ringmend.torch._state import tree as _tree
+from ringmend.torch._replica.groups import ReplicaGroups
+from ringmend.torch._state.stateful import Stateful, global_generators, restore
+
+
+class RankState:
+    """The global random generators and `parts`, as each rank had them before its latest step.
+
+    A generator whose state is the same on all ranks is *in lockstep*. The program may rely on that,
+    so a replacement takes its present state from a donor, and not the lost rank's older one.
+    """
+
+    def __init__(self, rank: int, parts: Sequence[Stateful]) -> None:
+        self._rank = rank
+        self._declared = {f"per_rank[{i}]": part for i, part in enumerate(parts)}
+        self._packed: dict[int, dict[str, bytes]] = {}  # By rank, then by the name of the part.
+        self._in_lockstep: dict[int, list[str]] = {}  # By rank.
+        self._generator_cache: dict[str, tuple[bytes, bytes]] = {}  # A fingerprint, and the state.
+
+    def _pack(self) -> dict[str, bytes]:
+        packed = {name: _tree.pack(part.state_dict()) for name, part in self._declared.items()}
+        for name, generator in global_generators().items():
+            # Most steps leave most generators alone, and packing is much slower than comparing.
+            # The fingerprint is only compared, and never leaves this process.
+            state = generator.state_dict()
+            fingerprint = pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)
+            if self._generator_cache.get(name, [None])[0] != fingerprint:
+                self._generator_cache[name] = fingerprint, _tree.pack(state)
+            packed[name] = self._generator_cache[name][1]
+        return packed
+
+    def changes(self) -> bytes:
+        """This rank's parts that have changed since the last `exchange`. Empty if none has."""
+        known = self._packed.get(self._rank, {})
+        changed = {name: data for name, data in self._pack().items() if data != known.get(name)}
+        return _tree.pack(changed) if changed else b""
+
+    def exchange(self, groups: ReplicaGroups, changes: bytes, longest: int) -> None:
+        """Gives every peer each peer's `changes`, none of which is longer than `longest`."""
+        # Unlike an all-gather, an all-reduce finishes when a member is lost.
+        members = groups.peer_ranks()
+        rows = np.zeros((len(members), longest), np.uint8)
+        rows[members.index(self._rank), : len(changes)] = np.frombuffer(changes, np.uint8)
+        present = groups.peers.all_reduce(rows, "max").members
+        for rank, row in zip(members, rows, strict=True):
+            if row[0]:
+                self._packed.setdefault(rank, {}).update(_tree.unpack(row.tobytes()).decode(None))
+        own = self._packed[self._rank]
+        if len(present) > 1 or self._rank not in self._in_lockstep:  # One rank has no comparison.
+            in_lockstep = [
+                name
+                for name in global_generators()
+                if all(self._packed[rank].get(name) == own.get(name) for rank in present)
+            ]
+            self._in_lockstep.update(dict.fromkeys(present, in_lockstep))
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "declared": len(self._declared),
+            "packed": self._packed,
+            "in_lockstep": self._in_lockstep,
+            "donor": self._pack(),
+            "donor_in_lockstep": self._in_lockstep.get(self._rank, []),
+        }
+
+    def install(self, state: dict[str, Any]) -> None:
+        """Takes on what a donor has captured. A rank that is new to the job keeps its own parts."""
+        own, theirs = len(self._declared), state["declared"]
+        if own != theirs:
+            raise ringmend.MismatchError(
+                f"the length of per_rank is {own} on this replacement, but {theirs} in the job"
+            )
+        self._packed, self._in_lockstep = state["packed"], state["in_lockstep"]
+        in_lockstep = self._in_lockstep.get(self._rank, state["donor_in_lockstep"])
+        # The generators come last, because a loader may draw from them while it is restored.
+        for name, part in {**self._declared, **global_generators()}.items():
+            source = state["donor"] if name in in_lockstep else self._packed.get(self._rank, {})
+            if name in source:
+                restore(part, _tree.unpack(source[name]).decode(part.state_dict()))
+        self._packed.pop(self._rank, None)  # So that the next exchange carries every part.

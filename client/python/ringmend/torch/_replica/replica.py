@@ -1,0 +1,189 @@
+"""A plain training loop that replacements can join."""
+
+import contextlib
+import hashlib
+import inspect
+import operator
+import warnings
+import weakref
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import ringmend
+from ringmend._group import Compression
+from ringmend.torch._replica.compression import Compressor
+from ringmend.torch._backend.future import untraced
+from ringmend.torch._replica.gradients import Averager
+from ringmend.torch._state.stateful import as_stateful, global_generators, seed_global_generators
+from ringmend.torch._replica.training_loop import TrainingLoop
+from ringmend.torch._replica.training_state import TrainingState
+
+
+class Replica(TrainingLoop):
+    """One rank's copy of a model and its optimizer. It needs no torch.distributed.
+
+        replica = ringmend.torch.Replica(model, optimizer)
+        for step in replica.steps(1000):
+            optimizer.zero_grad()
+            for share in replica.shares(16):
+                loss_of(batch(step, share)).backward()
+            optimizer.step()
+
+    Outside `shares`, each backward pass averages the gradients over the ranks that took part.
+
+    A replacement also receives `others` from a member, and `per_rank` as the lost rank had it. Each
+    is an object with a `state_dict`, a dict, a list, a dataclass or a random generator. Without
+    `group`, a Replica joins the job itself.
+
+    `compress` is the format in which gradients travel between hosts. With `error_feedback`, what
+    was rounded away is added to the next gradients.
+    """
+
+    __module__ = "ringmend.torch"
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *others: object,
+        per_rank: Sequence[object] = (),
+        group: ringmend.Group | None = None,
+        compress: Compression | None = None,
+        error_feedback: bool = True,
+    ) -> None:
+        state = TrainingState(model, [as_stateful(part) for part in (optimizer, *others)])
+        for each in state.optimizers:
+            closure = inspect.signature(type(each).step).parameters.get("closure")
+            if closure is not None and closure.default is closure.empty:
+                raise TypeError(
+                    f"{type(each).__name__} needs a closure, whose loss would differ between ranks"
+                )
+        scalers = [other for other in others if isinstance(other, torch.amp.GradScaler)]
+        self._compressor = Compressor(compress, error_feedback, scalers[0] if scalers else None)
+        if self._compressor.feeds_back and len(scalers) > 1:
+            raise ValueError(
+                "error feedback can follow the scale of only one GradScaler: use one for all "
+                "losses, or pass error_feedback=False"
+            )
+        super().__init__(state, per_rank, group, {"compress": compress})
+        self._model = model
+        self._averager = Averager(
+            self._groups, lambda: state.parameters().values(), self._compressor
+        )
+        self._shares_in_step = 0
+        self._share_loops: weakref.WeakSet[Generator[int, None, None]] = weakref.WeakSet()
+        self._warned = False
+
+    def steps(self, stop: int, start: int = 0) -> Iterator[int]:
+        """Counts like `range(start, stop)`, and admits replacements before each step.
+
+        A replacement begins at the step that the others have reached.
+        """
+        self._step = start
+        self._begin_step()
+        self._state.prepare_scalers()
+        with self._hooks():
+            while self._step < stop:
+                self._shares_in_step = 0
+                yield self._step
+                for loop in list(self._share_loops):  # One may have been left, yet still be held.
+                    loop.close()
+                self._averager.end_step()
+                self._step += 1
+                self._begin_step()
+
+    def shares(self, count: int, *, overlap: bool = True) -> Iterator[int]:
+        """Yields this rank's part of `range(count)`, and then its part of a lost rank's.
+
+        Call backward() once for each. After the loop, the mean over all shares has been added to
+        the gradients. Each share runs with the global random generators seeded by `seed`. Without
+        `overlap` nothing is sent during backward(), so a share may call it more than once.
+        """
+        count, shards = operator.index(count), self._groups.shards
+        if count < 1:
+            raise ValueError(f"the number of shares must be at least 1, but is {count}")
+        if count % shards:
+            raise ValueError(
+                f"the number of shares must be a multiple of domain-size, {shards}, but is {count}"
+            )
+        self._check_in_step("shares")
+        loop = self._seeded(count, overlap)
+        self._share_loops.add(loop)
+        return loop
+
+    def _seeded(self, count: int, overlap: bool) -> Generator[int, None, None]:
+        first, self._shares_in_step = self._shares_in_step, self._shares_in_step + count
+        saved = [(each, each.state_dict()) for each in global_generators().values()]
+        try:
+            with contextlib.closing(self._averager.shares(count, overlap)) as loop:
+                for share in loop:
+                    seed_global_generators(self.seed(self._step, first + share))
+                    yield share
+        finally:
+            for generator, state in saved:
+                generator.load_state_dict(state)
+
+    def seed(self, step: int, share: int) -> int:
+        """The seed of that share, on any rank. It follows the lowest rank's `torch.manual_seed`."""
+        if self._seed is None:
+            raise RuntimeError("seed() is known only once steps() has begun")
+        digest = hashlib.sha256(b"%d %d %d" % (self._seed, step, share)).digest()
+        return int.from_bytes(digest[:8], "little") >> 1
+
+    def skip(self) -> None:
+        """Takes the place of backward() for a bad batch or share. The mean is over the others.
+
+        This rank still gets that mean, and must step its optimizer as the others do.
+        """
+        self._check_in_step("skip")
+        self._averager.skip()
+
+    @contextlib.contextmanager
+    def _hooks(self) -> Iterator[None]:
+        groups = self._groups
+
+        def count_pass(change: int) -> Any:
+            @untraced
+            def hook(*_: Any) -> None:
+                groups.passes_running += change
+
+            return hook
+
+        with contextlib.ExitStack() as hooks:
+            hooks.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
+            if self._state.is_sharded:
+                model = self._model
+                hooks.enter_context(model.register_forward_pre_hook(count_pass(1), prepend=True))
+                hooks.enter_context(model.register_forward_hook(count_pass(-1), always_call=True))
+            hooks.callback(setattr, groups, "in_steps", False)
+            groups.in_steps = True
+            yield
+
+    @untraced
+    def _before_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        """torch calls this for every optimizer in the process."""
+        # A wrapper, such as Lookahead, shares its groups with the optimizer inside it.
+        if not any(optimizer.param_groups is own.param_groups for own in self._state.optimizers):
+            ours = set(map(id, self._state.parameters().values()))
+            if not any(id(x) in ours for group in optimizer.param_groups for x in group["params"]):
+                return
+            if self.group.continues and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"this {type(optimizer).__name__} was not given to Replica, so a replacement "
+                    "would lack its state and drift apart: pass it among `others`, or use "
+                    "add_param_group on an optimizer that Replica has",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        self._averager.before_optimizer_step()
+
+    def _on_start(self) -> None:
+        self._averager.mark_identical()
+
+    def _on_install(self) -> None:
+        self._averager.mark_identical()
+        self._compressor.forget_residuals()

@@ -1,0 +1,214 @@
+"""What Replica and DiLoCo have in common: admitting newcomers, and giving them the state."""
+
+import abc
+import contextlib
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+import ringmend
+from ringmend.torch._state import tree as _tree
+from ringmend.torch._replica.domain import current_domain
+from ringmend.torch._replica.rank_state import RankState
+from ringmend.torch._replica.groups import ReplicaGroups
+from ringmend.torch._state.stateful import as_stateful
+from ringmend.torch._backend.tensors import broadcast_from_any
+from ringmend.torch._replica.training_state import TrainingState, check_equal
+from ringmend.torch._replica.transfer import Received, transfer
+
+T = TypeVar("T")
+
+# A sync that was pending when this rank was suspended fails, and the next one waits.
+_SYNC_ATTEMPTS = 3
+
+
+class TrainingLoop(abc.ABC):
+    """A subclass's `steps` calls `_begin_step` wherever a newcomer may join.
+
+    `options` are the subclass's arguments in which a newcomer must agree with the job.
+    """
+
+    def __init__(
+        self,
+        state: TrainingState,
+        per_rank: Sequence[object],
+        group: ringmend.Group | None,
+        options: Mapping[str, object],
+    ) -> None:
+        if not isinstance(per_rank, list | tuple):
+            raise TypeError(f"per_rank must be a list, not a {type(per_rank).__name__}")
+        own_parts = [as_stateful(part) for part in per_rank]
+        # A state_dict that raises should do so now, and not when the first replacement arrives.
+        _tree.encode([state.capture_identical(), state.capture_rest()])
+        self._state = state
+        self._options = dict(options)
+        self._groups = _groups_for(state, group)
+        self.group = self._groups.job
+        self._rank_state = RankState(self.group.rank, own_parts)
+        self._step = 0
+        self._seed: int | None = None  # Agreed before the first step.
+        self._is_replacement: bool | None = None  # Known from the first sync.
+        self._synced_early = False
+        self._needs_state = False
+        self._has_groups = False
+        self._installs = 0
+
+    @abc.abstractmethod
+    def _on_start(self) -> None:
+        """Runs on the job's first members, once they have the lowest rank's weights."""
+
+    @abc.abstractmethod
+    def _on_install(self) -> None:
+        """Runs on a newcomer, once it has the job's state."""
+
+    @property
+    def is_replacement(self) -> bool:
+        """Whether this process joined a job that was running, in a lost rank's place or a new one.
+
+        Asking before `steps` joins at once, so the other ranks wait from then until `steps` begins.
+        """
+        if self._is_replacement is None:
+            self._sync()
+            self._synced_early = True
+        return bool(self._is_replacement)
+
+    @property
+    def should_save(self) -> bool:
+        """True on the lowest member only. With a sharded model, on all ranks of its domain."""
+        groups = self._groups
+        is_lowest = self.group.members[0] == self.group.rank - groups.position
+        return is_lowest and not groups.suspended and not self._needs_state
+
+    def batches(self, loader: Iterable[T]) -> Iterator[T]:
+        """Iterates over `loader`, epoch after epoch, and from its new state once it gets one."""
+        empty_epochs = 0
+        while empty_epochs < 2:  # A loader that was saved at the end of an epoch has one.
+            self._check_in_step("batches")
+            installs = self._installs
+            empty_epochs += 1
+            for batch in loader:
+                empty_epochs = 0
+                yield batch
+                if installs != self._installs:
+                    break
+        raise ValueError("the loader has no batches, or cannot be iterated over again")
+
+    def _check_in_step(self, name: str) -> None:
+        if not self._groups.in_steps:
+            raise RuntimeError(f"{name}() works only inside the loop over steps()")
+
+    def _begin_step(self) -> None:
+        """Admits newcomers and gives them the state. On a suspended rank, waits to be one."""
+        while True:  # Each further round follows a loss in this domain, and a new admission.
+            if not self._synced_early:
+                self._sync()
+            self._synced_early = False
+            with self._groups.noting_suspension():
+                self._exchange_state()
+                if self._seed is None:
+                    self._start_from_lowest_rank()
+                return
+
+    def _sync(self) -> None:
+        nonce = secrets.randbits(63)  # sync overwrites it only on a rank that it admits.
+        for attempts_left in reversed(range(_SYNC_ATTEMPTS)):
+            try:
+                admitted = self.group.sync({"nonce": nonce})["nonce"] != nonce
+                break
+            except ringmend.PeerLostError:
+                if not attempts_left or not self._groups.may_be_suspended:
+                    raise
+        self._groups.suspended = False
+        self._needs_state |= admitted
+        if self._is_replacement is None:
+            self._is_replacement = admitted
+
+    def _start_from_lowest_rank(self) -> None:
+        seed = torch.tensor([torch.initial_seed()], dtype=torch.uint64, device="cpu")
+        broadcast_from_any(self.group, [seed])
+        broadcast_from_any(self._groups.peers, self._state.tensors())
+        self._on_start()
+        self._seed = int(seed.item())
+
+    def _exchange_state(self) -> None:
+        """Serves the newcomers, and then saves each rank's own state with the others.
+
+        sync itself cannot carry the state, since a newcomer does not know its layout.
+        """
+        began = time.monotonic()
+        if not self.group.continues:
+            self._rebuild_groups(admitted=False)
+            return
+        for attempt in range(2 * self.group.size + 2):  # Only a loss makes a transfer fail.
+            changes = b"" if self._needs_state else self._rank_state.changes()
+            status = torch.tensor([self._needs_state, len(changes)], device="cpu")
+            self.group.all_reduce(status, "max")
+            has_newcomers, longest = status.tolist()
+            if attempt == 0:
+                self._rebuild_groups(admitted=has_newcomers)
+            if not has_newcomers:
+                if longest:
+                    self._rank_state.exchange(self._groups, changes, longest)
+                return
+            received = None
+            with contextlib.suppress(ringmend.PeerLostError):  # The next attempt has other donors.
+                received = self._transfer()
+            if received is not None:
+                self._install(received, began)
+        raise ringmend.Error("the training state could not be sent to the ranks that have joined")
+
+    def _rebuild_groups(self, admitted: bool) -> None:
+        if admitted or not self._has_groups:
+            self._groups.rebuild(own_domain=self._needs_state or not self._has_groups)
+            self._has_groups = True
+
+    def _transfer(self) -> Received | None:
+        peers = self._groups.peers
+        members = self._groups.peer_ranks()
+        flags = bytearray(self._needs_state and rank == peers.rank for rank in members)
+        peers.all_reduce(flags, "max")
+        newcomers = [rank for rank, flag in zip(members, flags, strict=True) if flag]
+        if not newcomers:
+            return None
+        return transfer(peers, newcomers, self._state.capture_identical, self._capture_rest)
+
+    def _capture_rest(self) -> dict[str, Any]:
+        own = {"step": self._step, "seed": self._seed, "ranks": self._rank_state.capture()}
+        return {**self._state.capture_rest(), **own, "options": self._options}
+
+    def _install(self, received: Received, began: float) -> None:
+        try:
+            state = self._state.install(received.identical, received.rest)
+            for name, value in self._options.items():
+                check_equal(name, value, state["options"].get(name))
+            self._rank_state.install(state["ranks"])
+        except Exception as error:
+            self.group._leave(error)  # Or the others would wait for this rank's first step.
+            raise
+        self._step, self._seed = state["step"], state["seed"]
+        self._on_install()
+        self._needs_state = False
+        self._installs += 1
+        text = f"rank {self.group.rank} received the training state from ranks {received.donors}"
+        self.group._note(text, time.monotonic() - began, self._step)
+
+
+def _groups_for(state: TrainingState, group: ringmend.Group | None) -> ReplicaGroups:
+    domain = current_domain()
+    if domain is None:
+        if state.is_sharded:
+            raise ValueError(
+                "a Replica's model can be sharded only over ringmend.torch.domain_mesh()"
+            )
+        return ReplicaGroups(group or ringmend.init())
+    if group not in (None, domain.groups.job):
+        raise ValueError("Replica and domain_mesh must be given the same group")
+    if domain.groups.shards > 1 and (name := state.first_unsharded_parameter()):
+        raise ValueError(
+            f"{name!r} is trained but not sharded, so the ranks of a domain would drift apart: "
+            "call fully_shard on the whole model, and make the optimizer after that"
+        )
+    return domain.groups

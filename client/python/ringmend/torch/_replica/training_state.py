@@ -1,0 +1,218 @@
+"""What a replacement receives, and how it brings its own model and optimizers to that state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+import ringmend
+from ringmend.torch._state.stateful import Stateful, restore
+from ringmend.torch._backend.tensors import is_sharded, local_part
+from ringmend.torch._state.tree import Encoded, layout_of
+
+# A parameter that is in no module is named by its position in an optimizer. One that was in a
+# module earlier, as the weight of a replaced layer was, has a second prefix before that name.
+_POSITIONAL = "optimizer "
+_FORMER = "former parameter in "
+
+
+class TrainingState:
+    """`parts` are the optimizers, schedulers and other objects that belong to `model`."""
+
+    def __init__(self, model: nn.Module, parts: Sequence[Stateful]) -> None:
+        self._model = model
+        self.optimizers: list[Any] = [part for part in parts if hasattr(part, "param_groups")]
+        self._others = [part for part in parts if not hasattr(part, "param_groups")]
+        self._parameters: dict[str, Tensor] = {}
+        self.is_sharded = False
+        self.is_sharded = any(map(is_sharded, self.parameters().values()))
+        # Tells a layout that the job has changed from one that a replacement has got wrong.
+        self._initial_layouts = _layouts({**self.parameters(), **self._buffers()})
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Those of the model and of every optimizer, by names that all ranks agree on."""
+        if self.is_sharded:  # From a forward pass on, FSDP's modules may hold whole copies instead.
+            return self._parameters
+        named: dict[str, Tensor] = dict(self._model.named_parameters())
+        seen = set(map(id, named.values()))
+        outside = {
+            id(parameter): (f"{_POSITIONAL}{o}, group {g}, position {i}", parameter)
+            for o, optimizer in enumerate(self.optimizers)
+            for g, group in enumerate(optimizer.param_groups)
+            for i, parameter in enumerate(group["params"])
+            if id(parameter) not in seen
+        }
+        if outside:
+            in_others = _names_by_id(self._parameters_of_others())
+            before = _names_by_id(self._parameters)
+            for key, (position, parameter) in outside.items():
+                prefix = "" if before.get(key, position).startswith(_POSITIONAL) else _FORMER
+                named[in_others.get(key, prefix + position)] = parameter
+        self._parameters = {name: x for name, x in named.items() if not is_lazy(x)}
+        return self._parameters
+
+    def _parameters_of_others(self) -> dict[str, Tensor]:
+        return {
+            name: parameter
+            for i, other in enumerate(self._others)
+            if isinstance(other, nn.Module)
+            for name, parameter in other.named_parameters(f"others[{i}]")
+        }
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self._model.named_buffers() if not is_lazy(x)}
+
+    def _classes(self) -> dict[str, str]:
+        return {name: type(module).__name__ for name, module in self._model.named_modules()}
+
+    def first_unsharded_parameter(self) -> str | None:
+        named = self.parameters().items()
+        return next((name for name, x in named if x.requires_grad and not is_sharded(x)), None)
+
+    def tensors(self) -> list[Tensor]:
+        named = (*self.parameters().values(), *self._buffers().values())
+        return [local_part(x).detach() for x in named]
+
+    def prepare_scalers(self) -> None:
+        """A GradScaler cannot step before it has scaled, and a rank may get no share to scale."""
+        for other in self._others:
+            if isinstance(other, torch.amp.GradScaler):
+                devices = (x.device for x in self.parameters().values())
+                device = next((x for x in devices if x.type == other._device), "cpu")
+                other.scale(torch.zeros((), device=device))
+
+    def capture_identical(self) -> dict[str, Any]:
+        """The state that is the same on every rank."""
+        parameters = self.parameters()
+        return {
+            "parameters": parameters,
+            # They outlive a step under gradient accumulation, or zero_grad(set_to_none=False).
+            "gradients": [parameter.grad for parameter in parameters.values()],
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+        }
+
+    def capture_rest(self) -> dict[str, Any]:
+        parameters = self.parameters()
+        names = _names_by_id(parameters)
+        return {
+            "classes": self._classes(),
+            "training": [module.training for module in self._model.modules()],
+            "initial_layouts": self._initial_layouts,
+            "buffers": self._buffers(),
+            "requires_grad": [parameter.requires_grad for parameter in parameters.values()],
+            "groups": [
+                [[names.get(id(x)) for x in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.optimizers
+            ],
+            "others": [other.state_dict() for other in self._others],
+        }
+
+    def install(self, identical: Encoded, rest: Encoded) -> dict[str, Any]:
+        """Takes on the state that other ranks have captured, and returns it."""
+        _reset_fsdp(self._model)
+        sharded = [x for x in self.parameters().values() if is_sharded(x)]
+        state: dict[str, Any] = {
+            **identical.decode(self.capture_identical(), sharded),
+            **rest.decode(self.capture_rest(), sharded),
+        }
+        for part in ("optimizers", "others"):
+            own = len(self.optimizers if part == "optimizers" else self._others)
+            check_equal(f"the number of {part}", own, len(state[part]))
+        # These come first, so that one of them can rebuild a model that has grown.
+        for other, other_state in zip(self._others, state["others"], strict=True):
+            restore(other, other_state)
+        classes = self._classes()
+        for name in {**state["classes"], **classes}:
+            check_equal(f"module {name!r}", classes.get(name), state["classes"].get(name))
+        for module, training in zip(self._model.modules(), state["training"], strict=True):
+            module.training = training
+
+        self._initial_layouts = state["initial_layouts"]
+        own_tensors = {**self._parameters_of_others(), **self.parameters(), **self._buffers()}
+        for name, value in state["buffers"].items():
+            self._install_tensor(name, own_tensors.get(name), value, is_buffer=True)
+        parameters = self._parameters = {
+            name: self._install_tensor(name, own_tensors.get(name), value, is_buffer=False)
+            for name, value in state["parameters"].items()
+        }
+        rows = zip(parameters.values(), state["requires_grad"], state["gradients"], strict=True)
+        for parameter, requires_grad, gradient in rows:
+            parameter.requires_grad_(requires_grad).grad = gradient
+        for optimizer, groups, optimizer_state in zip(
+            self.optimizers, state["groups"], state["optimizers"], strict=True
+        ):
+            grouped = [[parameters[name] for name in group] for group in groups]
+            install_optimizer(optimizer, grouped, optimizer_state)
+
+        # Buckets are made in this order, so it must be the job's too.
+        for own_name, name in zip([*self.parameters(), None], [*parameters, None], strict=False):
+            check_equal("the next parameter", own_name, name)
+        return state
+
+    def _install_tensor(
+        self, name: str, own: Tensor | None, value: Tensor, is_buffer: bool
+    ) -> Tensor:
+        """Returns this rank's tensor of that name, which is made or resized if need be."""
+        if name.startswith(_FORMER):
+            return nn.Parameter(value, requires_grad=False)
+        layout = None if own is None else layout_of(own)
+        if self.is_sharded and not is_buffer and own is not value:  # It was not filled in place.
+            check_equal(repr(name), layout, layout_of(value))
+            raise ringmend.MismatchError(f"{name!r} is sharded otherwise than in the job")
+        if layout != self._initial_layouts.get(name):
+            check_equal(repr(name), layout, layout_of(value))
+        if own is not None:
+            if own is not value:
+                own.data = value.detach()
+            return own
+        if name.startswith((_POSITIONAL, "others[")):  # There is no module to put it in.
+            check_equal(repr(name), None, layout_of(value))
+        path, _, attribute = name.rpartition(".")
+        owner = self._model.get_submodule(path)
+        if is_buffer:
+            owner.register_buffer(attribute, value)
+            return value
+        parameter = nn.Parameter(value, requires_grad=False)
+        if isinstance(owner, nn.ParameterList):
+            owner.append(parameter)
+        elif isinstance(owner, nn.ParameterDict):
+            owner[attribute] = parameter
+        else:
+            setattr(owner, attribute, parameter)
+        return parameter
+
+
+def _reset_fsdp(model: Any) -> None:
+    """FSDP may hold whole parameters from before, or be in a pass that raised."""
+    for module in model.modules():
+        # A module becomes a root in its first forward pass, and cannot be reset before that.
+        if hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
+
+
+def install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[str, Any]) -> None:
+    optimizer.param_groups[:] = [{"params": parameters} for parameters in groups]
+    optimizer.load_state_dict(state)
+    # load_state_dict converts state to the type of its parameter, which may round it.
+    parameters = [parameter for group in groups for parameter in group]
+    for key, values in state.get("state", {}).items():
+        if isinstance(key, int):
+            optimizer.state[parameters[key]] = values
+
+
+def check_equal(subject: str, own: object, theirs: object) -> None:
+    if own != theirs:
+        own, theirs = ("absent" if value is None else value for value in (own, theirs))
+        raise ringmend.MismatchError(
+            f"{subject} is {own} on this replacement, but {theirs} in the job"
+        )
+
+
+def _layouts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {name: layout_of(tensor) for name, tensor in tensors.items()}
+
+
+def _names_by_id(tensors: Mapping[str, Tensor]) -> dict[int, str]:
+    return {id(tensor): name for name, tensor in tensors.items()}

@@ -1,0 +1,140 @@
+"""Sends the training state to newcomers, from several donors at once."""
+
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import ringmend
+from ringmend.torch._state import tree as _tree
+from ringmend.torch._state.tree import Encoded
+
+_MAX_DONORS = 8
+_MESSAGE_BYTES = 32 << 20  # Bounds the host memory that a donor with a GPU needs.
+_TAG = 0x5EED_57A7  # Keeps these messages apart from the program's own.
+_NO_DIGEST = -(2**62)
+
+
+class _Piece(NamedTuple):
+    """The bytes from `start` to `stop` of the tensor at that position."""
+
+    tensor: int
+    start: int
+    stop: int
+
+
+_Message = list[_Piece]
+
+
+class Received(NamedTuple):
+    identical: Encoded
+    rest: Encoded
+    donors: list[int]
+
+
+def transfer(
+    group: ringmend.Group,
+    newcomers: Sequence[int],
+    capture_identical: Callable[[], Any],
+    capture_rest: Callable[[], Any],
+) -> Received | None:
+    """Every member calls this. It returns the state on a newcomer, and None on the others.
+
+    The state that is identical on all donors is split among them, and the rest comes from the first
+    donor. If a donor is lost, the newcomers that needed it raise PeerLostError, but only after the
+    other donors have been served, so that no member is left waiting.
+    """
+    is_newcomer = group.rank in newcomers
+    trees = [] if is_newcomer else [_tree.encode(capture_identical())]
+    digest = zlib.crc32(trees[0].header()) if trees else None
+    extremes = torch.tensor([_NO_DIGEST] * 2 if digest is None else [digest, -digest], device="cpu")
+    members = group.all_reduce(extremes, "max").members
+    donors = [rank for rank in members if rank not in newcomers]
+    if not donors:
+        raise ringmend.Error("every rank that had the training state has been lost")
+    # Donors can differ after all, as when a program keeps a value of its own in an optimizer.
+    donors = donors[: _MAX_DONORS if extremes[0] == -extremes[1] else 1]
+
+    headers = b""
+    if group.rank == donors[0]:
+        trees.append(_tree.encode(capture_rest()))
+        headers = b"\n".join(tree.header() for tree in trees)
+    headers = bytes(_tree.broadcast_bytes(group, headers, donors[0]))
+    if not is_newcomer and group.rank not in donors:
+        return None
+    identical, rest = (
+        _tree.allocate(header, "cpu" if is_newcomer else "meta") for header in headers.split(b"\n")
+    )
+    tensors = [*identical.tensors, *rest.tensors]
+    plan = dict(zip(donors, _plan(identical.tensors, rest.tensors, len(donors)), strict=True))
+    if is_newcomer:
+        _fetch(group, plan, tensors)
+        return Received(identical, rest, donors)
+    _serve(group, plan[group.rank], [x for tree in trees for x in tree.tensors], newcomers)
+    return None
+
+
+def _plan(identical: list[Tensor], rest: list[Tensor], donors: int) -> list[list[_Message]]:
+    """The messages of each donor."""
+    pieces = [_Piece(i, 0, x.nbytes) for i, x in enumerate([*identical, *rest])]
+    each = max(1, -(-sum(x.nbytes for x in identical) // donors))
+    portions = _split(pieces[: len(identical)], each)
+    portions += [[] for _ in range(donors - len(portions))]
+    portions[0] += pieces[len(identical) :]
+    return [_split(portion, _MESSAGE_BYTES) for portion in portions]
+
+
+def _split(pieces: Iterable[_Piece], limit: int) -> list[_Message]:
+    """Cuts `pieces` into runs of `limit` bytes. The last may be shorter."""
+    runs: list[_Message] = []
+    room = 0
+    for tensor, start, stop in pieces:
+        while start < stop:
+            if room == 0:
+                runs.append([])
+                room = limit
+            size = min(room, stop - start)
+            runs[-1].append(_Piece(tensor, start, start + size))
+            start, room = start + size, room - size
+    return runs
+
+
+def _views(message: _Message, tensors: list[Tensor]) -> list[Tensor]:
+    return [_tree.bytes_of(tensors[i])[start:stop].cpu() for i, start, stop in message]
+
+
+def _serve(
+    group: ringmend.Group, messages: list[_Message], tensors: list[Tensor], newcomers: Sequence[int]
+) -> None:
+    receivers = [rank for rank in newcomers if rank in group.members]
+    for message in messages:
+        views = _views(message, tensors)
+        lost = _wait({rank: group.send(views, rank, _TAG, async_op=True) for rank in receivers})
+        receivers = [rank for rank in receivers if rank not in lost]
+
+
+def _fetch(group: ringmend.Group, plan: dict[int, list[_Message]], tensors: list[Tensor]) -> None:
+    lost: dict[int, ringmend.PeerLostError] = {}
+    for messages in itertools.zip_longest(*plan.values()):
+        pending = {
+            donor: group.recv(_views(message, tensors), donor, _TAG, async_op=True)
+            for donor, message in zip(plan, messages, strict=True)
+            if message and donor not in lost
+        }
+        lost |= _wait(pending)
+    if lost:
+        raise lost[min(lost)]
+
+
+def _wait(pending: dict[int, ringmend.Work]) -> dict[int, ringmend.PeerLostError]:
+    """Waits for the transfer with each rank, and returns the errors of those that were lost."""
+    lost = {}
+    for rank, work in pending.items():
+        try:
+            work.wait()
+        except ringmend.PeerLostError as error:
+            lost[rank] = error
+    return lost

@@ -1,0 +1,1 @@
+"""The program's objects as named tensors, and back."""
