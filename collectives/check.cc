@@ -201,7 +201,7 @@ absl::Status CheckCall(const Call& call, int rank, const Members& members) {
   }
   const bool anyone = call.verb == Verb::kRecv && call.root == kAnySource;
   // Under on-failure=continue, a call whose root or peer has been lost fails on all members alike,
-  // although only some of them may know of the loss.
+  // although only some of them may know of the worker loss.
   const bool may_be_lost = call.issued && call.root >= 0;
   if ((HasRoot(call.verb) || IsTransfer(call.verb)) && !anyone && !may_be_lost &&
       IndexOf(members, call.root) < 0) {

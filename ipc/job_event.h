@@ -28,7 +28,7 @@ struct JobEvent {
     kLate,       // `ranks` made a call time out.
     kMismatch,   // Ranks disagree about a call or a setting, as `text` says.
     kEvicted,    // The sender, which is `ranks`, was voted out or has no quorum, as `text` says.
-    kRecovered,  // The trainer of `ranks` has recovered from a loss, as `text` says.
+    kRecovered,  // The trainer of `ranks` has recovered from a worker loss, as `text` says.
   };
 
   Kind kind = Kind::kBlamed;

@@ -11,9 +11,9 @@ namespace ringmend {
 struct TrainerMessage {
   enum class Kind : uint8_t {
     kStack,     // `text` says where its main thread is.
-    kRecovery,  // `text` describes a recovery from a loss, which took `seconds` and went on at
-                // `step`.
-    kEvict,     // `ranks` are to be evicted, for the reason in `text`.
+    kRecovery,  // `text` describes a recovery from a worker loss, which took `seconds` and went on
+                // at `step`.
+    kEvict,  // `ranks` are to be evicted, for the reason in `text`.
   };
   static constexpr size_t kMaxTextBytes = 1000;
 

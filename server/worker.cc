@@ -150,8 +150,8 @@ absl::StatusOr<std::shared_ptr<ProcessGroup>> Worker::Subgroup(GroupId parent,
   const Members present = parent_group->members();
 
   const MutexLock lock(mutex_);
-  // Under on-failure=continue, ranks learn of a loss at different times, so a lost one may be
-  // named.
+  // Under on-failure=continue, ranks learn of a worker loss at different times, so a lost one may
+  // be named.
   std::vector<int> all(settings_.peers.size());
   std::iota(all.begin(), all.end(), 0);
   const auto listed = subgroup_ranks_.find(parent);
@@ -339,7 +339,7 @@ WorkerStatus Worker::Snapshot() {
   return status;
 }
 
-void Worker::OnLost(const Loss& loss, const absl::Status& cause) {
+void Worker::OnLost(const WorkerLoss& loss, const absl::Status& cause) {
   if (settings_.on_failure == OnFailure::kContinue) {
     if (MembershipDriver* driver = membership()) driver->OnLost(loss);
   } else if (!Snapshot().left) {

@@ -1,8 +1,9 @@
 // One rank's part in a job, hosted by a daemon or in the trainer's own process. It owns the
 // control plane, the links and the groups, and routes events from peers to them.
 //
-// A loss arrives in OnLost. Under on-failure=abort, AbortLocalGroups then aborts every group. Under
-// on-failure=continue it goes to the MembershipDriver, which aborts only the current attempt.
+// A worker loss arrives in OnLost. Under on-failure=abort, AbortLocalGroups then aborts every
+// group. Under on-failure=continue it goes to the MembershipDriver, which aborts only the current
+// attempt.
 #pragma once
 
 #include <atomic>
@@ -85,7 +86,7 @@ class Worker final : private ControlPlane::Listener, private JobControl {
   MembershipDriver* membership() const;
   WorkerStatus Snapshot();
 
-  void OnLost(const Loss& loss, const absl::Status& cause) override;
+  void OnLost(const WorkerLoss& loss, const absl::Status& cause) override;
   void OnClosed(const PeerInfo& peer, const CloseNotice& notice) override;
   void OnGroupFailed(GroupId group, const absl::Status& cause) override;
   void OnTick() override;

@@ -24,7 +24,7 @@ from harness.elastic_models import (
     undisturbed_weights,
 )
 from harness.processes import BenchError
-from ringmend.torch._elastic.snapshot.store import Memory, MemorySource
+from ringmend.torch._elastic.snapshot.store import SnapshotSource, SnapshotStore
 
 RANKS = 4
 TOLERANCE = 1e-9
@@ -71,9 +71,9 @@ class Program:
                     time.sleep(random.Random(os.getpid()).uniform(0, 0.0005))
                 os.kill(os.getpid(), self._fault[2])
 
-        _call_after(Memory, "add", lambda: reached("copy"))
+        _call_after(SnapshotStore, "add", lambda: reached("copy"))
         # A restore reads twice. This is between the two, while the others fetch their tensors.
-        _call_after(MemorySource, "read", lambda: reached("restore"))
+        _call_after(SnapshotSource, "read", lambda: reached("restore"))
 
         @ringmend.torch.elastic(sizes=self._sizes)
         def train(job: ringmend.torch.ElasticJob) -> tuple[int, dict[str, Any]]:

@@ -73,7 +73,7 @@ bool JobEvents::AnyAdmittedOutside(const std::vector<int>& ranks) const {
 
 bool JobEvents::WasLost(int rank) const {
   const auto admitted = latest_.find({JobEvent::Kind::kAdmitted, rank});
-  // Workers report an admission at slightly different times, and a loss may follow at once.
+  // Workers report an admission at slightly different times, and a worker loss may follow at once.
   const absl::Duration since =
       admitted == latest_.end() ? absl::ZeroDuration() : admitted->second - absl::Seconds(1);
   return MembershipOf(rank).removed && NamedSince(JobEvent::Kind::kBlamed, rank, since);

@@ -53,7 +53,7 @@ bool Learner::BeginTransfer(Epoch epoch) {
   return true;
 }
 
-bool Learner::FinishTransfer(Epoch epoch) {
+bool Learner::FinishHandoff(Epoch epoch) {
   if (transfer_epoch_ != epoch) return false;
   has_state_ = true;
   return true;

@@ -23,7 +23,7 @@ class Learner {
   // Whether to start receiving the state from the donor of `epoch`, in place of any other.
   bool BeginTransfer(Epoch epoch);
   // Whether it may tell that donor that it holds all of the state.
-  bool FinishTransfer(Epoch epoch);
+  bool FinishHandoff(Epoch epoch);
 
   // The latest view that it knows.
   const ViewPtr& view() const { return view_; }

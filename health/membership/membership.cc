@@ -54,7 +54,7 @@ void Membership::Leave(const LeaveRequest& request) {
   Advance();
 }
 
-void Membership::Evict(const Loss& eviction) {
+void Membership::Evict(const WorkerLoss& eviction) {
   if (!IsMember() || view_->Find(eviction.rank) == nullptr) return;
   evictions_.push_back(eviction);
   BeginViewChange().report().evicted = evictions_;
@@ -218,7 +218,7 @@ void Membership::Learn(const ViewPtr& next) {
   commit_.Install(next);
   subgroups_.Install(*next);
   std::erase_if(evictions_,
-                [&](const Loss& eviction) { return next->Find(eviction.rank) == nullptr; });
+                [&](const WorkerLoss& eviction) { return next->Find(eviction.rank) == nullptr; });
   // What came too late for this decision needs another.
   if (leaving_ || !evictions_.empty() || subgroups_.AnyInterrupted()) BeginViewChange();
 }

@@ -38,7 +38,7 @@ class Membership {
   // Takes this worker out in order: it votes until a decision excludes it. See MayExit().
   void Leave(const LeaveRequest& request);
   // Asks for a decision that removes a member, although it may be alive.
-  void Evict(const Loss& eviction);
+  void Evict(const WorkerLoss& eviction);
   // Asks a member, another each time, whether there is a later epoch.
   void AskForNewerView();
 
@@ -114,7 +114,7 @@ class Membership {
   std::optional<GracefulLeave> graceful_leave_;
   std::optional<LeaveRequest> leaving_;
   std::optional<std::string> out_;
-  std::vector<Loss> evictions_;  // Asked for, and not yet decided.
+  std::vector<WorkerLoss> evictions_;  // Asked for, and not yet decided.
   // From each member, its last message of the next epoch.
   std::map<Rank, MembershipMessage> early_;
   std::vector<ViewPtr> decisions_;

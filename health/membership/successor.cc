@@ -65,11 +65,12 @@ std::map<GroupId, Subgroup> SubgroupsOf(const Reports& reports) {
   return subgroups;
 }
 
-DepartureMap Departures(const View& view, const Reports& reports, const std::vector<Loss>& lost) {
+DepartureMap Departures(const View& view, const Reports& reports,
+                        const std::vector<WorkerLoss>& lost) {
   std::map<Rank, std::string> seen;
-  for (const Loss& loss : lost) seen.try_emplace(loss.rank, loss.reason);
+  for (const WorkerLoss& loss : lost) seen.try_emplace(loss.rank, loss.reason);
   for (const auto& [rank, report] : reports) {
-    for (const Loss& loss : report.lost) seen.try_emplace(loss.rank, loss.reason);
+    for (const WorkerLoss& loss : report.lost) seen.try_emplace(loss.rank, loss.reason);
   }
   DepartureMap departures;
   for (const Member& member : view.members) {
@@ -83,7 +84,7 @@ DepartureMap Departures(const View& view, const Reports& reports, const std::vec
     }
   }
   for (const auto& [rank, report] : reports) {
-    for (const Loss& eviction : report.evicted) {
+    for (const WorkerLoss& eviction : report.evicted) {
       if (const Member* member = view.Find(eviction.rank))
         departures.try_emplace(member->rank, Departure{*member, eviction.reason});
     }
@@ -114,7 +115,7 @@ Pairs FailedPairs(const Reports& reports, const std::map<GroupId, Subgroup>& sub
   Pairs pairs;
   for (const auto& [rank, report] : reports) {
     for (Rank peer : report.calls.unreachable) pairs.insert(std::minmax(rank, peer));
-    for (const Loss& loss : report.lost) pairs.insert(std::minmax(rank, loss.rank));
+    for (const WorkerLoss& loss : report.lost) pairs.insert(std::minmax(rank, loss.rank));
   }
   for (const auto& [id, subgroup] : subgroups) {
     for (const auto& [rank, report] : subgroup.calls) {
@@ -193,7 +194,7 @@ void AdmitLearners(const View& view, const Reports& reports, View& next) {
 
 }  // namespace
 
-View Successor(const View& view, const Reports& reports, const std::vector<Loss>& lost) {
+View Successor(const View& view, const Reports& reports, const std::vector<WorkerLoss>& lost) {
   CallReports calls;
   for (const auto& [rank, report] : reports) calls[rank] = &report.calls;
   View next{.epoch = Next(view.epoch), .cut = CutOf(calls), .domain_size = view.domain_size};

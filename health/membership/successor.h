@@ -11,6 +11,6 @@ namespace ringmend {
 // The view that follows `view`, given the reports of a quorum of its members. It keeps only members
 // that reported. `lost` explains absences that the reports do not.
 View Successor(const View& view, const std::map<Rank, Report>& reports,
-               const std::vector<Loss>& lost);
+               const std::vector<WorkerLoss>& lost);
 
 }  // namespace ringmend

@@ -98,7 +98,7 @@ struct View {
 };
 using ViewPtr = std::shared_ptr<const View>;
 
-struct Loss {
+struct WorkerLoss {
   Rank rank{};
   std::string reason;
 };
@@ -129,18 +129,18 @@ struct Report {
   std::vector<SubgroupReport> subgroups;
 
   std::optional<LeaveRequest> leaving;  // Why it wants to be left out.
-  std::vector<Loss> lost;               // Its failure detector's verdicts.
-  std::vector<Loss> evicted;            // Members that its program wants out, even if they report.
+  std::vector<WorkerLoss> lost;         // Its failure detector's verdicts.
+  std::vector<WorkerLoss> evicted;      // Members that its program wants out, even if they report.
 };
 
-// A Paxos ballot. Within a round the lower rank wins. Round 0 is "none".
+// A Paxos ballot. At equal numbers the lower rank wins. Number 0 is "none".
 struct Ballot {
-  uint64_t round = 0;
+  uint64_t number = 0;
   Rank owner{};
 
   friend bool operator==(const Ballot&, const Ballot&) = default;
   friend std::strong_ordering operator<=>(const Ballot& a, const Ballot& b) {
-    return a.round != b.round ? a.round <=> b.round : b.owner <=> a.owner;
+    return a.number != b.number ? a.number <=> b.number : b.owner <=> a.owner;
   }
 };
 

@@ -71,7 +71,7 @@ std::optional<std::string> ViewChange::ReasonToGiveUp() const {
   std::string text = absl::StrCat("it has no quorum of the ", view_->members.size(), " members");
   constexpr size_t kNamed = 8;
   for (size_t i = 0; i < std::min(kNamed, report_.lost.size()); ++i) {
-    const Loss& loss = report_.lost[i];
+    const WorkerLoss& loss = report_.lost[i];
     absl::StrAppend(&text, "; rank ", ToInt(loss.rank), " is lost: ", loss.reason);
   }
   return text;
@@ -80,7 +80,7 @@ std::optional<std::string> ViewChange::ReasonToGiveUp() const {
 void ViewChange::On(const Member& /*from*/, const Report& report) {
   // Another member's verdict is enough to try a different coordinator, but not to evict: that
   // member may be the one that is cut off.
-  for (const Loss& loss : report.lost) SkipCoordinator(loss.rank);
+  for (const WorkerLoss& loss : report.lost) SkipCoordinator(loss.rank);
 }
 
 void ViewChange::On(const Member& from, const MembershipMessage::Prepare& prepare) {
@@ -91,7 +91,7 @@ void ViewChange::On(const Member& from, const MembershipMessage::Prepare& prepar
 void ViewChange::On(const Member& from, const MembershipMessage::Promise& promise) {
   if (!attempt_ || attempt_->ballot != promise.ballot || attempt_->proposed) return;
   if (lost_.erase(from.rank) > 0) {
-    std::erase_if(report_.lost, [&](const Loss& loss) { return loss.rank == from.rank; });
+    std::erase_if(report_.lost, [&](const WorkerLoss& loss) { return loss.rank == from.rank; });
   }
   attempt_->reports[from.rank] = promise.report;
   if (promise.accepted.ballot > attempt_->inherited.ballot) {
@@ -157,7 +157,7 @@ void ViewChange::ChooseCoordinator() {
 }
 
 void ViewChange::Lead() {
-  promised_ = {promised_.round + 1, self_};
+  promised_ = {promised_.number + 1, self_};
   attempt_.emplace(Attempt{.ballot = promised_, .inherited = accepted_});
   attempt_->reports[self_] = report_;
   SendRequests();
@@ -182,7 +182,7 @@ bool ViewChange::HasEnoughReports() const {
   std::set<Rank> accused;
   if (attempt_->age >= kReplyTicks) {
     for (const auto& [rank, report] : attempt_->reports) {
-      for (const Loss& loss : report.lost) accused.insert(loss.rank);
+      for (const WorkerLoss& loss : report.lost) accused.insert(loss.rank);
     }
   }
   return std::ranges::all_of(view_->members, [&](const Member& member) {

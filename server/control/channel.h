@@ -10,7 +10,7 @@ namespace ringmend {
 
 struct Channel {
   // Numbers below this are epochs, and name the links of collectives. The others name those of
-  // send and recv, and of state transfer.
+  // send and recv, and of state handoff.
   static constexpr uint64_t kFirstTransfer = uint64_t{1} << 63;
 
   GroupId group{};

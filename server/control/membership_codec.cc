@@ -22,7 +22,7 @@ void Put(const std::vector<Rank>& ranks, google::protobuf::RepeatedField<int32_t
   for (const Rank rank : ranks) out.Add(ToInt(rank));
 }
 
-void Put(const Loss& loss, Proto::Report::Loss& out) {
+void Put(const WorkerLoss& loss, Proto::Report::WorkerLoss& out) {
   out.set_rank(ToInt(loss.rank));
   out.set_reason(loss.reason);
 }
@@ -76,12 +76,12 @@ void Put(const Report& report, Proto::Report& out) {
     out.set_leaving(report.leaving->reason);
     out.set_finished(report.leaving->exit == Exit::kFinished);
   }
-  for (const Loss& loss : report.lost) Put(loss, *out.add_lost());
-  for (const Loss& loss : report.evicted) Put(loss, *out.add_evicted());
+  for (const WorkerLoss& loss : report.lost) Put(loss, *out.add_lost());
+  for (const WorkerLoss& loss : report.evicted) Put(loss, *out.add_evicted());
 }
 
 void Put(const Ballot& ballot, Proto::Ballot& out) {
-  out.set_round(ballot.round);
+  out.set_number(ballot.number);
   out.set_owner(ToInt(ballot.owner));
 }
 
@@ -193,7 +193,7 @@ class Reader {
             .closed = RanksOf(in.closed())};
   }
 
-  Loss Get(const Proto::Report::Loss& in) { return {RankOf(in.rank()), in.reason()}; }
+  WorkerLoss Get(const Proto::Report::WorkerLoss& in) { return {RankOf(in.rank()), in.reason()}; }
 
   Report Get(const Proto::Report& in) {
     Report report{Get(in.calls())};
@@ -204,15 +204,15 @@ class Reader {
     }
     if (in.has_leaving())
       report.leaving = {in.finished() ? Exit::kFinished : Exit::kAborted, in.leaving()};
-    for (const Proto::Report::Loss& loss : in.lost()) report.lost.push_back(Get(loss));
-    for (const Proto::Report::Loss& loss : in.evicted()) report.evicted.push_back(Get(loss));
+    for (const Proto::Report::WorkerLoss& loss : in.lost()) report.lost.push_back(Get(loss));
+    for (const Proto::Report::WorkerLoss& loss : in.evicted()) report.evicted.push_back(Get(loss));
     return report;
   }
 
-  Ballot Get(const Proto::Ballot& in) { return {in.round(), RankOf(in.owner())}; }
+  Ballot Get(const Proto::Ballot& in) { return {in.number(), RankOf(in.owner())}; }
 
   Proposal Get(const Proto::Proposal& in) {
-    return {Get(in.ballot()), in.ballot().round() > 0 ? ViewOf(in.view()) : nullptr};
+    return {Get(in.ballot()), in.ballot().number() > 0 ? ViewOf(in.view()) : nullptr};
   }
 
   MembershipMessage::Body BodyOf(const Proto& in) {

@@ -75,7 +75,7 @@ void MembershipDriver::OnMessage(const MembershipMessage& message) {
   const auto* promise = std::get_if<MembershipMessage::Promise>(&message.body);
   if (const auto* report =
           promise != nullptr ? &promise->report : std::get_if<Report>(&message.body)) {
-    for (const Loss& loss : report->lost) prober_.Suspect(loss.rank);
+    for (const WorkerLoss& loss : report->lost) prober_.Suspect(loss.rank);
     for (const Rank rank : report->calls.unreachable) prober_.Suspect(rank);
     for (const SubgroupReport& subgroup : report->subgroups) {
       for (const Rank rank : subgroup.calls.unreachable) prober_.Suspect(rank);
@@ -85,7 +85,7 @@ void MembershipDriver::OnMessage(const MembershipMessage& message) {
   wake_();
 }
 
-void MembershipDriver::OnLost(const Loss& loss) {
+void MembershipDriver::OnLost(const WorkerLoss& loss) {
   Use([&](Membership& membership) {
     const ViewPtr view = membership.view();
     if (const Member* member = view->Find(loss.rank)) membership.OnLost(*member, loss.reason);

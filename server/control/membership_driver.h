@@ -1,5 +1,5 @@
 // Connects a worker's Membership state machine to the network. Under on-failure=continue, this is
-// where a loss aborts the attempt that is running: see AfterEvent.
+// where a worker loss aborts the attempt that is running: see AfterEvent.
 #pragma once
 
 #include <condition_variable>
@@ -33,7 +33,7 @@ class MembershipDriver {
                    std::function<bool(GroupId)> is_closed, std::function<void()> wake);
 
   void OnMessage(const MembershipMessage& message);
-  void OnLost(const Loss& loss);
+  void OnLost(const WorkerLoss& loss);
   void OnTick();
   void Leave(const LeaveRequest& request);
   // After Leave: waits until no one needs this worker's vote, which the state machine bounds, or

@@ -24,8 +24,9 @@ struct CloseNotice {
   std::optional<std::vector<PendingTransfer>> pending;
   std::vector<int>
       members;  // Of the one subgroup that it is about, or empty. Others may ignore it.
-  // The loss that had ended that subgroup. Under on-failure=continue this notice can overtake the
-  // decision about the loss, and the rank that closes must not be blamed for it.
+  // The worker loss that had ended that subgroup. Under on-failure=continue this notice can
+  // overtake the decision about the worker loss, and the rank that closes must not be blamed for
+  // it.
   absl::Status cause;
 };
 
@@ -63,7 +64,7 @@ class Prober {
     virtual ~Listener() = default;
     // `cause` is UNAVAILABLE: "lost rank 2 (HOST:PORT): REASON". If the others have declared this
     // worker lost, or it reaches none of them, the rank is its own and `cause` is ABORTED.
-    virtual void OnLost(const Loss& loss, const absl::Status& cause) = 0;
+    virtual void OnLost(const WorkerLoss& loss, const absl::Status& cause) = 0;
     virtual void OnClosed(const PeerInfo& peer, const CloseNotice& notice) = 0;
     virtual void OnGroupFailed(GroupId group, const absl::Status& cause) = 0;
     // Once in each probe interval for which this process has run.

@@ -59,7 +59,7 @@ bool Download(RunStream& stream, const Outcome& outcome, ServiceCall& service_ca
 
 class CollectivesServiceImpl final : public CollectivesService, private v1::Collectives::Service {
  public:
-  explicit CollectivesServiceImpl(TrainerSlot& slot) : slot_(slot), settings_(slot.settings()) {}
+  explicit CollectivesServiceImpl(TrainerSeat& seat) : seat_(seat), settings_(seat.settings()) {}
 
   grpc::Service* service() override { return this; }
   void Stop() override { guard_.Close(); }
@@ -68,11 +68,11 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
   grpc::Status Attach(grpc::ServerContext* context, const v1::AttachRequest* request,
                       grpc::ServerWriter<v1::AttachResponse>* writer) override {
     return Answer(*context, [&] {
-      RINGMEND_TRY(slot_.Claim({}));
+      RINGMEND_TRY(seat_.Claim({}));
       absl::Status status = ServeAttached(*context, request->heartbeats(), *writer);
       guard_.RunIfOpen([&] {
-        if (!status.ok()) slot_.AbortWorker(std::string(status.message()));
-        slot_.Release();
+        if (!status.ok()) seat_.AbortWorker(std::string(status.message()));
+        seat_.Release();
       });
       return status;
     });
@@ -133,7 +133,7 @@ class CollectivesServiceImpl final : public CollectivesService, private v1::Coll
                                   const Call& call);
   absl::Status Reserve(const CallOrder& order, size_t bytes);
 
-  TrainerSlot& slot_;
+  TrainerSeat& seat_;
   const Settings settings_;
   ShutdownGuard guard_;                // Closed before the worker is destroyed.
   std::atomic<uint64_t> session_ = 0;  // Zero until a client is attached.
@@ -163,7 +163,7 @@ absl::Status CollectivesServiceImpl::WithWorker(uint64_t session,
     return absl::PermissionDeniedError("session: it is not the one that Attach returned");
   }
   absl::Status status = Stopping();
-  guard_.RunIfOpen([&] { status = action(slot_.worker()); });
+  guard_.RunIfOpen([&] { status = action(seat_.worker()); });
   return status;
 }
 
@@ -171,7 +171,7 @@ absl::Status CollectivesServiceImpl::WithWorker(uint64_t session,
 absl::Status CollectivesServiceImpl::ServeAttached(grpc::ServerContext& context, bool heartbeats,
                                                    grpc::ServerWriter<v1::AttachResponse>& writer) {
   std::optional<absl::Status> joined;
-  while (!(joined = slot_.AwaitJoined(kClientPoll))) RINGMEND_TRY(CheckPresent(context));
+  while (!(joined = seat_.AwaitJoined(kClientPoll))) RINGMEND_TRY(CheckPresent(context));
   RINGMEND_TRY(*joined);
 
   uint64_t session = 0;
@@ -240,7 +240,7 @@ absl::Status CollectivesServiceImpl::Serve(grpc::ServerContext& context, RunStre
   if (!outcome.ok()) return outcome.status();
   if (Download(stream, *outcome, *service_call) && !context.IsCancelled()) return absl::OkStatus();
   // If it made the call again, it would be one call ahead of the other ranks from then on.
-  guard_.RunIfOpen([&] { slot_.AbortWorker("its trainer cancelled a call that had begun"); });
+  guard_.RunIfOpen([&] { seat_.AbortWorker("its trainer cancelled a call that had begun"); });
   return absl::CancelledError("the call was cancelled");
 }
 
@@ -287,9 +287,9 @@ absl::Status CollectivesServiceImpl::Reserve(const CallOrder& order, size_t byte
 
 }  // namespace
 
-CollectivesService& CollectivesService::Make(TrainerSlot& slot) {
+CollectivesService& CollectivesService::Make(TrainerSeat& seat) {
   static CollectivesService* volatile reachable = nullptr;  // So that it is not reported as a leak.
-  reachable = new CollectivesServiceImpl(slot);
+  reachable = new CollectivesServiceImpl(seat);
   return *reachable;
 }
 

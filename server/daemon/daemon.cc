@@ -19,7 +19,7 @@
 #include "ipc/job_event.h"
 #include "server/daemon/collectives_service.h"
 #include "server/daemon/local_server.h"
-#include "server/daemon/trainer_slot.h"
+#include "server/daemon/trainer_seat.h"
 #include "server/worker.h"
 
 namespace ringmend {
@@ -77,24 +77,24 @@ class StopRequest {
 };
 
 // Returns when there is nothing left to serve.
-void ServeUntilDone(TrainerSlot& slot, Worker& worker, const Fd& signalled) {
+void ServeUntilDone(TrainerSeat& seat, Worker& worker, const Fd& signalled) {
   StopRequest stop;
-  const absl::Duration limit = slot.settings().failure_timeout;
+  const absl::Duration limit = seat.settings().failure_timeout;
   absl::Duration deadline = absl::InfiniteDuration();
   absl::Duration unclaimed_deadline = absl::InfiniteDuration();
   absl::Duration sleep = kInterruptInterval;
-  while (!slot.AwaitReleasedOrReadable(signalled.get(), std::min(sleep, stop.time_left())) &&
+  while (!seat.AwaitReleasedOrReadable(signalled.get(), std::min(sleep, stop.time_left())) &&
          Uptime() < deadline) {
-    if (const std::optional<std::string> reason = stop.Poll(slot.claimed())) {
+    if (const std::optional<std::string> reason = stop.Poll(seat.claimed())) {
       worker.AbortOnSignal(*reason);
       return;
     }
-    const bool never_joined = !slot.joined().value_or(absl::OkStatus()).ok();
-    if (slot.claimed()) {
+    const bool never_joined = !seat.joined().value_or(absl::OkStatus()).ok();
+    if (seat.claimed()) {
       // A trainer learns of a failed job from its next call, and of a failed join at once.
       if (never_joined) deadline = std::min(deadline, Uptime() + limit);
       // From here on, only a signal or the trainer's going ends the daemon.
-      if (slot.joined() == absl::OkStatus()) sleep = absl::InfiniteDuration();
+      if (seat.joined() == absl::OkStatus()) sleep = absl::InfiniteDuration();
     } else if (never_joined || Uptime() > unclaimed_deadline) {
       return;
     } else if (!worker.failure().ok()) {
@@ -121,33 +121,33 @@ absl::Status RunDaemon(const Settings& settings, const std::string& socket) {
 
   const Fd signalled(signalfd(-1, &signals, SFD_CLOEXEC));
   if (!signalled) return absl::ErrnoToStatus(errno, "cannot make a signalfd");
-  TrainerSlot slot(settings);
+  TrainerSeat seat(settings);
   std::unique_ptr<LocalServer> local;
   if (!socket.empty()) {
-    RINGMEND_ASSIGN(local, LocalServer::Start(socket, slot));
+    RINGMEND_ASSIGN(local, LocalServer::Start(socket, seat));
   }
-  CollectivesService& service = CollectivesService::Make(slot);
+  CollectivesService& service = CollectivesService::Make(seat);
   const absl::StatusOr<std::unique_ptr<Worker>> worker =
       CatchExhaustion([&] { return Worker::Start(settings, {service.service()}); });
   if (!worker.ok()) {
-    slot.SetJoined(worker.status());
-    if (slot.claimed()) slot.AwaitReleased(settings.failure_timeout);
+    seat.SetJoined(worker.status());
+    if (seat.claimed()) seat.AwaitReleased(settings.failure_timeout);
     return worker.status();
   }
   (*worker)->SetTrainerPid(0);
-  slot.SetWorker(worker->get());
+  seat.SetWorker(worker->get());
 
   std::thread joining;
   const absl::Status started = CatchExhaustion([&] {
     joining =
-        std::thread([&] { slot.SetJoined(CatchExhaustion([&] { return (*worker)->Join(); })); });
+        std::thread([&] { seat.SetJoined(CatchExhaustion([&] { return (*worker)->Join(); })); });
     return absl::OkStatus();
   });
-  if (!started.ok()) slot.SetJoined(started);
-  ServeUntilDone(slot, **worker, signalled);
+  if (!started.ok()) seat.SetJoined(started);
+  ServeUntilDone(seat, **worker, signalled);
   if (started.ok()) joining.join();
 
-  absl::Status result = slot.joined().value_or(absl::OkStatus());
+  absl::Status result = seat.joined().value_or(absl::OkStatus());
   // The worker has logged the cause of a job's failure already.
   if (const absl::Status failure = (*worker)->failure(); result.ok() && !failure.ok())
     result = {failure.code(), "stopping, because this rank is no longer part of a job"};

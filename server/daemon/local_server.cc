@@ -33,19 +33,19 @@ TrainerMessage Decode(const local::TrainerMessage& message) {
           message.step()};
 }
 
-absl::Status Admit(const local::Hello& hello, TrainerSlot& slot) {
+absl::Status Admit(const local::Hello& hello, TrainerSeat& seat) {
   if (hello.version() != RINGMEND_VERSION) {
     return absl::FailedPreconditionError(
         absl::StrCat("the daemon is Ringmend " RINGMEND_VERSION ", but its client is ",
                      hello.version(), "; start the daemon from the client's release"));
   }
-  return slot.Claim({hello.settings().begin(), hello.settings().end()});
+  return seat.Claim({hello.settings().begin(), hello.settings().end()});
 }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const std::string& name,
-                                                                TrainerSlot& slot) {
+                                                                TrainerSeat& seat) {
   RINGMEND_TRY(UnixAddress::Parse(name).status());
   if (ConnectUnix(name).ok()) {
     return absl::AlreadyExistsError(
@@ -58,11 +58,11 @@ absl::StatusOr<std::unique_ptr<LocalServer>> LocalServer::Start(const std::strin
   }
   RINGMEND_ASSIGN(Fd listener, ListenUnix(name));
   if (has_file) chmod(name.c_str(), S_IRUSR | S_IWUSR);
-  return std::unique_ptr<LocalServer>(new LocalServer(name, std::move(listener), slot));
+  return std::unique_ptr<LocalServer>(new LocalServer(name, std::move(listener), seat));
 }
 
-LocalServer::LocalServer(std::string name, Fd listener, TrainerSlot& slot)
-    : name_(std::move(name)), listener_(std::move(listener)), slot_(slot) {
+LocalServer::LocalServer(std::string name, Fd listener, TrainerSeat& seat)
+    : name_(std::move(name)), listener_(std::move(listener)), seat_(seat) {
   getentropy(&key_, sizeof key_);
   thread_ = std::thread([this] { Accept(); });
 }
@@ -96,7 +96,7 @@ void LocalServer::Accept() {
       give_up = std::min(give_up, Uptime() + kLongestWithoutDescriptors);
       // A call may be waiting on the connection that stays in the backlog.
       if (Uptime() > give_up) {
-        slot_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", cause.message()));
+        seat_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", cause.message()));
         for (Connection& connection : connections_) connection.messages.HangUp();
       }
       waiter_.Sleep().IgnoreError();
@@ -122,7 +122,7 @@ void LocalServer::Accept() {
 
 // The trainer's call on this connection can never be answered, so the rank leaves.
 void LocalServer::Drop(Connection& connection, const absl::Status& cause) {
-  slot_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", cause.message()));
+  seat_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", cause.message()));
   connection.messages.HangUp();
 }
 
@@ -140,20 +140,20 @@ void LocalServer::Serve(Connection& connection) {
   if (!first.ok() || !Parse(*first, request)) return;
 
   if (request.has_hello()) {
-    const absl::Status admitted = Admit(request.hello(), slot_);
+    const absl::Status admitted = Admit(request.hello(), seat_);
     return admitted.ok() ? ServeTrainer(connection) : refuse(admitted);
   }
-  if (request.attach().key() != key_ || slot_.joined() != absl::OkStatus()) return;
+  if (request.attach().key() != key_ || seat_.joined() != absl::OkStatus()) return;
   const absl::Status end =
-      ServeSession(slot_.worker(), gpu_imports_, messages, waiter, request.attach().region());
+      ServeSession(seat_.worker(), gpu_imports_, messages, waiter, request.attach().region());
   if (absl::IsInvalidArgument(end)) {
-    slot_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", end.message()));
+    seat_.AbortWorker(absl::StrCat("its daemon cannot serve its trainer: ", end.message()));
   }
 }
 
 void LocalServer::ServeTrainer(Connection& connection) {
-  const absl::Cleanup release = [this] { slot_.Release(); };
-  const Settings& settings = slot_.settings();
+  const absl::Cleanup release = [this] { seat_.Release(); };
+  const Settings& settings = seat_.settings();
   MessageSocket& messages = connection.messages;
   local::Reply reply;
   local::Welcome& welcome = *reply.mutable_welcome();
@@ -169,12 +169,12 @@ void LocalServer::ServeTrainer(Connection& connection) {
   std::atomic<bool> over = false;
   const auto report_join = [&] {
     std::optional<absl::Status> joined;
-    while (!joined && !over) joined = slot_.AwaitJoined(kInterruptInterval);
+    while (!joined && !over) joined = seat_.AwaitJoined(kInterruptInterval);
     if (!joined) return;
     Waiter waiter([](absl::Duration) { return absl::CancelledError("the socket is full"); });
     if (!joined->ok()) return SendDone(messages, waiter, *joined).IgnoreError();
-    slot_.worker().SetTrainerPid(messages.TrustedPeer().value_or(0));
-    const std::shared_ptr<ProcessGroup> world = slot_.worker().Find(Worker::kWorld);
+    seat_.worker().SetTrainerPid(messages.TrustedPeer().value_or(0));
+    const std::shared_ptr<ProcessGroup> world = seat_.worker().Find(Worker::kWorld);
     SendDone(messages, waiter, world ? Outcome{world->members()} : Outcome()).IgnoreError();
   };
   std::thread join_reporter;
@@ -188,9 +188,9 @@ void LocalServer::ServeTrainer(Connection& connection) {
       return absl::InvalidArgumentError("it sent a malformed request");
     }
     if (request.has_abort()) {
-      slot_.AbortWorker(request.abort());
-    } else if (slot_.joined() == absl::OkStatus()) {
-      slot_.worker().OnTrainerMessage(Decode(request.message()));
+      seat_.AbortWorker(request.abort());
+    } else if (seat_.joined() == absl::OkStatus()) {
+      seat_.worker().OnTrainerMessage(Decode(request.message()));
     }
     return absl::OkStatus();
   };
@@ -198,7 +198,7 @@ void LocalServer::ServeTrainer(Connection& connection) {
     end = messages.RunHeartbeats({settings.probe_interval, settings.failure_timeout},
                                  connection.waiter, on_message);
   }
-  slot_.AbortWorker(absl::StrCat("its trainer was lost: ", end.message()));
+  seat_.AbortWorker(absl::StrCat("its trainer was lost: ", end.message()));
   over = true;
   if (join_reporter.joinable()) join_reporter.join();
 }

@@ -13,7 +13,7 @@
 #include "collectives/base/message_socket.h"
 #include "collectives/base/waiter.h"
 #include "server/daemon/gpu_import.h"
-#include "server/daemon/trainer_slot.h"
+#include "server/daemon/trainer_seat.h"
 
 namespace ringmend {
 
@@ -21,7 +21,7 @@ class LocalServer {
  public:
   // `name` is a path or "@NAME". A file that an earlier daemon left is replaced; a live one is not.
   static absl::StatusOr<std::unique_ptr<LocalServer>> Start(const std::string& name,
-                                                            TrainerSlot& slot);
+                                                            TrainerSeat& seat);
   // Waits for its threads, so any call that they run must have been aborted.
   ~LocalServer();
 
@@ -35,7 +35,7 @@ class LocalServer {
     std::thread thread;
   };
 
-  LocalServer(std::string name, Fd listener, TrainerSlot& slot);
+  LocalServer(std::string name, Fd listener, TrainerSeat& seat);
   void Accept();
   void Serve(Connection& connection);
   void Drop(Connection& connection, const absl::Status& cause);
@@ -43,7 +43,7 @@ class LocalServer {
 
   const std::string name_;
   const Fd listener_;
-  TrainerSlot& slot_;
+  TrainerSeat& seat_;
   GpuImports gpu_imports_;
   uint64_t key_ = 0;
   Waiter waiter_;

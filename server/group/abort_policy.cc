@@ -47,8 +47,8 @@ absl::Status AbortPolicy::Fail(const absl::Status& failure) {
   if (!group_.waiter().aborted()) {
     // A member that has closed the group has still done its part in the earlier kernels.
     group_.Abort(failure, /*drains=*/true);
-    // A timeout or a mismatch ends this group alone. The others learn of a close or a loss by
-    // themselves. Anything else is this rank's own error, and takes it out of the job.
+    // A timeout or a mismatch ends this group alone. The others learn of a close or a worker loss
+    // by themselves. Anything else is this rank's own error, and takes it out of the job.
     const bool ends_group =
         absl::IsDeadlineExceeded(failure) || absl::IsFailedPrecondition(failure);
     if (ends_group) prober_.AnnounceFailure(group_.id(), failure);

@@ -1,5 +1,5 @@
-// on-failure=continue: a call that meets a loss runs again among the survivors. PendingCall makes
-// every decision, and this class performs its actions.
+// on-failure=continue: a call that meets a worker loss runs again among the survivors. PendingCall
+// makes every decision, and this class performs its actions.
 #pragma once
 
 #include <atomic>

@@ -1,5 +1,5 @@
 // One group, as its worker runs it: the order of its calls, their timeouts and its communicators.
-// What happens after a loss is left to its FailurePolicy.
+// What happens after a worker loss is left to its FailurePolicy.
 #pragma once
 
 #include <atomic>

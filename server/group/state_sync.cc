@@ -46,8 +46,8 @@ absl::Status StateSync::SendState(const Call& call, Epoch epoch, const Member& l
     return waited < settings_.failure_timeout ? absl::OkStatus() : Stalled(rank);
   });
   RINGMEND_ASSIGN(const auto link,
-                  connections_.Dial(PeerInfoOf(learner), kStateTransferChannel, waiter));
-  return StateTransfer({rank, link.get()}, waiter).Send(epoch, call, state_.bytes());
+                  connections_.Dial(PeerInfoOf(learner), kStateHandoffChannel, waiter));
+  return StateHandoff({rank, link.get()}, waiter).Send(epoch, call, state_.bytes());
 }
 
 void StateSync::BeginWaiting(const Call& call) {
@@ -58,7 +58,7 @@ void StateSync::BeginWaiting(const Call& call) {
 absl::Status StateSync::AwaitState(const Call& call, Waiter& waiter) {
   waited_.Advance(Uptime(), absl::ZeroDuration());  // Time spent receiving does not count.
   int donor = 0;
-  RINGMEND_ASSIGN(const auto link, connections_.Accept(kStateTransferChannel, waiter, donor));
+  RINGMEND_ASSIGN(const auto link, connections_.Accept(kStateHandoffChannel, waiter, donor));
   if (link) {
     const absl::Status status = ReceiveState(call, {donor, link.get()}, waiter);
     return PeerOfLinkFailure(status) ? absl::OkStatus() : status;
@@ -82,12 +82,12 @@ absl::Status StateSync::ReceiveState(const Call& call, Peer donor, const Waiter&
       return machine.learner() != nullptr && (machine.learner()->*event)(epoch);
     });
   };
-  StateTransfer transfer(donor, waiter);
-  RINGMEND_TRY(transfer.ReceiveManifest(call, epoch));
+  StateHandoff handoff(donor, waiter);
+  RINGMEND_TRY(handoff.ReceiveManifest(call, epoch));
   if (!allowed(&Learner::BeginTransfer)) return absl::OkStatus();
   RINGMEND_TRY(state_.Fit(call));
-  RINGMEND_TRY(transfer.ReceiveState(state_.bytes()));
-  return allowed(&Learner::FinishTransfer) ? transfer.Confirm() : absl::OkStatus();
+  RINGMEND_TRY(handoff.ReceiveState(state_.bytes()));
+  return allowed(&Learner::FinishHandoff) ? handoff.Confirm() : absl::OkStatus();
 }
 
 }  // namespace ringmend

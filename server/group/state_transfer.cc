@@ -41,7 +41,7 @@ absl::Status DescribeMismatch(const std::string& own, const std::string& donors,
 
 }  // namespace
 
-absl::Status StateTransfer::Send(Epoch epoch, const Call& call, Bytes state) {
+absl::Status StateHandoff::Send(Epoch epoch, const Call& call, Bytes state) {
   const std::string manifest = ManifestOf(call);
   const Header header{epoch, manifest.size()};
   std::array<std::byte, 1> ack;
@@ -52,7 +52,7 @@ absl::Status StateTransfer::Send(Epoch epoch, const Call& call, Bytes state) {
   return Read(ack);
 }
 
-absl::Status StateTransfer::ReceiveManifest(const Call& call, Epoch& epoch) {
+absl::Status StateHandoff::ReceiveManifest(const Call& call, Epoch& epoch) {
   Header header;
   RINGMEND_TRY(Read(std::as_writable_bytes(std::span(&header, 1))));
   if (header.manifest_size > kLongestManifest) return LinkFailure(peer_.rank, "an oversized offer");
@@ -63,14 +63,14 @@ absl::Status StateTransfer::ReceiveManifest(const Call& call, Epoch& epoch) {
   return own == manifest ? absl::OkStatus() : DescribeMismatch(own, manifest, peer_.rank);
 }
 
-absl::Status StateTransfer::ReceiveState(MutableBytes state) {
+absl::Status StateHandoff::ReceiveState(MutableBytes state) {
   RINGMEND_TRY(Write(kAck));
   return Read(state);
 }
 
-absl::Status StateTransfer::Confirm() { return Write(kAck); }
+absl::Status StateHandoff::Confirm() { return Write(kAck); }
 
-absl::Status StateTransfer::Write(Bytes bytes) {
+absl::Status StateHandoff::Write(Bytes bytes) {
   for (size_t done = 0; done < bytes.size(); waiter_.Restart()) {
     const Bytes part = bytes.first(std::min(bytes.size(), done + kPieceBytes));
     RINGMEND_TRY(engine_.Run([&] { return engine_.Write(peer_, part, done); }));
@@ -78,7 +78,7 @@ absl::Status StateTransfer::Write(Bytes bytes) {
   return absl::OkStatus();
 }
 
-absl::Status StateTransfer::Read(MutableBytes bytes) {
+absl::Status StateHandoff::Read(MutableBytes bytes) {
   for (size_t done = 0; done < bytes.size(); waiter_.Restart()) {
     const MutableBytes part = bytes.first(std::min(bytes.size(), done + kPieceBytes));
     RINGMEND_TRY(engine_.Run([&] { return engine_.Read(peer_, part, done); }));

@@ -15,13 +15,13 @@
 
 namespace ringmend {
 
-inline constexpr Channel kStateTransferChannel{kWorldGroup, UINT64_MAX};
+inline constexpr Channel kStateHandoffChannel{kWorldGroup, UINT64_MAX};
 
 // One end. An error is the waiter's or a LinkFailure, unless it says otherwise. The waiter is
 // restarted whenever a piece has moved.
-class StateTransfer {
+class StateHandoff {
  public:
-  StateTransfer(Peer peer, Waiter& waiter) : peer_(peer), waiter_(waiter), engine_(waiter) {}
+  StateHandoff(Peer peer, Waiter& waiter) : peer_(peer), waiter_(waiter), engine_(waiter) {}
 
   absl::Status Send(Epoch epoch, const Call& call, Bytes state);
 

@@ -62,7 +62,7 @@ std::unique_ptr<Link> Node::NextLink() {
   return link;
 }
 
-void Node::OnLost(const Loss& /*loss*/, const absl::Status& cause) { Record(Show(cause)); }
+void Node::OnLost(const WorkerLoss& /*loss*/, const absl::Status& cause) { Record(Show(cause)); }
 
 void Node::OnClosed(const PeerInfo& peer, const CloseNotice& notice) {
   std::string event = absl::StrCat(ToInt(peer.rank), notice.all ? " left" : " closed");

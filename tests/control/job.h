@@ -40,7 +40,7 @@ class Node : private ControlPlane::Listener {
   std::unique_ptr<Link> NextLink();  // Waits.
 
  private:
-  void OnLost(const Loss& loss, const absl::Status& cause) override;
+  void OnLost(const WorkerLoss& loss, const absl::Status& cause) override;
   void OnClosed(const PeerInfo& peer, const CloseNotice& notice) override;
   void OnTick() override {}
   void OnGroupFailed(GroupId group, const absl::Status& cause) override;

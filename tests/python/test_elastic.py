@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 
 import ringmend
 from ringmend.torch import elastic
-from ringmend.torch._elastic.snapshot.store import Memory
+from ringmend.torch._elastic.snapshot.store import SnapshotStore
 
 
 def outcomes_of(train, size, may_raise=(), **settings):
@@ -267,7 +267,7 @@ def test_a_job_that_waits_for_workers_survives_further_losses(notice):
             emit("copied", group.size)
             return point
 
-        original, Memory.recover = Memory.recover, recover
+        original, SnapshotStore.recover = SnapshotStore.recover, recover
         return program(emit)
 
     with ForkedJob(main, 4) as job:

@@ -17,8 +17,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
 from ringmend.torch import elastic
-from ringmend.torch._elastic.snapshot.store import choose_holders
 from ringmend.torch._elastic.sampler import Sampler
+from ringmend.torch._elastic.snapshot.store import choose_holders
 
 
 def run(train, size, may_raise=()):
@@ -106,7 +106,7 @@ def test_replicas_are_kept_twice_in_all():
         model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(7)))
         model[6].weight = model[0].weight
         list(job.steps(2, model=model))
-        points = job._tracker._memory.points
+        points = job._checkpointer._store.points
         return [sum(part.length for part in point.parts.values()) / 2**20 for point in points]
 
     # Each rank copies 2 of the 6 MiB, and holds another rank's 2, for two points.

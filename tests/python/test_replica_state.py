@@ -16,7 +16,7 @@ from replica_jobs import ShufflingLoader, batch_of, flat, loss_of, network
 
 import ringmend
 import ringmend.torch
-from ringmend.torch._replica import transfer as _transfer
+from ringmend.torch._replica import handoff
 from ringmend.torch._state import tree as _tree
 
 
@@ -104,7 +104,7 @@ def test_a_replacement_goes_on_where_the_lost_rank_stopped():
 def test_a_newcomer_fetches_from_several_donors_and_survives_the_loss_of_one(
     monkeypatch, dying_donor
 ):
-    monkeypatch.setattr(_transfer, "_MESSAGE_BYTES", 500)
+    monkeypatch.setattr(handoff, "_MESSAGE_BYTES", 500)
     lost = processes.Event()
 
     def main(number):

@@ -284,7 +284,7 @@ void Caller::Donate() {
     node->CallerOf(group_)->state_ = 0;
     return;
   }
-  if (learner != nullptr && learner->FinishTransfer(epoch)) {
+  if (learner != nullptr && learner->FinishHandoff(epoch)) {
     node->CallerOf(group_)->state_ = state_;
     node->CallerOf(group_)->held_ = attempt_.call;
     served_.push_back(member);

@@ -37,7 +37,7 @@ struct AllReduceOptions {
   // The sum has the range of float32, whatever the type.
   Compression compress = Compression::kNone;
   // With compression of a single tensor: a tensor like it, to receive what this member rounded
-  // away. Added to the member's next input, it makes up for the loss. Like `out`, it holds
+  // away. Added to the member's next input, it makes up for the error. Like `out`, it holds
   // unspecified values after a failure.
   std::optional<Tensor> residual;
   std::optional<absl::Duration> timeout;  // As in CallOptions.
@@ -45,7 +45,8 @@ struct AllReduceOptions {
 
 struct SubgroupOptions {
   // Whether it goes on when it loses a member. By default it does if its parent does. If not, it
-  // keeps no undo copy and has no commit round, and a loss fails it for good. The job goes on.
+  // keeps no undo copy and has no commit round, and a worker loss fails it for good. The job goes
+  // on.
   std::optional<bool> continues;
 };
 

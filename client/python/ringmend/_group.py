@@ -92,7 +92,7 @@ class Group:
 
     @property
     def continues(self) -> bool:
-        """Whether it goes on after a loss. Then `members` is that of the latest outcome."""
+        """Whether it goes on after a worker loss. Then `members` is that of the latest outcome."""
         return self._native.continues
 
     @property
@@ -121,7 +121,7 @@ class Group:
 
         With `out`, which is like `x`, the result goes there and `x` is only read. `compress` is the
         format in which floats travel between hosts. `residual`, an array like a single `x`, then
-        receives what this rank rounded away: add it to the next `x` to make up for the loss.
+        receives what this rank rounded away: add it to the next `x` to make up for the error.
         """
         if compress is not None and not isinstance(compress, str):
             raise TypeError(f'compress must be "bfloat16", "int8" or "int4", not {compress!r}')
@@ -298,7 +298,7 @@ class Group:
         """A group of some members, with its own order of calls. Only `ranks` call this.
 
         It has this group's on-failure unless one is given. With "abort" it runs at full speed, and
-        a loss fails it for good while the job goes on. A subgroup never gains a member: make it
+        a worker loss fails it for good while the job goes on. A subgroup never gains a member: make it
         again after a `sync` that admits one of `ranks`.
         """
         if on_failure not in (None, "abort", "continue"):

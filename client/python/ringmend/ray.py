@@ -90,7 +90,7 @@ class _BarrierBeforeReport(TrainContextCallback):
 
 
 class TorchTrainer(ray.train.torch.TorchTrainer):
-    """Runs the function under `elastic`. After a loss it waits for Ray's replacement."""
+    """Runs the function under `elastic`. After a worker loss it waits for Ray's replacement."""
 
     def __init__(
         self,

@@ -7,11 +7,11 @@ torch.distributed.init_process_group("ringmend")
 import torch.distributed as dist
 
 from ringmend.torch._backend.create import create_process_group as _create_process_group
-from ringmend.torch._replica.diloco import DiLoCo
-from ringmend.torch._replica.domain import domain_mesh
-from ringmend.torch._elastic import ElasticJob, elastic
 from ringmend.torch._backend.future import wrap_collect_all as _wrap_collect_all
 from ringmend.torch._backend.process_group import Options
+from ringmend.torch._elastic import ElasticJob, elastic
+from ringmend.torch._replica.diloco import DiLoCo
+from ringmend.torch._replica.domain import domain_mesh
 from ringmend.torch._replica.replica import Replica
 from ringmend.torch._replica.survive import survive
 

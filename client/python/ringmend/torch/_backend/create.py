@@ -11,12 +11,12 @@ from torch.distributed.constants import default_pg_timeout
 
 import ringmend
 from ringmend._join import has_joined_inherited_job, inherited_job
-from ringmend.torch._replica.domain import Domain, DomainProcessGroup
 from ringmend.torch._backend.mixed import MixedProcessGroup, create_other_backends
 from ringmend.torch._backend.nccl_options import apply_nccl_options
 from ringmend.torch._backend.process_group import ProcessGroup, call_timeout, on_failure_of
 from ringmend.torch._backend.rendezvous import all_agree, innermost, join_through_store
 from ringmend.torch._backend.resize import ReconfigurableProcessGroup, default_group
+from ringmend.torch._replica.domain import Domain, DomainProcessGroup
 
 
 def create_process_group(options: Any, backend_options: object) -> ProcessGroup:

@@ -70,7 +70,7 @@ def _refuse_summed_gradients(tensors: Tensors) -> None:
     if any(x.is_floating_point() or x.is_complex() for x in tensors):
         raise ringmend.Error(
             "under on-failure=continue, gradients that are summed and divided by the world size "
-            "would be too small after a loss: call ringmend.torch.survive(ddp) on a "
+            "would be too small after a worker loss: call ringmend.torch.survive(ddp) on a "
             "DistributedDataParallel model, or reduce with ReduceOp.AVG"
         )
 

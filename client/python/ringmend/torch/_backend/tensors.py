@@ -100,7 +100,7 @@ def broadcast_from_any(
 def _broadcast_from_any(
     group: ringmend.Group, tensors: Tensors, root: int, timeout: float | None
 ) -> None:
-    # Each loss fails the call once, also on a rank that knew of it and has named a live root. The
+    # Each worker loss fails the call once, also on a rank that knew of it and has named a live root. The
     # bound ends the errors that repeat, as on a rank that is itself no longer a member.
     for attempts_left in reversed(range(2 * group.size + 2)):
         members = group.members

@@ -6,7 +6,7 @@
 | `_rounds` | The call in which all workers report their status, and the decision that follows |
 | `_groups`, `_world` | An attempt's abort subgroups, and torch.distributed on top of them |
 | `_job`, `_sampler` | What the function sees |
-| `_tracker` | What happens before the first step, and between steps |
+| `_checkpointer` | What happens before the first step, and between steps |
 | `_recovery` | The line that reports a recovery |
 | `_state`, `_skeleton`, `_generators` | The program's objects as named tensors, and back |
 | `_chunks`, `_parts` | Which rank copies which piece of a tensor, and the buffer that holds them |

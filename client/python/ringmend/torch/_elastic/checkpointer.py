@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._state.chunks import Chunk, Held, assign_owners, first_aliases
 from ringmend.torch._elastic.checkpoint.disk import DiskSource, Save, saved_steps
 from ringmend.torch._elastic.groups import all_gather_json
-from ringmend.torch._elastic.snapshot.store import Memory, MemorySource, Point
-from ringmend.torch._elastic.snapshot.buffers import Packer
-from ringmend.torch._elastic.recovery_timer import Recovery, name_ranks
+from ringmend.torch._elastic.recovery_timer import RecoveryTimer, name_ranks
 from ringmend.torch._elastic.rounds import Decision, Status
-from ringmend.torch._state.skeleton import check_loadable
+from ringmend.torch._elastic.snapshot.buffers import Packer
+from ringmend.torch._elastic.snapshot.store import Snapshot, SnapshotSource, SnapshotStore
+from ringmend.torch._state.chunks import Chunk, ChunkInfo, assign_owners, first_aliases
 from ringmend.torch._state.named import Capture, Source, State
+from ringmend.torch._state.skeleton import check_loadable
 
 
 @dataclass
@@ -29,25 +29,25 @@ class Attempt:
     control: ringmend.Group  # Has the world's members, and carries the recovery points.
     world: ringmend.Group
     holders: list[list[int]]  # For each rank of the world, who holds its parts.
-    point: Point | None  # The one to restore.
+    point: Snapshot | None  # The one to restore.
     has_state: bool
-    recovery: Recovery
+    recovery: RecoveryTimer
     # Takes part in a round. It raises, to leave the function, unless the steps go on.
     report: Callable[[Status], Decision]
 
 
-class Tracker:
-    def __init__(self, attempt: Attempt, memory: Memory) -> None:
+class Checkpointer:
+    def __init__(self, attempt: Attempt, memory: SnapshotStore) -> None:
         self.step: int | None = None
         self.save: Save | None = None  # The latest.
-        self._attempt, self._group, self._memory = attempt, attempt.control, memory
+        self._attempt, self._group, self._store = attempt, attempt.control, memory
         self._state = State({}, self._group.index)
         self._every = 1
         self._directory: Path | None = None
         self._save_every: int | None = None
         self._copied_step = self._saved_step = -1
         self._copies = 0
-        self._layout: list[Held] = []
+        self._layout: list[ChunkInfo] = []
         self._owners: dict[Chunk, int] = {}
 
     def restore(
@@ -71,23 +71,23 @@ class Tracker:
             return False
         self._check_all_are_read(source, self._state.restore(source))
         self.step = source.step
-        if isinstance(source, MemorySource):
+        if isinstance(source, SnapshotSource):
             self._copied_step = source.step
         else:
-            self._memory.clear()
+            self._store.clear()
         self._attempt.has_state = True
         return True
 
     def _choose_source(self) -> Source | None:
         point, self._attempt.point = self._attempt.point, None
         if point is not None:
-            return MemorySource(self._group, point)
+            return SnapshotSource(self._group, point)
         if self._directory is not None and self._saved_step >= 0:
             self._attempt.recovery.source = self._directory / f"step-{self._saved_step}"
             return DiskSource(self._attempt.recovery.source)
         if not self._attempt.has_state:
             return None
-        lost = self._memory.lost_holders
+        lost = self._store.lost_holders
         raise ringmend.Error(
             f"every copy of a shard was lost with {name_ranks(lost) if lost else 'its workers'}, "
             + (
@@ -113,10 +113,10 @@ class Tracker:
             self._state.restore_generators()  # Making a DataLoader's iterator draws from torch's.
         else:
             # Objects that were made outside the function could not go back to step 0 otherwise.
-            self._memory.clear()
+            self._store.clear()
             self._copy()
-            self._memory.wait()
-            self._attempt.report(Status.LAST)
+            self._store.wait()
+            self._attempt.report(Status.OUTSIDE_LOOP)
             self._attempt.has_state = True
         self._attempt.recovery.finish(self._group, self._current_step())
 
@@ -126,12 +126,12 @@ class Tracker:
         saves = period is not None and step // period > max(self._saved_step, 0) // period
         copies = saves or step % self._every == 0
         if copies:
-            self._memory.wait()
+            self._store.wait()
         changes = self._attempt.report(Status.STEP) is Decision.COPY
         if copies or changes:
             self._copy()
         if changes:
-            self._memory.wait()
+            self._store.wait()
             self._attempt.report(Status.COPIED)
         if saves:
             self._start_save()
@@ -144,10 +144,10 @@ class Tracker:
             self._start_save()
         elif self._copied_step != step and self._saved_step != step:
             self._copy()
-        self._memory.wait()
+        self._store.wait()
         if self.save is not None:
             self.save.wait()
-        self._attempt.report(Status.LAST)
+        self._attempt.report(Status.OUTSIDE_LOOP)
 
     def _current_step(self) -> int:
         if self.step is None:
@@ -155,20 +155,22 @@ class Tracker:
         return self.step
 
     def _copy(self) -> None:
-        self._memory.wait()
+        self._store.wait()
         capture = self._state.capture()
         self._update_owners(capture)
         own = {c: x for c, x in capture.chunks.items() if self._owners[c] == self._group.index}
         directory = None if self._directory is None else str(self._directory)
-        point = Point(self._attempt.number, self._current_step(), self._attempt.holders, directory)
-        self._memory.add(self._group, point, Packer(own | capture.serialized))
+        point = Snapshot(
+            self._attempt.number, self._current_step(), self._attempt.holders, directory
+        )
+        self._store.add(self._group, point, Packer(own | capture.serialized))
         self._copied_step = point.step
         self._copies += 1
 
     def _update_owners(self, capture: Capture) -> None:
         """Ranks compare their chunks only when one's have changed, as after the first update."""
         aliases = first_aliases(capture.chunks)
-        layout = [Held(x, first.key, x.key in capture.buffers) for x, first in aliases.items()]
+        layout = [ChunkInfo(x, first.key, x.key in capture.buffers) for x, first in aliases.items()]
         changed = np.array([self._copies < 2 or layout != self._layout])
         self._group.all_reduce(changed, "max")
         if not changed[0]:
@@ -179,7 +181,7 @@ class Tracker:
         samples = [[chunk, _sample(capture.chunks[chunk])] for chunk in parameters]
         layouts, all_samples = zip(*all_gather_json(self._group, [layout, samples]), strict=True)
         self._owners = assign_owners(
-            [[Held(Chunk.from_json(row), *rest) for row, *rest in rows] for rows in layouts]
+            [[ChunkInfo(Chunk.from_json(row), *rest) for row, *rest in rows] for rows in layouts]
         )
         _check_replicas(all_samples)
         self._layout = layout
@@ -188,7 +190,7 @@ class Tracker:
         assert self._directory is not None
         if self.save is not None:
             self.save.wait()  # One at a time, so that a slow disk cannot make memory grow.
-        world, point = self._attempt.world, self._memory.points[-1]
+        world, point = self._attempt.world, self._store.points[-1]
         parts = {world.index: point.parts[world.index]}
         group = world.subgroup(world.members)
         self.save = Save(group, self._directory, point.step, parts, self._attempt.token)

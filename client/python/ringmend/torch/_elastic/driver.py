@@ -17,10 +17,10 @@ import torch.distributed as dist
 
 import ringmend
 from ringmend.torch._elastic.checkpoint.disk import Save, saved_steps
+from ringmend.torch._elastic.checkpointer import Attempt, Checkpointer
 from ringmend.torch._elastic.groups import AttemptGroups, all_gather_json
 from ringmend.torch._elastic.job import ElasticJob
-from ringmend.torch._elastic.snapshot.store import Memory, Point, choose_holders, location_of
-from ringmend.torch._elastic.recovery_timer import Recovery, name_ranks
+from ringmend.torch._elastic.recovery_timer import RecoveryTimer, name_ranks
 from ringmend.torch._elastic.rounds import (
     MAX_TRIES,
     NO_TIMEOUT,
@@ -30,7 +30,12 @@ from ringmend.torch._elastic.rounds import (
     Status,
     exchange_reports,
 )
-from ringmend.torch._elastic.checkpointer import Attempt, Tracker
+from ringmend.torch._elastic.snapshot.store import (
+    Snapshot,
+    SnapshotStore,
+    choose_holders,
+    location_of,
+)
 from ringmend.torch._elastic.world import start_world, stop_world
 
 Function = Callable[[ElasticJob], Any]
@@ -80,9 +85,13 @@ class _Driver:
     def __init__(
         self, function: Function, group: ringmend.Group, sizes: list[int] | None, patience: float
     ) -> None:
-        self.has_notice = False
+        self.got_sigterm = False
         self._function, self._group, self._sizes, self._patience = function, group, sizes, patience
-        self._memory, self._groups, self._recovery = Memory(), AttemptGroups(), Recovery(group)
+        self._store, self._groups, self._recovery = (
+            SnapshotStore(),
+            AttemptGroups(),
+            RecoveryTimer(group),
+        )
         self._number = self._size = 0  # Of the latest attempt.
         self._world: list[int] = []  # Empty unless this worker is one of it.
         self._has_state = False
@@ -93,7 +102,7 @@ class _Driver:
         self._error: BaseException | None = None  # The program's own.
         self._saves: list[Save] = []
         self._evicted: set[int] = set()
-        self._tracker: Tracker | None = None  # Set while the function runs.
+        self._checkpointer: Checkpointer | None = None  # Set while the function runs.
         self._step = self._failed_step = self._retries = 0
         self._last_round = time.monotonic()
 
@@ -101,53 +110,51 @@ class _Driver:
         try:
             return self._follow_decisions()
         finally:
-            self._memory.clear()
+            self._store.clear()
             for save in self._saves:  # A thread that is inside torch at exit aborts the process.
                 save.wait(_SAVE_WAIT_SECONDS)
 
     def _follow_decisions(self) -> Any:
-        latest = self._round(Status.IDLE)
+        round = self._round(Status.IDLE)
         waiting_since = None
         while True:
-            decision = latest.decide()
+            decision = round.decide()
             if decision is Decision.FINISH:
                 if self._error is not None:  # sys.exit(0)
                     raise self._error
                 return self._result
             if decision is Decision.FAIL:
-                self._fail(latest)
+                self._fail(round)
             if decision is Decision.RESTART:
-                waiting_since = None if latest.next_world() else waiting_since
-                latest = self._run_attempt(latest)
+                waiting_since = None if round.next_world() else waiting_since
+                round = self._run_attempt(round)
                 continue
             # This worker is a spare, or there are too few for any size.
-            leaves = latest.reports[self._group.rank].has_notice
-            if not self._size and self._needs_new_holders(latest):
-                latest = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
+            leaves = round.reports[self._group.rank].got_sigterm
+            if not self._size and self._needs_new_holders(round):
+                round = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
             elif leaves:
                 self._group._native.abort("it had notice (SIGTERM), and has handed over its state")
                 raise SystemExit(128 + signal.SIGTERM)
             elif self._size:
                 waiting_since = None
-                self._memory.clear()
+                self._store.clear()
                 self._recovery.reset()
-                latest = self._round(Status.IDLE)
+                round = self._round(Status.IDLE)
             else:
-                waiting_since = self._wait_for_workers(latest, waiting_since)
-                latest = self._round(Status.IDLE)
+                waiting_since = self._wait_for_workers(round, waiting_since)
+                round = self._round(Status.IDLE)
 
-    def _needs_new_holders(self, latest: Round) -> bool:
+    def _needs_new_holders(self, round: Round) -> bool:
         """Whether a holder of the recovery point is lost, or will leave others behind."""
-        return not self._memory.holders() <= set(latest.staying or latest.reports)
+        return not self._store.holders() <= set(round.staying or round.reports)
 
-    def _wait_for_workers(self, latest: Round, since: float | None) -> float:
+    def _wait_for_workers(self, round: Round, since: float | None) -> float:
         assert self._sizes is not None
-        shortage = (
-            f"the job has {len(latest.staying)} of the {self._sizes[0]} workers that it needs"
-        )
+        shortage = f"the job has {len(round.staying)} of the {self._sizes[0]} workers that it needs"
         if since is None:
             since = time.monotonic()
-            if self._group.rank == latest.staying[0]:
+            if self._group.rank == round.staying[0]:
                 self._group._note(f"{shortage}, and waits {self._patience:g} s for more")
         if time.monotonic() - since >= self._patience:
             raise ringmend.Error(f"{shortage}, and no more came within {self._patience:g} s")
@@ -162,11 +169,11 @@ class _Driver:
         elif status is Status.TIMED_OUT:
             timeout = min(_GRACE_SECONDS, max(time.monotonic() - self._last_round, 1))
         self._has_state |= self._attempt is not None and self._attempt.has_state
-        if self._tracker is not None:
-            self._step = self._tracker.step or 0
+        if self._checkpointer is not None:
+            self._step = self._checkpointer.step or 0
         if status is Status.STEP and self._step > self._failed_step:
             self._retries = 0
-        own = (self._number, self._size, bool(self._world), self.has_notice, self._has_state)
+        own = (self._number, self._size, bool(self._world), self.got_sigterm, self._has_state)
         report = Report(status, *own, self._first_size, self._step, self._retries)
 
         def on_late(ranks: list[int]) -> tuple[Report, float | None]:
@@ -179,13 +186,17 @@ class _Driver:
                 report = report._replace(status=Status.TIMED_OUT)
             return report, _GRACE_SECONDS
 
-        latest = Round(exchange_reports(self._group, report, timeout, on_late), self._sizes)
+        round = Round(exchange_reports(self._group, report, timeout, on_late), self._sizes)
         self._last_round = time.monotonic()
-        self._has_state = any(each.has_state for each in latest.reports.values())
-        self._first_size = max(each.first_size for each in latest.reports.values())
-        if latest.latest.attempt != self._number:  # It was made without this worker.
-            self._number, self._size, self._world = latest.latest.attempt, latest.latest.size, []
-        return latest
+        self._has_state = any(each.has_state for each in round.reports.values())
+        self._first_size = max(each.first_size for each in round.reports.values())
+        if round.newest_report.attempt != self._number:  # It was made without this worker.
+            self._number, self._size, self._world = (
+                round.newest_report.attempt,
+                round.newest_report.size,
+                [],
+            )
+        return round
 
     def _run_attempt(self, previous: Round) -> Round:
         """Returns the round that ended it, or that began it where this worker has no part in it."""
@@ -202,8 +213,8 @@ class _Driver:
             decision = ending and ending.decide()
             if decision in (None, Decision.RESTART, Decision.FAIL):
                 self._groups.abort()
-            self._memory.settle()
-            entered, self._attempt, self._tracker = self._attempt is not None, None, None
+            self._store.drain_transfers()
+            entered, self._attempt, self._checkpointer = self._attempt is not None, None, None
             if entered:
                 stop_world()
             self._groups.close()
@@ -217,16 +228,16 @@ class _Driver:
             attempt = self._prepare(previous)
         except (ringmend.PeerLostError, ringmend.TimeoutError) as error:
             return self._report_error(error)
-        latest = self._round(Status.READY)
+        round = self._round(Status.READY)
         self._recovery.mark("copy")
-        if latest.decide() is not Decision.PROCEED or attempt is None or not self._world:
-            return latest
-        self._memory.drop_unassigned(self._group.rank)
+        if round.decide() is not Decision.PROCEED or attempt is None or not self._world:
+            return round
+        self._store.drop_unassigned(self._group.rank)
         self._attempt = attempt
-        tracker = self._tracker = Tracker(attempt, self._memory)
+        checkpointer = self._checkpointer = Checkpointer(attempt, self._memory)
         try:
             start_world(attempt.world)
-            job = ElasticJob(self._group, attempt.has_state, self._first_size, tracker)
+            job = ElasticJob(self._group, attempt.has_state, self._first_size, checkpointer)
             self._result = self._function(job)
         except KeyboardInterrupt:
             raise
@@ -235,25 +246,25 @@ class _Driver:
                 return self._report_error(error)
             self._error = None if self._ending else error
         finally:
-            self._saves = [x for x in (*self._saves, tracker.save) if x and not x.wait(0)]
-        if self._ending is None and tracker.save is not None:
-            tracker.save.wait()  # The loop was left early.
+            self._saves = [x for x in (*self._saves, checkpointer.save) if x and not x.wait(0)]
+        if self._ending is None and checkpointer.save is not None:
+            checkpointer.save.wait()  # The loop was left early.
         return self._ending or self._round(Status.RETURNED)
 
     def _prepare(self, previous: Round) -> Attempt | None:
         """Agrees on the recovery point, and copies the parts of it that exist only once."""
         job, members, world = self._group, list(previous.reports), previous.next_world()
-        self._number, self._size = previous.latest.attempt + 1, len(world)
+        self._number, self._size = previous.newest_report.attempt + 1, len(world)
         self._world = world if job.rank in world else []
         self._first_size = self._first_size or self._size
         # All are made before the first call that can fail, so that every worker makes as many.
         everyone = self._groups.create(job, members)
         saving = None if world else self._groups.create(job, members)
         control = self._groups.create(job, world) if self._world else None
-        torchs = self._groups.create_world(job, world, control) if control else None
+        torch_world = self._groups.create_world(job, world, control) if control else None
 
         self._recovery.mark("agree")
-        own = [location_of(job), self._memory.inventory(), self._recovery.to_json()]
+        own = [location_of(job), self._store.inventory(), self._recovery.to_json()]
         gathered = all_gather_json(everyone, [*own, secrets.token_hex(8), self._sizes])
         places, inventories, recoveries, tokens, sizes = zip(*gathered, strict=True)
         if any(each != sizes[0] for each in sizes):
@@ -261,17 +272,17 @@ class _Driver:
         self._recovery.merge(list(recoveries))
         locations = dict(zip(members, places, strict=True))
         by_rank = dict(zip(members, inventories, strict=True))
-        point = self._memory.recover(everyone, by_rank, world or previous.staying, locations)
+        point = self._store.recover(everyone, by_rank, world or previous.staying, locations)
         if saving is not None and point is not None:
             self._save_while_stopped(saving, point, tokens[0])
-        if control is None or torchs is None:
+        if control is None or torch_world is None:
             return None
         holders = choose_holders([[rank] for rank in world], world, locations)
         return Attempt(
             number=self._number,
             token=tokens[0],
             control=control,
-            world=torchs,
+            world=torch_world,
             holders=holders,
             point=point,
             has_state=self._has_state,
@@ -279,7 +290,7 @@ class _Driver:
             report=self._report_from_function,
         )
 
-    def _save_while_stopped(self, group: ringmend.Group, point: Point, token: str) -> None:
+    def _save_while_stopped(self, group: ringmend.Group, point: Snapshot, token: str) -> None:
         """Too few workers are left to go on, so the job may end here."""
         if point.directory is None:
             return
@@ -292,12 +303,12 @@ class _Driver:
 
     def _report_from_function(self, status: Status) -> Decision:
         if self._ending is None:  # Otherwise the program has swallowed _Leave.
-            latest = self._round(status)
-            decision = latest.decide()
+            round = self._round(status)
+            decision = round.decide()
             if self._world and decision in (Decision.PROCEED, Decision.COPY):
                 return decision
             self._recovery.start()
-            self._ending = latest
+            self._ending = round
             self._groups.abort()  # The program's `finally` blocks may make calls.
         raise _Leave
 
@@ -315,27 +326,27 @@ class _Driver:
             message = f"the function runs again, because the ranks changed as it raised {summary}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    def _causes(self, latest: Round) -> Iterator[str]:
-        if not latest.latest.attempt:
+    def _causes(self, round: Round) -> Iterator[str]:
+        if not round.newest_report.attempt:
             return
-        active = latest.active
+        active = round.active
         for rank in self._world:
             if rank not in active:
                 yield f"rank {rank} was {'stuck' if rank in self._evicted else 'lost'}"
-            elif latest.reports[rank].has_notice:
+            elif round.reports[rank].got_sigterm:
                 yield f"rank {rank} had notice (SIGTERM)"
         self._evicted.clear()
-        if len(active) == latest.latest.size and latest.ranks_with(Status.TIMED_OUT):
+        if len(active) == round.newest_report.size and round.ranks_with(Status.TIMED_OUT):
             yield "a call timed out"
-        elif len(active) == latest.latest.size > 0 and latest.ranks_with(Status.BROKEN):
+        elif len(active) == round.newest_report.size > 0 and round.ranks_with(Status.BROKEN):
             yield "a call failed"
-        yield from (f"rank {rank} joined" for rank in latest.next_world() if rank not in active)
+        yield from (f"rank {rank} joined" for rank in round.next_world() if rank not in active)
 
-    def _fail(self, latest: Round) -> NoReturn:
-        raised = latest.ranks_with(Status.RAISED)
-        if not raised and latest.retries:
-            step = min(latest.reports[rank].step for rank in latest.active)
-            what = "timed out" if latest.ranks_with(Status.TIMED_OUT) else "failed"
+    def _fail(self, round: Round) -> NoReturn:
+        raised = round.ranks_with(Status.RAISED)
+        if not raised and round.retries:
+            step = min(round.reports[rank].step for rank in round.active)
+            what = "timed out" if round.ranks_with(Status.TIMED_OUT) else "failed"
             raise ringmend.Error(
                 f"the job has ended: a call {what} at step {step} in {MAX_TRIES} attempts in a "
                 "row, although no rank was lost"
@@ -343,7 +354,7 @@ class _Driver:
         if not raised:
             raise ringmend.MismatchError(
                 "the ranks ran different numbers of steps: "
-                f"{name_ranks(latest.ranks_with(Status.STEP) or latest.ranks_with(Status.LAST))} "
+                f"{name_ranks(round.ranks_with(Status.STEP) or round.ranks_with(Status.OUTSIDE_LOOP))} "
                 "did not leave the loop with the others"
             )
         error = self._error if self._group.rank in raised else None
@@ -382,7 +393,7 @@ def _notice_on_sigterm(driver: _Driver) -> Iterator[None]:
         if os.getpid() != process:  # A forked child, which multiprocessing ends by SIGTERM.
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        driver.has_notice = True
+        driver.got_sigterm = True
         # The signal may have ended a DataLoader's workers too. torch's handler would then raise,
         # though the batch of this last step has been loaded.
         signal.signal(signal.SIGCHLD, lambda *_: None)

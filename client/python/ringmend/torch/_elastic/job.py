@@ -14,7 +14,7 @@ import ringmend
 from ringmend.torch._elastic.sampler import Sampler
 
 if TYPE_CHECKING:
-    from ringmend.torch._elastic.checkpointer import Tracker
+    from ringmend.torch._elastic.checkpointer import Checkpointer
 
 
 class ElasticJob:
@@ -27,19 +27,19 @@ class ElasticJob:
     __module__ = "ringmend.torch"
 
     def __init__(
-        self, group: ringmend.Group, has_state: bool, first_size: int, tracker: Tracker
+        self, group: ringmend.Group, has_state: bool, first_size: int, checkpointer: Checkpointer
     ) -> None:
         self.group = group
         self.has_state = has_state
         self._first_size = first_size  # The world size at which the job first ran.
-        self._tracker = tracker
+        self._checkpointer = checkpointer
 
     @property
     def step(self) -> int:
         """The number of steps that are done, which is also the number of the current one."""
-        if self._tracker.step is None:
+        if self._checkpointer.step is None:
             raise RuntimeError("the step is not known until job.steps has been called")
-        return self._tracker.step
+        return self._checkpointer.step
 
     def steps(
         self,
@@ -64,7 +64,7 @@ class ElasticJob:
     def sampler(
         self, examples: int, batch_size: int, *, shuffle: bool = True, seed: int = 0
     ) -> Sampler:
-        """This rank's share of global batches that are the same at any world size."""
+        """This rank's slice of global batches that are the same at any world size."""
         rank, size = dist.get_rank(), dist.get_world_size()
         return Sampler(examples, batch_size, shuffle, seed, rank, size, lambda: self.step)
 
@@ -73,7 +73,7 @@ class ElasticJob:
         while self.step < stop:
             yield self.step
             self._end_step()
-        self._tracker.finish()
+        self._checkpointer.finish()
 
     # A trainer with a loop of its own calls these three in place of `steps`, on every rank. All but
     # the first raise a BaseException when the ranks change, which must reach `elastic`.
@@ -93,13 +93,13 @@ class ElasticJob:
         if save_every is not None and directory is None:
             raise ValueError("save_every needs a directory")
         path = None if directory is None else Path(directory).absolute()
-        self.has_state = self._tracker.restore(state, every, path, save_every)
+        self.has_state = self._checkpointer.restore(state, every, path, save_every)
         return self.has_state
 
     def _begin(self) -> None:
         """Call it just before the first step, once the data's iterators have been made."""
-        self._tracker.begin()
+        self._checkpointer.begin()
 
     def _end_step(self) -> None:
         """Call it after each update, once the registered state is that of the next step."""
-        self._tracker.end_step()
+        self._checkpointer.end_step()

@@ -24,7 +24,9 @@ class Status(enum.IntEnum):
     READY = enum.auto()  # It is about to enter the function.
     STEP = enum.auto()  # It is between two steps.
     COPIED = enum.auto()  # It has made the recovery point that Decision.COPY asked for.
-    LAST = enum.auto()  # It is before the first step or after the last, where sizes do not change.
+    OUTSIDE_LOOP = (
+        enum.auto()
+    )  # It is before the first step or after the last, where sizes do not change.
     RETURNED = enum.auto()
     BROKEN = enum.auto()  # A call raised PeerLostError.
     TIMED_OUT = enum.auto()
@@ -44,11 +46,11 @@ class Report(NamedTuple):
     attempt: int  # The latest that this worker knows of, or 0.
     size: int  # That attempt's world size. It is 0 while the job waits for more workers.
     active: int  # Whether this worker is one of that world.
-    has_notice: int
+    got_sigterm: int
     has_state: int  # Whether the job has ever had a recovery point.
     first_size: int  # The world size at which the job first ran, or 0.
     step: int  # The number of steps that this worker has finished.
-    retries: int  # How many attempts in a row have failed at one step, without a loss.
+    retries: int  # How many attempts in a row have failed at one step, without a worker loss.
 
 
 @dataclass(frozen=True)
@@ -57,21 +59,21 @@ class Round:
     sizes: Sequence[int] | None
 
     @property
-    def latest(self) -> Report:
+    def newest_report(self) -> Report:
         return max(self.reports.values(), key=lambda report: report.attempt)
 
     @property
     def active(self) -> list[int]:
         """What is left of the latest attempt's world."""
-        attempt = self.latest.attempt
+        attempt = self.newest_report.attempt
         return [r for r, each in self.reports.items() if each.active and each.attempt == attempt]
 
     @property
     def staying(self) -> list[int]:
-        return [rank for rank, report in self.reports.items() if not report.has_notice]
+        return [rank for rank, report in self.reports.items() if not report.got_sigterm]
 
     def ranks_with(self, status: Status) -> list[int]:
-        attempt = self.latest.attempt
+        attempt = self.newest_report.attempt
         reports = self.reports.items()
         return [r for r, each in reports if each.status == status and each.attempt == attempt]
 
@@ -86,19 +88,21 @@ class Round:
     def loses_rank(self) -> bool:
         """Whether a rank of the world is lost, or has had notice and failed. See `decide`."""
         active, raised = self.active, self.ranks_with(Status.RAISED)
-        return len(active) < self.latest.size or any(self.reports[r].has_notice for r in raised)
+        return len(active) < self.newest_report.size or any(
+            self.reports[r].got_sigterm for r in raised
+        )
 
     @property
     def retries(self) -> int:
         """What `Report.retries` becomes if this round ends the attempt."""
         failed = self.ranks_with(Status.TIMED_OUT) or self.ranks_with(Status.BROKEN)
-        if self.loses_rank or not self.latest.size or not failed:
+        if self.loses_rank or not self.newest_report.size or not failed:
             return 0
         return 1 + max(report.retries for report in self.reports.values())
 
     def decide(self) -> Decision:
-        active, latest = self.active, self.latest
-        # A loss explains any exception, since torch wraps errors in types of its own. So does a
+        active, latest = self.active, self.newest_report
+        # A worker loss explains any exception, since torch wraps errors in types of its own. So does a
         # SIGTERM, which ends a DataLoader's workers. The program's own exception will come again.
         if not latest.attempt or self.loses_rank:
             return Decision.RESTART
@@ -115,7 +119,7 @@ class Round:
             return Decision.FAIL
         if statuses == {Status.RETURNED}:
             return Decision.FINISH
-        if statuses == {Status.LAST} or self.next_world() == active:
+        if statuses == {Status.OUTSIDE_LOOP} or self.next_world() == active:
             return Decision.PROCEED
         return Decision.COPY if statuses == {Status.STEP} else Decision.RESTART
 

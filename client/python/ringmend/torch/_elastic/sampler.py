@@ -9,7 +9,7 @@ import torch
 
 
 class Sampler:
-    """`sampler[step]` is this rank's share of that step's global batch, as indexes of examples.
+    """`sampler[step]` is this rank's slice of that step's global batch, as indexes of examples.
 
     The global batches are consecutive runs of `batch_size` in an endless sequence of epochs. As the
     `batch_sampler` of a DataLoader, it starts at the step that the job has reached.
@@ -31,29 +31,29 @@ class Sampler:
         self._shuffle, self._seed = shuffle, operator.index(seed)
         self._current_step = current_step
         self._epoch, self._order = -1, torch.empty(0, device="cpu")
-        self._set_share(rank, size)
+        self._set_slice(rank, size)
 
-    def _set_share(self, rank: int, size: int) -> None:
+    def _set_slice(self, rank: int, size: int) -> None:
         if not 0 <= rank < size:
             raise ValueError(f"there is no rank {rank} among {size}")
         if self._batch_size < size:
             raise ValueError(f"a batch of {self._batch_size} cannot be shared by {size} ranks")
-        self._share = range(rank * self._batch_size // size, (rank + 1) * self._batch_size // size)
+        self._slice = range(rank * self._batch_size // size, (rank + 1) * self._batch_size // size)
         self._size = size
 
     def for_rank(self, rank: int, size: int) -> "Sampler":
         """The same batches, shared by `size` data-parallel ranks where those are not the world."""
         other = copy.copy(self)
-        other._set_share(rank, size)
+        other._set_slice(rank, size)
         return other
 
     @property
     def weight(self) -> float:
-        """Multiply this rank's mean loss by it, so that unequal shares average to the true mean."""
-        return len(self._share) * self._size / self._batch_size
+        """Multiply this rank's mean loss by it, so that unequal slices average to the true mean."""
+        return len(self._slice) * self._size / self._batch_size
 
     def __getitem__(self, step: int) -> list[int]:
-        return [self._example_at(step * self._batch_size + i) for i in self._share]
+        return [self._example_at(step * self._batch_size + i) for i in self._slice]
 
     def __iter__(self) -> Iterator[list[int]]:
         return map(self.__getitem__, itertools.count(self._current_step()))

@@ -26,11 +26,11 @@ _CACHE_CLEARERS = [
 
 
 class _NoStore(Store):
-    """torch needs a store, but no process could host one that outlives a loss."""
+    """torch needs a store, but no process could host one that outlives a worker loss."""
 
     def _refuse(self, *_: object) -> Any:
         raise ringmend.Error(
-            "an elastic function has no store, and so no group of another backend, which a loss "
+            "an elastic function has no store, and so no group of another backend, which a worker loss "
             "would leave hanging: leave out `backend`"
         )
 

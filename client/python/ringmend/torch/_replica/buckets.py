@@ -10,10 +10,10 @@ from torch import Tensor
 
 import ringmend
 from ringmend._core import Verb
-from ringmend.torch._replica.compression import CompressedPass, Compressor
 from ringmend.torch._backend.future import Call
-from ringmend.torch._replica.groups import ReplicaGroups
 from ringmend.torch._backend.tensors import local_part, run_in_place
+from ringmend.torch._replica.compression import CompressedPass, Compressor
+from ringmend.torch._replica.groups import ReplicaGroups
 
 _BUCKET_BYTES = 4 << 20
 

@@ -10,9 +10,9 @@ from torch import Tensor
 import ringmend
 from ringmend._group import Compression
 from ringmend.torch._replica.compression import Average, CompressedPass, Compressor
-from ringmend.torch._state.stateful import as_stateful
 from ringmend.torch._replica.training_loop import TrainingLoop
 from ringmend.torch._replica.training_state import TrainingState, install_optimizer
+from ringmend.torch._state.stateful import as_stateful
 from ringmend.torch._state.tree import Encoded
 
 OptimizerFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
@@ -127,14 +127,14 @@ class DiLoCo(TrainingLoop):
         self.outer_optimizer = state.outer_optimizer
         self._sync_every, self._delay = sync_every, delay
         self._fragments = _divide(state.local, fragments)
-        # By the number of steps taken, modulo sync_every. The last fragment ends a round.
+        # By the number of steps taken, modulo sync_every. The last fragment ends a period.
         self._turns = {(i + 1) * sync_every // fragments % sync_every: i for i in range(fragments)}
         self._in_flight: _InFlight | None = None
 
     def steps(self, stop: int, start: int = 0) -> Iterator[int]:
         """Counts like `range(start, stop)`, and synchronizes the fragments between steps.
 
-        It admits replacements once in each round. At its end all ranks have the same parameters.
+        It admits replacements once in each period. At its end all ranks have the same parameters.
         """
         self._finish()  # An earlier loop may have been left with a fragment in flight.
         self._step = start
@@ -163,7 +163,7 @@ class DiLoCo(TrainingLoop):
             self._begin_step()
 
     def _after_last_step(self) -> None:
-        """Fragments that are in mid-round get the plain mean: momentum would move them too far."""
+        """Fragments that are in mid-period get the plain mean: momentum would move them too far."""
         self._finish()
         turn = self._turns.get(self._step % self._sync_every)
         for fragment in range(len(self._fragments)):
@@ -183,7 +183,7 @@ class DiLoCo(TrainingLoop):
         ]
         changes = [before - after for before, after in zip(shared, local, strict=True)]
         compressed = self._compressor.begin()
-        with self._groups.noting_suspension():
+        with self._groups.suspend_on_peer_loss():
             average = compressed.start(self.group, shared, changes)
             self._in_flight = _InFlight(fragment, self._step, local, changes, compressed, average)
 
@@ -192,7 +192,7 @@ class DiLoCo(TrainingLoop):
         flight, self._in_flight = self._in_flight, None
         if flight is None:
             return
-        with self._groups.noting_suspension():
+        with self._groups.suspend_on_peer_loss():
             flight.average.call.wait()
             flight.compressed.finish(flight.average)
             flight.compressed.commit()
@@ -210,7 +210,7 @@ class DiLoCo(TrainingLoop):
         for i, at_start in zip(positions, flight.local, strict=True):
             shared, local = state.shared[i], state.local[i].detach()
             shared.grad = None
-            # The steps that were taken during the transfer are kept, and go into the next change.
+            # The steps that were taken during the all-reduce are kept, and go into the next change.
             local.copy_(shared + (local.to(shared) - at_start))
 
     def _on_start(self) -> None:

@@ -13,12 +13,12 @@ from ringmend._core import Verb
 from ringmend.torch._backend.cuda import Tensors
 from ringmend.torch._backend.future import in_backward
 from ringmend.torch._backend.process_group import REDUCING, ProcessGroup
-from ringmend.torch._replica.groups import ReplicaGroups
 from ringmend.torch._backend.work import Work
+from ringmend.torch._replica.groups import ReplicaGroups
 
 
 def domain_mesh(device_type: str = "cpu", *, group: ringmend.Group | None = None) -> DeviceMesh:
-    """The mesh of this rank's failure domain, for `fully_shard`. It outlives losses.
+    """The mesh of this rank's failure domain, for `fully_shard`. It outlives worker losses.
 
     It takes the place of `init_process_group`: torch's default group becomes the domain, with the
     ranks 0 to domain-size - 1. Without `group`, it joins the job itself.
@@ -64,7 +64,7 @@ class Domain:
         """After a PeerLostError in one of the process groups. False if it was only aborted."""
         assert self.continuing is not None
         if self.groups.may_be_suspended and not self.groups.suspended:
-            with self.groups.noting_suspension():
+            with self.groups.suspend_on_peer_loss():
                 self.continuing.barrier()
         return self.groups.suspended
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import ringmend
+from ringmend.torch._backend.tensors import broadcast_from_any, local_part
 from ringmend.torch._replica.buckets import (
     Bucket,
     Reduction,
@@ -19,7 +20,6 @@ from ringmend.torch._replica.buckets import (
 from ringmend.torch._replica.compression import Compressor
 from ringmend.torch._replica.groups import ReplicaGroups
 from ringmend.torch._replica.shares import SKIP_TOO_LATE, ShareLoop
-from ringmend.torch._backend.tensors import broadcast_from_any, local_part
 
 
 class Averager:
@@ -135,7 +135,7 @@ class Averager:
 
     def _broadcast_new(self) -> None:
         if self._new and not self._groups.suspended:
-            with self._groups.noting_suspension():
+            with self._groups.suspend_on_peer_loss():
                 # Writing to `data` leaves valid the graphs that have saved these parameters.
                 broadcast_from_any(self._groups.peers, [local_part(x).data for x in self._new])
             self._new = []
@@ -143,7 +143,7 @@ class Averager:
     def _on_gradient(self, parameter: Tensor) -> None:
         if self._groups.suspended:
             return
-        with self._groups.noting_suspension():
+        with self._groups.suspend_on_peer_loss():
             if self._shares is not None:
                 self._shares.on_gradient(parameter)
                 return
@@ -164,7 +164,7 @@ class Averager:
         parameters = self._refresh()
         trained = bytearray(map(is_trained, parameters))
         if not self._groups.suspended:
-            with self._groups.noting_suspension():
+            with self._groups.suspend_on_peer_loss():
                 self._groups.job.all_reduce(trained, "max")
         self._averaged_in_this_step = True
         return make_buckets([x for x, flag in zip(parameters, trained, strict=True) if flag])
@@ -193,7 +193,7 @@ class Averager:
             reduction.drain()
             return None
         job = self._groups.job
-        with self._groups.noting_suspension():
+        with self._groups.suspend_on_peer_loss():
             results = reduction.finish(failed)
             failed_rank = torch.tensor([job.rank if failed else -1], device="cpu")
             job.all_reduce(failed_rank, "max")

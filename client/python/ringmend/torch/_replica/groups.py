@@ -44,7 +44,7 @@ class ReplicaGroups:
                 callback()
 
     @contextlib.contextmanager
-    def noting_suspension(self) -> Iterator[None]:
+    def suspend_on_peer_loss(self) -> Iterator[None]:
         """For calls that finish among the survivors, and so raise only on a suspended rank."""
         try:
             yield

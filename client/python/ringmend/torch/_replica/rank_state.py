@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._state import tree as _tree
 from ringmend.torch._replica.groups import ReplicaGroups
+from ringmend.torch._state import tree as _tree
 from ringmend.torch._state.stateful import Stateful, global_generators, restore
 
 

@@ -14,12 +14,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import ringmend
 from ringmend._group import Compression
-from ringmend.torch._replica.compression import Compressor
 from ringmend.torch._backend.future import untraced
+from ringmend.torch._replica.compression import Compressor
 from ringmend.torch._replica.gradients import Averager
-from ringmend.torch._state.stateful import as_stateful, global_generators, seed_global_generators
 from ringmend.torch._replica.training_loop import TrainingLoop
 from ringmend.torch._replica.training_state import TrainingState
+from ringmend.torch._state.stateful import as_stateful, global_generators, seed_global_generators
 
 
 class Replica(TrainingLoop):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import ringmend
+from ringmend.torch._backend.tensors import local_part
 from ringmend.torch._replica.buckets import (
     Bucket,
     Reduced,
@@ -18,7 +19,6 @@ from ringmend.torch._replica.buckets import (
 )
 from ringmend.torch._replica.compression import CompressedPass
 from ringmend.torch._replica.groups import ReplicaGroups
-from ringmend.torch._backend.tensors import local_part
 
 SKIP_TOO_LATE = "skip() takes the place of backward(), so it cannot follow one"
 
@@ -26,10 +26,10 @@ SKIP_TOO_LATE = "skip() takes the place of backward(), so it cannot follow one"
 class ShareLoop:
     """One loop over shares. It ends with their mean added to the parameters' gradients.
 
-    A *slot* is the shares that one copy of the model computes in one pass: one for each of its
-    ranks. Each *round* deals out the missing slots and reduces the buckets. The buckets of a round
-    finish in order, so a lost rank's slots are in the buckets before some position and in none from
-    there on. The next round adds them to those later buckets only.
+    A *task* is the shares that one copy of the model computes in one pass: one for each of its
+    ranks. Each *deal* gives out the missing tasks and reduces the buckets. The buckets of a deal
+    finish in order, so a lost rank's tasks are in the buckets before some position and in none from
+    there on. The next deal adds them to those later buckets only.
     """
 
     def __init__(
@@ -43,12 +43,12 @@ class ShareLoop:
         self._groups = groups
         self._buckets = buckets
         self._may_overlap = overlap
-        self._compressed = compressed  # One for all rounds, so that each feeds back into the next.
-        self._first_missing = [0] * (count // groups.shards)  # A bucket's position, by slot.
+        self._compressed = compressed  # One for all deals, so that each feeds back into the next.
+        self._first_missing = [0] * (count // groups.shards)  # A bucket's position, by task.
         self._earlier = [_take_gradients(bucket) for bucket in buckets]
-        self._results: list[list[Reduced]] = [[] for _ in buckets]  # One for each round.
+        self._results: list[list[Reduced]] = [[] for _ in buckets]  # One for each deal.
         self._reduction: Reduction | None = None
-        self._computed: list[int] = []  # This rank's slots in this round, less the skipped ones.
+        self._computed: list[int] = []  # This rank's tasks in this deal, less the skipped ones.
         self._failed = False
         # About the share that is being computed.
         self._overlaps = self._has_gradients = self._skipped = self._in_backward = False
@@ -56,35 +56,35 @@ class ShareLoop:
     def __iter__(self) -> Iterator[int]:
         groups = self._groups
         missing = list(range(len(self._first_missing)))
-        while missing:  # Ends, because only a loss leaves a slot missing.
+        while missing:  # Ends, because only a worker loss leaves a task missing.
             owners = dict(zip(missing, itertools.cycle(groups.peer_ranks())))
-            first = min(self._first_missing[slot] for slot in missing)
+            first = min(self._first_missing[task] for task in missing)
             self._reduction = Reduction(
                 groups, self._buckets, self._contribution, self._compressed, first
             )
             self._computed = []
-            own = [slot for slot in missing if owners[slot] == groups.job.rank]
-            for slot in own:
-                yield from self._compute(slot, is_last=slot == own[-1])
+            own = [task for task in missing if owners[task] == groups.job.rank]
+            for task in own:
+                yield from self._compute(task, is_last=task == own[-1])
                 if groups.suspended:
                     return
-            missing = self._end_round(owners)
+            missing = self._end_deal(owners)
             if missing and groups.job.index == 0:
-                lost = sorted({owners[slot] for slot in missing})
+                lost = sorted({owners[task] for task in missing})
                 groups.job._note(f"the others compute the shares of the lost ranks {lost}")
         if not groups.suspended:
             self._install_mean()
             if self._compressed is not None:
                 self._compressed.commit()
 
-    def _compute(self, slot: int, is_last: bool) -> Iterator[int]:
-        # These buckets have the slot already, so what this pass adds to them is dropped.
-        done = self._buckets[: self._first_missing[slot]]
+    def _compute(self, task: int, is_last: bool) -> Iterator[int]:
+        # These buckets have the task already, so what this pass adds to them is dropped.
+        done = self._buckets[: self._first_missing[task]]
         kept = [_take_gradients(bucket) for bucket in done]
         self._overlaps = is_last and self._may_overlap and not done
         self._has_gradients = self._skipped = False
-        self._computed.append(slot)
-        yield slot * self._groups.shards + self._groups.position
+        self._computed.append(task)
+        yield task * self._groups.shards + self._groups.position
         for bucket, gradients in zip(done, kept, strict=True):
             _put_gradients(bucket, gradients)
 
@@ -121,21 +121,21 @@ class ShareLoop:
         bucket = self._buckets[position]
         gradients = gradients_of(bucket)
         _take_gradients(bucket)  # So that the program cannot write to them during the call.
-        return gradients, sum(self._first_missing[slot] <= position for slot in self._computed)
+        return gradients, sum(self._first_missing[task] <= position for task in self._computed)
 
-    def _end_round(self, owners: dict[int, int]) -> list[int]:
-        """Returns the slots that any bucket of any rank still lacks."""
+    def _end_deal(self, owners: dict[int, int]) -> list[int]:
+        """Returns the tasks that any bucket of any rank still lacks."""
         assert self._reduction is not None
         reduction, self._reduction = self._reduction, None
         job = self._groups.job
-        with self._groups.noting_suspension():
+        with self._groups.suspend_on_peer_loss():
             results = reduction.finish(self._failed)
             for position, result in results.items():
                 self._results[position].append(result)
-                for slot, owner in owners.items():
-                    if self._first_missing[slot] == position and owner in result.members:
-                        self._first_missing[slot] += 1
-            # The ranks of a sharded model can have lost a slot at different buckets, but must all
+                for task, owner in owners.items():
+                    if self._first_missing[task] == position and owner in result.members:
+                        self._first_missing[task] += 1
+            # The ranks of a sharded model can have lost a task at different buckets, but must all
             # make the same passes.
             lacking = [position < len(self._buckets) for position in self._first_missing]
             status = torch.tensor([job.rank if self._failed else -1, *lacking], device="cpu")
@@ -146,7 +146,7 @@ class ShareLoop:
                     f"rank {failed_rank} left its loop over shares early, or its backward() "
                     "raised, so no rank has this step's gradients"
                 )
-            return [slot for slot, lacks in enumerate(lacking) if lacks]
+            return [task for task, lacks in enumerate(lacking) if lacks]
         return []
 
     def _install_mean(self) -> None:
@@ -171,11 +171,11 @@ class ShareLoop:
             _put_gradients(bucket, zeros_for(bucket) if self._groups.suspended else gradients)
 
     def fail(self) -> None:
-        """Makes the other ranks' loops raise, if this rank has left its own in mid-round."""
+        """Makes the other ranks' loops raise, if this rank has left its own in mid-deal."""
         if self._reduction is not None and not self._groups.suspended:
             self._failed = True
             try:
-                self._end_round({})
+                self._end_deal({})
             except ShareFailedError:
                 return
 

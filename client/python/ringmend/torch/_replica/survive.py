@@ -8,9 +8,9 @@ from torch._C._distributed_c10d import AllreduceOptions, GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from ringmend._group import Compression
-from ringmend.torch._replica.compression import Compressor
 from ringmend.torch._backend.process_group import ProcessGroup
 from ringmend.torch._backend.work import Work
+from ringmend.torch._replica.compression import Compressor
 
 
 def survive(

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 import torch
 
 import ringmend
-from ringmend.torch._state import tree as _tree
-from ringmend.torch._replica.domain import current_domain
-from ringmend.torch._replica.rank_state import RankState
-from ringmend.torch._replica.groups import ReplicaGroups
-from ringmend.torch._state.stateful import as_stateful
 from ringmend.torch._backend.tensors import broadcast_from_any
+from ringmend.torch._replica.domain import current_domain
+from ringmend.torch._replica.groups import ReplicaGroups
+from ringmend.torch._replica.handoff import Received, hand_off
+from ringmend.torch._replica.rank_state import RankState
 from ringmend.torch._replica.training_state import TrainingState, check_equal
-from ringmend.torch._replica.transfer import Received, transfer
+from ringmend.torch._state import tree as _tree
+from ringmend.torch._state.stateful import as_stateful
 
 T = TypeVar("T")
 
@@ -102,11 +102,13 @@ class TrainingLoop(abc.ABC):
 
     def _begin_step(self) -> None:
         """Admits newcomers and gives them the state. On a suspended rank, waits to be one."""
-        while True:  # Each further round follows a loss in this domain, and a new admission.
+        while (
+            True
+        ):  # Each further iteration follows a worker loss in this domain, and a new admission.
             if not self._synced_early:
                 self._sync()
             self._synced_early = False
-            with self._groups.noting_suspension():
+            with self._groups.suspend_on_peer_loss():
                 self._exchange_state()
                 if self._seed is None:
                     self._start_from_lowest_rank()
@@ -142,7 +144,7 @@ class TrainingLoop(abc.ABC):
         if not self.group.continues:
             self._rebuild_groups(admitted=False)
             return
-        for attempt in range(2 * self.group.size + 2):  # Only a loss makes a transfer fail.
+        for attempt in range(2 * self.group.size + 2):  # Only a worker loss makes a handoff fail.
             changes = b"" if self._needs_state else self._rank_state.changes()
             status = torch.tensor([self._needs_state, len(changes)], device="cpu")
             self.group.all_reduce(status, "max")
@@ -155,7 +157,7 @@ class TrainingLoop(abc.ABC):
                 return
             received = None
             with contextlib.suppress(ringmend.PeerLostError):  # The next attempt has other donors.
-                received = self._transfer()
+                received = self._hand_off()
             if received is not None:
                 self._install(received, began)
         raise ringmend.Error("the training state could not be sent to the ranks that have joined")
@@ -165,7 +167,7 @@ class TrainingLoop(abc.ABC):
             self._groups.rebuild(own_domain=self._needs_state or not self._has_groups)
             self._has_groups = True
 
-    def _transfer(self) -> Received | None:
+    def _hand_off(self) -> Received | None:
         peers = self._groups.peers
         members = self._groups.peer_ranks()
         flags = bytearray(self._needs_state and rank == peers.rank for rank in members)
@@ -173,7 +175,7 @@ class TrainingLoop(abc.ABC):
         newcomers = [rank for rank, flag in zip(members, flags, strict=True) if flag]
         if not newcomers:
             return None
-        return transfer(peers, newcomers, self._state.capture_identical, self._capture_rest)
+        return hand_off(peers, newcomers, self._state.capture_identical, self._capture_rest)
 
     def _capture_rest(self) -> dict[str, Any]:
         own = {"step": self._step, "seed": self._seed, "ranks": self._rank_state.capture()}

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 import ringmend
-from ringmend.torch._state.stateful import Stateful, restore
 from ringmend.torch._backend.tensors import is_sharded, local_part
+from ringmend.torch._state.stateful import Stateful, restore
 from ringmend.torch._state.tree import Encoded, layout_of
 
 # A parameter that is in no module is named by its position in an optimizer. One that was in a

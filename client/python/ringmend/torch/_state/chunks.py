@@ -41,7 +41,7 @@ class Chunk(NamedTuple):
         return math.prod(self.sizes) * self.torch_dtype.itemsize
 
 
-class Held(NamedTuple):
+class ChunkInfo(NamedTuple):
     """What a rank tells the others about a chunk that it holds."""
 
     chunk: Chunk
@@ -98,10 +98,10 @@ def first_aliases(chunks: Mapping[Chunk, Tensor]) -> dict[Chunk, Chunk]:
     }
 
 
-def assign_owners(layouts: Sequence[Sequence[Held]]) -> dict[Chunk, int]:
+def assign_owners(layouts: Sequence[Sequence[ChunkInfo]]) -> dict[Chunk, int]:
     """Gives each chunk to one of the ranks that hold it, so that all have about as many bytes."""
     holders: dict[Chunk, list[int]] = defaultdict(list)
-    first: dict[Chunk, Held] = {}
+    first: dict[Chunk, ChunkInfo] = {}
     for rank, layout in enumerate(layouts):
         for held in layout:
             holders[held.chunk].append(rank)

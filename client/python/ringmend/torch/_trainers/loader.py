@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from ringmend.torch._elastic import ElasticJob
-from ringmend.torch._trainers.shares import Shares
+from ringmend.torch._trainers.slices import BatchSlices
 
 _KEPT_ARGUMENTS = """
     num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator
@@ -38,7 +38,7 @@ class _Position:
 class TrainingLoader:
     """Stands in for `loader`, whose `batches` are those of one rank before any sharding.
 
-    With `full_batches` it pads and shares as Accelerate does, and otherwise as DistributedSampler
+    With `full_batches` it pads and slices as Accelerate does, and otherwise as DistributedSampler
     does. `wrap` adds what the framework adds to a DataLoader, such as moving batches to a device.
     """
 
@@ -57,7 +57,7 @@ class TrainingLoader:
                 "the training data must be a dataset with indexes, loaded with a batch_size: an "
                 "IterableDataset or a batch_sampler cannot be shared anew when the ranks change"
             )
-        self.weight = 1.0  # Of the latest batch. See Shares.weight.
+        self.weight = 1.0  # Of the latest batch. See BatchSlices.weight.
         self.sampler: Any = _unsharded(batches.sampler)
         # A trainer sets this, to say at which epoch and batch an iteration starts.
         self.locate: Callable[[], tuple[int, int]] = self._locate_in_own_loop
@@ -67,7 +67,7 @@ class TrainingLoader:
         self._is_tracking = self._has_begun = self._has_updated = False
         global_batch = batches.batch_size * (ranks_per_batch or job._first_size)
         full_unit = 1 if batches.drop_last else global_batch
-        self._shares = Shares(
+        self._slices = BatchSlices(
             self._start_epoch,
             len(self.sampler),
             global_batch,
@@ -76,11 +76,11 @@ class TrainingLoader:
             interleaved=not full_batches,
         )
         arguments = {name: getattr(loader, name) for name in _KEPT_ARGUMENTS.split()}
-        self._inner = wrap(DataLoader(loader.dataset, batch_sampler=self._shares, **arguments))
+        self._inner = wrap(DataLoader(loader.dataset, batch_sampler=self._slices, **arguments))
         self.dataset, self.batch_size = loader.dataset, batches.batch_size
 
     def __len__(self) -> int:
-        return len(self._shares)
+        return len(self._slices)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -138,7 +138,7 @@ class TrainingLoader:
             if is_training:
                 self._position.batch = number
                 self._make_point()
-            self.weight = self._shares.weight(number)
+            self.weight = self._slices.weight(number)
             yield batch
 
     def _note_update(self, *_: object) -> None:

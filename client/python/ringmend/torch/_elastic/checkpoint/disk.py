@@ -22,11 +22,11 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
 
 import ringmend
-from ringmend.torch._state.chunks import Chunk, by_key, metadata_of, narrow, pieces_of
 from ringmend.torch._elastic.groups import all_gather_json
-from ringmend.torch._elastic.snapshot.buffers import Part
-from ringmend.torch._state.skeleton import deserialize, serialize
+from ringmend.torch._elastic.snapshot.buffers import RankBuffer
+from ringmend.torch._state.chunks import Chunk, by_key, metadata_of, narrow, pieces_of
 from ringmend.torch._state.named import OWN, SHARED
+from ringmend.torch._state.skeleton import deserialize, serialize
 
 _VERSION = 1
 _INDEX = "ringmend.json"
@@ -100,7 +100,12 @@ class Save:
     """
 
     def __init__(
-        self, group: ringmend.Group, directory: Path, step: int, parts: dict[int, Part], token: str
+        self,
+        group: ringmend.Group,
+        directory: Path,
+        step: int,
+        parts: dict[int, RankBuffer],
+        token: str,
     ) -> None:
         self._group, self._directory, self._step, self._parts = group, directory, step, parts
         self._partial = directory / f"step-{step}.partial-{token}"
@@ -118,7 +123,7 @@ class Save:
         try:
             reports = all_gather_json(self._group, self._write_parts(leads))
         except ringmend.Error as error:
-            # After a loss, the next attempt saves again, and removes what this one has left.
+            # After a worker loss, the next attempt saves again, and removes what this one has left.
             if isinstance(error, ringmend.TimeoutError) and leads:
                 self._warn(str(error))
             return

@@ -19,7 +19,7 @@ _SLACK = 1 << 16
 _MADV_WIPEONFORK = 18  # Python's mmap module lacks it.
 
 
-class Part:
+class RankBuffer:
     def __init__(self, memory: mmap.mmap, length: int) -> None:
         self.memory = memory
         self.length = length
@@ -57,31 +57,31 @@ class Packer:
         self._header = len(header).to_bytes(8, "little") + header
         self.length = _aligned(len(self._header)) + end
 
-    def copy_into(self, part: Part) -> None:
+    def copy_into(self, part: RankBuffer) -> None:
         part.memory[: len(self._header)] = self._header
         base = _aligned(len(self._header))
         for chunk, start in self._starts.items():
             part.tensor(chunk, base + start).copy_(self._chunks[chunk])
 
 
-class PartPool:
+class BufferPool:
     """Reuses the buffers of dropped parts, since faulting in new pages costs more than the copy."""
 
     def __init__(self) -> None:
         self._free: list[mmap.mmap] = []
 
-    def release(self, part: Part) -> None:
+    def release(self, part: RankBuffer) -> None:
         if not part.is_being_saved:
             self._free.append(part.memory)
 
-    def take(self, lengths: list[int]) -> list[Part]:
+    def take(self, lengths: list[int]) -> list[RankBuffer]:
         """A part of each length. The buffers that are left over go back to the system."""
         parts = []
         for length in lengths:
             fitting = [x for x in self._free if length <= len(x) <= length + 2 * _SLACK]
             if fitting:
                 self._free.remove(fitting[0])
-            parts.append(Part(fitting[0] if fitting else _allocate(length + _SLACK), length))
+            parts.append(RankBuffer(fitting[0] if fitting else _allocate(length + _SLACK), length))
         self._free.clear()
         return parts
 

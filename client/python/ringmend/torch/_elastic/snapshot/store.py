@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._state.chunks import Chunk, Piece, by_key, narrow, pieces_of
-from ringmend.torch._elastic.groups import all_gather_json, all_to_all_json
-from ringmend.torch._elastic.snapshot.buffers import Packer, Part, PartPool
 from ringmend.torch._backend.tensors import movable
+from ringmend.torch._elastic.groups import all_gather_json, all_to_all_json
+from ringmend.torch._elastic.snapshot.buffers import BufferPool, Packer, RankBuffer
+from ringmend.torch._state.chunks import Chunk, Piece, by_key, narrow, pieces_of
 
 _PIECES_PER_CALL = 1024
 
@@ -58,27 +58,29 @@ def choose_holders(
 
 
 @dataclass
-class Point:
+class Snapshot:
     """One worker's view of a recovery point."""
 
     attempt: int
     step: int
     holders: list[list[int]]  # For each part, the ranks that hold it or are being sent it.
     directory: str | None  # Where the job saves its recovery points.
-    parts: dict[int, Part] = field(default_factory=dict)  # Those that this worker has in full.
+    parts: dict[int, RankBuffer] = field(
+        default_factory=dict
+    )  # Those that this worker has in full.
 
 
-class Memory:
+class SnapshotStore:
     """This worker's parts of at most two points: a whole one, and the next while it is copied."""
 
     def __init__(self) -> None:
-        self.points: list[Point] = []
+        self.points: list[Snapshot] = []
         self.lost_holders: list[int] = []  # Set where `recover` finds no whole point.
-        self._pool = PartPool()
+        self._pool = BufferPool()
         self._sends: list[ringmend.Work] = []
-        self._receives: list[tuple[ringmend.Work, Point, int, Part]] = []
+        self._receives: list[tuple[ringmend.Work, Snapshot, int, RankBuffer]] = []
 
-    def add(self, group: ringmend.Group, point: Point, packer: Packer) -> None:
+    def add(self, group: ringmend.Group, point: Snapshot, packer: Packer) -> None:
         """Copies this rank's part of `point`, and starts sending it. It must follow `wait`."""
         lengths = np.zeros(group.size, np.int64)
         group.all_gather(lengths, np.array([packer.length], np.int64))
@@ -95,7 +97,7 @@ class Memory:
             self._sends.append(group.send(own.data, rank, async_op=True))
 
     def _receive(
-        self, group: ringmend.Group, point: Point, number: int, part: Part, sender: int
+        self, group: ringmend.Group, point: Snapshot, number: int, part: RankBuffer, sender: int
     ) -> None:
         self._receives.append((group.recv(part.data, sender, async_op=True), point, number, part))
 
@@ -108,7 +110,7 @@ class Memory:
         while self._sends:
             self._sends.pop().wait()
 
-    def settle(self) -> None:
+    def drain_transfers(self) -> None:
         """After the transfers' group was aborted, keeps the parts that had arrived in full."""
         while self._receives or self._sends:
             with contextlib.suppress(ringmend.Error):
@@ -130,17 +132,17 @@ class Memory:
         inventories: Mapping[int, list[Any]],
         candidates: list[int],
         locations: Mapping[int, Location],
-    ) -> Point | None:
+    ) -> Snapshot | None:
         """Finds the latest point of which every part is left, and has `candidates` hold it twice.
 
         Every member calls it with the same arguments, and gets the same point.
         """
-        points: dict[tuple[int, int], Point] = {}
+        points: dict[tuple[int, int], Snapshot] = {}
         found: dict[tuple[int, int], dict[int, list[int]]] = {}
         lengths = {}
         for rank, inventory in inventories.items():
             for attempt, step, holders, directory, parts in inventory:
-                points.setdefault((attempt, step), Point(attempt, step, holders, directory))
+                points.setdefault((attempt, step), Snapshot(attempt, step, holders, directory))
                 for number, length in parts:
                     found.setdefault((attempt, step), {}).setdefault(number, []).append(rank)
                     lengths[attempt, step, number] = length
@@ -180,9 +182,9 @@ class Memory:
             point.parts = {n: x for n, x in point.parts.items() if rank in point.holders[n]}
 
     def clear(self) -> None:
-        self.points, self._pool = [], PartPool()
+        self.points, self._pool = [], BufferPool()
 
-    def _keep_only(self, kept: Point | None) -> None:
+    def _keep_only(self, kept: Snapshot | None) -> None:
         for point in self.points:
             if point is not kept:
                 for part in point.parts.values():
@@ -190,13 +192,13 @@ class Memory:
         self.points = [] if kept is None else [kept]
 
 
-class MemorySource:
+class SnapshotSource:
     """Reads `point` from the members of `group`, among whom are all its holders."""
 
-    def __init__(self, group: ringmend.Group, point: Point) -> None:
+    def __init__(self, group: ringmend.Group, point: Snapshot) -> None:
         self.step, self.size = point.step, len(point.holders)
         self._group = group
-        self._own: dict[Chunk, tuple[Part, int]] = {}
+        self._own: dict[Chunk, tuple[RankBuffer, int]] = {}
         listed = []
         for number, part in point.parts.items():
             starts = part.starts()

@@ -13,13 +13,13 @@
 namespace ringmend {
 
 // Thread-safe.
-class TrainerSlot {
+class TrainerSeat {
  public:
-  explicit TrainerSlot(const Settings& settings) : settings_(settings) {}
+  explicit TrainerSeat(const Settings& settings) : settings_(settings) {}
 
   const Settings& settings() const { return settings_; }
 
-  // Takes the slot, unless it has ever been taken or `texts` contradict the daemon's settings.
+  // Takes the seat, unless it has ever been taken or `texts` contradict the daemon's settings.
   absl::Status Claim(const SettingTexts& texts);
   // Nothing while the job is forming. If it is OK, worker() may be used.
   std::optional<absl::Status> joined() const;

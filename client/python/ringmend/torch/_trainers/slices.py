@@ -1,4 +1,4 @@
-"""Cuts an epoch into global batches, and each of those into the ranks' shares."""
+"""Cuts an epoch into global batches, and each of those into the ranks' slices."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 @dataclass
-class Shares:
+class BatchSlices:
     """A `batch_sampler`. At the job's first size it yields what the framework itself would.
 
     An epoch is padded, with its first examples, to a multiple of `unit`. With `interleaved` the
@@ -39,17 +39,17 @@ class Shares:
         order, first = self.start_epoch()
         for batch in range(first, len(self)):
             start = batch * self.global_batch
-            yield [order[(start + i) % len(order)] for i in self._share(batch)]
+            yield [order[(start + i) % len(order)] for i in self._slice(batch)]
 
     def weight(self, batch: int) -> float:
-        """The factor for this rank's mean loss, so that unequal shares average to the true mean."""
-        return len(self._share(batch)) * self._size / self._length(batch)
+        """The factor for this rank's mean loss, so that unequal slices average to the true mean."""
+        return len(self._slice(batch)) * self._size / self._length(batch)
 
     def _length(self, batch: int) -> int:
         # In a job that has grown, a last batch may need more padding to reach every rank.
         return max(min(self.global_batch, self._total - batch * self.global_batch), self._size)
 
-    def _share(self, batch: int) -> range:
+    def _slice(self, batch: int) -> range:
         length, rank, size = self._length(batch), self._rank, self._size
         if self.interleaved:
             return range(rank, length, size)

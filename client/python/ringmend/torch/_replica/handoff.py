@@ -35,7 +35,7 @@ class Received(NamedTuple):
     donors: list[int]
 
 
-def transfer(
+def hand_off(
     group: ringmend.Group,
     newcomers: Sequence[int],
     capture_identical: Callable[[], Any],
