@@ -1,6 +1,7 @@
 #include "collectives/check.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "collectives/base/errors.h"
@@ -21,6 +22,19 @@ std::string Argument(const Call& call, size_t number) {
   return absl::StrCat(noun, " ", output ? number : number - call.outputs.size());
 }
 
+// Whether the distance between the first and the last element fits in an address space.
+bool StridesFitInMemory(const Tensor& tensor) {
+  constexpr double kAddressSpace = 0x1p56;
+  double bytes = 0;
+  for (size_t axis = 0; axis < tensor.strides.size(); ++axis) {
+    if (tensor.shape[axis] <= 1) continue;  // Its stride is never used.
+    bytes += std::abs(static_cast<double>(tensor.strides[axis])) *
+             static_cast<double>(tensor.shape[axis] - 1) *
+             static_cast<double>(SizeOf(tensor.dtype));
+  }
+  return bytes < kAddressSpace;
+}
+
 absl::Status CheckTensor(const Call& call, size_t number) {
   const Tensor& tensor = call.tensor(number);
   absl::Status status = CheckShape(tensor.shape, tensor.dtype);
@@ -32,6 +46,9 @@ absl::Status CheckTensor(const Call& call, size_t number) {
   if (!tensor.strides.empty() && tensor.strides.size() != tensor.shape.size()) {
     return Refuse(call, Argument(call, number), " has ", tensor.strides.size(), " strides for ",
                   tensor.shape.size(), " dimensions");
+  }
+  if (!StridesFitInMemory(tensor)) {
+    return Refuse(call, Argument(call, number), " has strides that reach beyond any memory");
   }
   const Tensor& first = call.tensor(0);
   if (call.verb != Verb::kSync &&

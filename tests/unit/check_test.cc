@@ -43,6 +43,14 @@ TEST_F(Check, NamesTheArgumentThatIsWrong) {
             "all_reduce: the tensor has strides under which its elements overlap");
 }
 
+TEST_F(Check, RefusesStridesThatNoMemoryCouldHave) {
+  for (const int64_t stride : {INT64_MAX, INT64_MIN, int64_t{1} << 62, -(int64_t{1} << 55)}) {
+    EXPECT_EQ(Problem({.verb = Verb::kAllReduce, .outputs = {At(0, {4}, {stride})}}),
+              "all_reduce: the tensor has strides that reach beyond any memory");
+    EXPECT_EQ(Problem({.verb = Verb::kAllReduce, .outputs = {At(0, {1, 4}, {stride, 2})}}), "");
+  }
+}
+
 TEST_F(Check, RefusesReadOnlyMemoryOnlyWhereItWouldBeWritten) {
   Tensor tensor = At(0, {4});
   tensor.read_only = true;
