@@ -15,8 +15,10 @@
 #include "client/python/blocking.h"
 #include "client/python/calls.h"
 #include "client/python/xla.h"
+#include "collectives/shm/shm.h"
 #include "collectives/types.h"
 #include "ringmend/ringmend.h"
+#include "server/bootstrap/interface.h"
 
 namespace ringmend::python {
 namespace {
@@ -124,6 +126,15 @@ void BindGroup(nb::module_& module) {
   });
 }
 
+void BindHost(nb::module_& module) {
+  module.def("host_id", &HostId);
+  module.def("external_addresses", [] { return ValueOrRaise(ExternalAddresses()); });
+  module.def("source_address_for", &SourceAddressFor);
+  module.def("choose_own_host", [](const std::string& usual) {
+    return ValueOrRaise(ChooseOwnHost(usual, /*many_hosts=*/false));
+  });
+}
+
 }  // namespace
 }  // namespace ringmend::python
 
@@ -134,5 +145,6 @@ NB_MODULE(_core, module) {
   module.attr("ANY_RANK") = ringmend::kAnyRank;
   ringmend::python::BindResults(module);
   ringmend::python::BindGroup(module);
+  ringmend::python::BindHost(module);
   ringmend::python::BindXla(module);
 }

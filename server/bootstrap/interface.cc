@@ -90,6 +90,18 @@ absl::StatusOr<std::string> ChooseOwnHost(const std::string& usual, bool many_ho
   return keeps ? usual : allowed.front().host;
 }
 
+absl::StatusOr<std::vector<std::string>> ExternalAddresses() {
+  RINGMEND_ASSIGN(const std::vector<Interface> interfaces, ListInterfaces());
+  std::vector<std::string> hosts;
+  for (const Interface& interface : interfaces) {
+    if (!IsLoopback(interface.host)) hosts.push_back(interface.host);
+  }
+  // Only the default route leads to this address, which is reserved for documentation.
+  const std::string on_default_route = SourceAddressFor("192.0.2.1");
+  std::ranges::stable_partition(hosts, [&](const auto& host) { return host == on_default_route; });
+  return hosts;
+}
+
 std::string SourceAddressFor(const std::string& numeric_host) {
   const absl::StatusOr<AddressList> found = GetAddressList(numeric_host, 1);
   if (!found.ok()) return "";

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -11,6 +12,10 @@ namespace ringmend {
 // GLOO_SOCKET_IFNAME, or else NCCL_SOCKET_IFNAME, is set and excludes the interface of `usual`.
 // `many_hosts` makes it an error if they allow only loopback.
 absl::StatusOr<std::string> ChooseOwnHost(const std::string& usual, bool many_hosts);
+
+// Returns the numeric addresses of this host that are not loopback. That of the default route comes
+// first.
+absl::StatusOr<std::vector<std::string>> ExternalAddresses();
 
 // Returns the local address that packets to `numeric_host` would come from, or an empty string if
 // there is no route. No packet is sent.

@@ -78,6 +78,7 @@ def test_sync_without_a_newcomer_changes_nothing(daemons):
         state = {"w": np.full(3, group.rank), "step": group.rank}
         synced = group.sync(state)
         assert synced["w"] is state["w"]
+        assert not synced.admitted
         with pytest.raises(TypeError, match="'name' must be an array or a number, not str"):
             group.sync({"name": "text"})
         with pytest.raises(ValueError, match="'big' does not fit"):
@@ -98,6 +99,7 @@ def test_a_replacement_gets_arrays_and_scalars():
                 group.barrier()
             for _ in range(PATIENCE * 100):
                 state = group.sync(state)
+                assert state.admitted == is_replacement
                 if group.size == 3:
                     break
                 time.sleep(0.01)

@@ -205,7 +205,9 @@ def test_the_address_of_each_host_with_a_file_store(tmp_path):
         assert addresses(NCCL_SOCKET_IFNAME="^docker,eth") == ib
         assert addresses(GLOO_SOCKET_IFNAME="ib0", RINGMEND_LISTEN=f"10.9.0.{me + 1}:0") == eth
         assert addresses(RINGMEND_LISTEN="0.0.0.0:0") <= {"0.0.0.0", "::"}
-        with pytest.raises(ValueError, match="rank 1: NCCL_SOCKET_IFNAME==ib matches no interface"):
+        with pytest.raises(
+            ValueError, match='rank 1: NCCL_SOCKET_IFNAME: "=ib" matches no interface'
+        ):
             addresses(NCCL_SOCKET_IFNAME="=ib" if me else "ib")
         with pytest.raises(
             ringmend.Error, match=r"rank 1 has only the loopback address.*/etc/hosts"

@@ -13,7 +13,7 @@ from ringmend import _core
 from ringmend._core import Outcome, Verb, Work
 from ringmend._errors import Error, MismatchError, TimeoutError
 from ringmend._stack import StackReporter, printable
-from ringmend._state import State
+from ringmend._sync import SyncResult, SyncState
 
 Op = Literal["sum", "prod", "min", "max", "avg", "band", "bor", "bxor"]
 Compression = Literal["bfloat16", "int8", "int4"]
@@ -278,14 +278,15 @@ class Group:
         peer = _core.ANY_RANK if source is None else source
         return self._run(Verb.RECV, None, x, "sum", peer, tag, timeout, async_op)
 
-    def sync(self, state: Mapping[str, Any], *, timeout: float | None = None) -> dict[str, Any]:
+    def sync(self, state: Mapping[str, Any], *, timeout: float | None = None) -> SyncResult:
         """Admits the replacements that are waiting, and is their first call.
 
         `state` holds arrays and numbers. A replacement's arrays are filled in place with those of
         the longest-standing member, and the result has that member's numbers. For everyone else it
-        is a barrier, and the result is their own state.
+        is a barrier, and the result is their own state. The result is a dict whose attribute
+        `admitted` tells which of the two happened.
         """
-        packed = State(state)
+        packed = SyncState(state, self.rank)
         try:
             self._run(Verb.SYNC, None, packed.arrays, "sum", 0, 0, timeout, False)
         except MismatchError as error:
@@ -298,8 +299,8 @@ class Group:
         """A group of some members, with its own order of calls. Only `ranks` call this.
 
         It has this group's on-failure unless one is given. With "abort" it runs at full speed, and
-        a worker loss fails it for good while the job goes on. A subgroup never gains a member: make it
-        again after a `sync` that admits one of `ranks`.
+        a worker loss fails it for good while the job goes on. A subgroup never gains a member:
+        make it again after a `sync` that admits one of `ranks`.
         """
         if on_failure not in (None, "abort", "continue"):
             raise ValueError(f'on_failure must be "abort" or "continue", not {on_failure!r}')

@@ -1,6 +1,5 @@
 """Group.sync for a pytree."""
 
-import secrets
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +9,6 @@ from ringmend._group import Group
 from ringmend.jax._errors import typed_errors
 
 _Tree = TypeVar("_Tree")
-_SOURCE = "source"  # No path of a leaf reads so.
 
 
 def sync(tree: _Tree, *, group: Group, timeout: float | None = None) -> _Tree:
@@ -24,9 +22,8 @@ def sync(tree: _Tree, *, group: Group, timeout: float | None = None) -> _Tree:
         raise TypeError("sync cannot be traced: call it between compiled steps")
     with typed_errors():
         state = {name: _to_host(leaf) for name, leaf in named.items()}
-    own = secrets.randbits(63)
-    received = group.sync({**state, _SOURCE: own}, timeout=timeout)
-    if received[_SOURCE] == own:
+    received = group.sync(state, timeout=timeout)
+    if not received.admitted:
         return tree
     result: _Tree = jax.tree.unflatten(structure, [_like(x, received[k]) for k, x in named.items()])
     return result

@@ -13,14 +13,10 @@ from typing import Any
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 import ringmend
+from ringmend import _core
 from ringmend._join import inherited_job, init_with_ranks
-from ringmend.torch._backend.interfaces import (
-    address_towards,
-    chosen_addresses,
-    interface_addresses,
-    is_loopback,
-)
 
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _CREDENTIAL_VARIABLES = (
     "RINGMEND_TOKEN",
     "RINGMEND_TOKEN_FILE",
@@ -70,16 +66,15 @@ def _choose_address(exchange: "Exchange", store: Store) -> tuple[str, str, int]:
 
     Every rank raises if the address of any rank is unusable, so that none waits for the timeout.
     """
-    interfaces = interface_addresses()
-    public = [address for address in interfaces.values() if not is_loopback(address)]
-    own: dict[str, Any] = {"addresses": public, "network": [_network_namespace(), sorted(public)]}
+    public = _core.external_addresses()
+    own: dict[str, Any] = {"addresses": public, "network": [_core.host_id(), sorted(public)]}
     try:
         listen, port = _listen_address()
-        is_wildcard = listen is not None and ipaddress.ip_address(listen).is_unspecified
-        chosen = [listen] if listen and not is_wildcard else chosen_addresses(interfaces)
-        host = address_towards(_host_of(store))
-        if chosen and (host not in chosen or is_loopback(host)):
-            host = chosen[0]
+        is_specific = listen is not None and not ipaddress.ip_address(listen).is_unspecified
+        if listen and is_specific:
+            host = listen
+        else:
+            host = _core.choose_own_host(_address_towards(_host_of(store)))
         own["host"] = host
     except ValueError as error:
         own["error"] = str(error)
@@ -89,23 +84,24 @@ def _choose_address(exchange: "Exchange", store: Store) -> tuple[str, str, int]:
             raise ValueError(f"rank {rank}: {entry['error']}")
 
     remote = [entry for entry in ranks if entry["network"] != own["network"]]
-    if is_loopback(host) and not chosen:
+    is_chosen = is_specific or any(os.environ.get(x, "").strip() for x in _INTERFACE_VARIABLES)
+    if _is_loopback(host) and not is_chosen:
         # A machine's own name often resolves to loopback, which other machines cannot reach. An
         # address that both have, such as that of Docker's bridge, does not lead to the other one.
         targets = [entry["host"] for entry in ranks]
         targets += [x for entry in remote for x in entry["addresses"] if x not in public]
-        routes = (address_towards(target) for target in targets if not is_loopback(target))
-        host = next((address for address in routes if not is_loopback(address)), host)
+        routes = (_address_towards(target) for target in targets if not _is_loopback(target))
+        host = next((address for address in routes if not _is_loopback(address)), host)
     if remote:
         hosts = exchange.all_gather("routes", host)
         for rank, address in zip(exchange.global_ranks, hosts, strict=True):
-            if is_loopback(address):
+            if _is_loopback(address):
                 raise ringmend.Error(
                     f"rank {rank} has only the loopback address {address}, which ranks on other "
                     "hosts cannot reach: correct its host's name in /etc/hosts, or name its "
                     "interface in GLOO_SOCKET_IFNAME, or its address in RINGMEND_LISTEN"
                 )
-    if listen and not is_wildcard and not _is_local(listen):  # It is the address of a NAT.
+    if listen and is_specific and not _is_local(listen):  # It is the address of a NAT.
         return host, "::" if ":" in host else "0.0.0.0", port
     return host, listen or host, port
 
@@ -210,11 +206,17 @@ def _host_of(store: Store) -> str:
     return store.host if isinstance(store, TCPStore) else socket.gethostname()
 
 
-def _network_namespace() -> str:
-    try:
-        return os.readlink("/proc/thread-self/ns/net")
-    except OSError:
-        return socket.gethostname()
+def _address_towards(host: str) -> str:
+    """This machine's address on its route to `host`, or loopback if there is no route."""
+    with contextlib.suppress(socket.gaierror):
+        for *_, target in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            if address := _core.source_address_for(str(target[0])):
+                return address
+    return "127.0.0.1"
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _socket_for(host: str) -> socket.socket:

@@ -10,6 +10,7 @@ from torch._C import _to_dlpack
 import ringmend
 from ringmend._core import Verb
 from ringmend.torch._backend.cuda import Tensors, run_on_gpu
+from ringmend.torch._backend.exchange import retry_after_peer_loss, tries_for
 
 _OPS = {
     dist.ReduceOp.SUM: "sum",
@@ -100,14 +101,11 @@ def broadcast_from_any(
 def _broadcast_from_any(
     group: ringmend.Group, tensors: Tensors, root: int, timeout: float | None
 ) -> None:
-    # Each worker loss fails the call once, also on a rank that knew of it and has named a live root. The
-    # bound ends the errors that repeat, as on a rank that is itself no longer a member.
-    for attempts_left in reversed(range(2 * group.size + 2)):
-        members = group.members
-        root = root if root in members else members[0]
-        try:
-            run_in_place(group, Verb.BROADCAST, tensors, root=root, timeout=timeout)
-            return
-        except ringmend.PeerLostError as error:
-            if not attempts_left or not set(error.ranks).isdisjoint(group.members):
-                raise
+    def broadcast() -> None:
+        source = root if root in group.members else group.members[0]
+        run_in_place(group, Verb.BROADCAST, tensors, root=source, timeout=timeout)
+
+    # Each lost rank fails the call once, also on a rank that knew of it and has named a live root.
+    retry_after_peer_loss(
+        broadcast, tries_for(group), lambda error: set(error.ranks).isdisjoint(group.members)
+    )

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import ringmend
+from ringmend.torch._backend.exchange import all_gather_json
 from ringmend.torch._elastic.checkpoint.disk import DiskSource, Save, saved_steps
-from ringmend.torch._elastic.groups import all_gather_json
 from ringmend.torch._elastic.recovery_timer import RecoveryTimer, name_ranks
 from ringmend.torch._elastic.rounds import Decision, Status
 from ringmend.torch._elastic.snapshot.buffers import Packer

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 import ringmend
+from ringmend.torch._backend.exchange import all_gather_json
 from ringmend.torch._elastic.checkpoint.disk import Save, saved_steps
 from ringmend.torch._elastic.checkpointer import Attempt, Checkpointer
-from ringmend.torch._elastic.groups import AttemptGroups, all_gather_json
+from ringmend.torch._elastic.groups import AttemptGroups
 from ringmend.torch._elastic.job import ElasticJob
 from ringmend.torch._elastic.recovery_timer import RecoveryTimer, name_ranks
 from ringmend.torch._elastic.rounds import (
@@ -352,10 +353,10 @@ class _Driver:
                 "row, although no rank was lost"
             ) from self._error
         if not raised:
+            behind = round.ranks_with(Status.STEP) or round.ranks_with(Status.OUTSIDE_LOOP)
             raise ringmend.MismatchError(
-                "the ranks ran different numbers of steps: "
-                f"{name_ranks(round.ranks_with(Status.STEP) or round.ranks_with(Status.OUTSIDE_LOOP))} "
-                "did not leave the loop with the others"
+                f"the ranks ran different numbers of steps: {name_ranks(behind)} did not leave the "
+                "loop with the others"
             )
         error = self._error if self._group.rank in raised else None
         summary = error and traceback.format_exception_only(error)[-1].strip()[:500]

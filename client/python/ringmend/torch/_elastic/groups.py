@@ -1,12 +1,9 @@
 """The abort subgroups of one attempt."""
 
 import contextlib
-import json
 import operator
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 import ringmend
 
@@ -74,23 +71,3 @@ class _TrackedGroup(ringmend.Group):
         self._inner.close()
         with contextlib.suppress(ValueError):
             self._groups.remove(self._inner)
-
-
-def all_gather_json(group: ringmend.Group, value: Any) -> list[Any]:
-    """Each member's `value`, in the order of `group.members`."""
-    own = json.dumps(value).encode()
-    lengths = np.zeros(group.size, np.int64)
-    group.all_gather(lengths, np.array([len(own)], np.int64))
-    texts = [bytearray(length) for length in lengths.tolist()]
-    group.all_gather(texts, own)
-    return [json.loads(text) for text in texts]
-
-
-def all_to_all_json(group: ringmend.Group, values: list[Any]) -> list[Any]:
-    """Sends each member its element of `values`, and returns what each sent."""
-    own = [json.dumps(value).encode() for value in values]
-    lengths = np.zeros(group.size, np.int64)
-    group.all_to_all(lengths, np.array([len(text) for text in own], np.int64))
-    texts = [bytearray(length) for length in lengths.tolist()]
-    group.all_to_all(texts, own)
-    return [json.loads(text) for text in texts]

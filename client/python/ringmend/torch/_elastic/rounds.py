@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import ringmend
+from ringmend.torch._backend.exchange import retry_after_peer_loss, tries_for
 
 # For a worker that may rightly wait through the others' longest step.
 NO_TIMEOUT = 30 * 24 * 3600.0
@@ -102,8 +103,8 @@ class Round:
 
     def decide(self) -> Decision:
         active, latest = self.active, self.newest_report
-        # A worker loss explains any exception, since torch wraps errors in types of its own. So does a
-        # SIGTERM, which ends a DataLoader's workers. The program's own exception will come again.
+        # A worker loss explains any exception, since torch wraps errors in types of its own. So
+        # does a SIGTERM, which ends a DataLoader's workers. The program's own will come again.
         if not latest.attempt or self.loses_rank:
             return Decision.RESTART
         if self.retries >= MAX_TRIES:
@@ -136,22 +137,28 @@ def exchange_reports(
     timeout with which to try again.
     """
     suspended = False
+
+    def exchange() -> dict[int, Report]:
+        nonlocal suspended
+        group.sync({}, timeout=NO_TIMEOUT if suspended else timeout)
+        suspended = False
+        table = np.zeros((group.members[-1] + 1, len(report)), np.int64)
+        table[group.rank] = report
+        members = group.all_reduce(table, timeout=timeout).members
+        rows = table.tolist()
+        return {rank: Report(*rows[rank]) for rank in members}
+
+    def becomes_suspended(_error: ringmend.PeerLostError) -> bool:
+        """A rank whose failure domain has lost a member is admitted again by its next sync."""
+        nonlocal suspended
+        was_suspended, suspended = suspended, True
+        return group.continues and group.domain_size > 1 and not was_suspended
+
     while True:
         try:
-            group.sync({}, timeout=NO_TIMEOUT if suspended else timeout)
-            suspended = False
-            table = np.zeros((group.members[-1] + 1, len(report)), np.int64)
-            table[group.rank] = report
-            members = group.all_reduce(table, timeout=timeout).members
-            rows = table.tolist()
-            return {rank: Report(*rows[rank]) for rank in members}
+            return retry_after_peer_loss(exchange, tries_for(group), becomes_suspended)
         except ringmend.TimeoutError as error:  # Every member gets it, and tries again.
             if not group.continues or not error.ranks:
                 raise
             if timeout != NO_TIMEOUT and group.rank not in error.ranks:
                 report, timeout = on_late(list(error.ranks))
-        except ringmend.PeerLostError:
-            # A rank whose failure domain has lost a member is admitted again by its next sync.
-            if suspended or not group.continues or group.domain_size == 1:
-                raise
-            suspended = True

@@ -8,6 +8,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 
+def batch_slice(length: int, rank: int, size: int) -> range:
+    """The positions, in a global batch of `length` examples, that one of `size` ranks takes."""
+    return range(rank * length // size, (rank + 1) * length // size)
+
+
 class Sampler:
     """`sampler[step]` is this rank's slice of that step's global batch, as indexes of examples.
 
@@ -38,7 +43,7 @@ class Sampler:
             raise ValueError(f"there is no rank {rank} among {size}")
         if self._batch_size < size:
             raise ValueError(f"a batch of {self._batch_size} cannot be shared by {size} ranks")
-        self._slice = range(rank * self._batch_size // size, (rank + 1) * self._batch_size // size)
+        self._slice = batch_slice(self._batch_size, rank, size)
         self._size = size
 
     def for_rank(self, rank: int, size: int) -> "Sampler":

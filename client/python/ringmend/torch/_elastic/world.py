@@ -30,8 +30,8 @@ class _NoStore(Store):
 
     def _refuse(self, *_: object) -> Any:
         raise ringmend.Error(
-            "an elastic function has no store, and so no group of another backend, which a worker loss "
-            "would leave hanging: leave out `backend`"
+            "an elastic function has no store, and so no group of another backend, which a worker "
+            "loss would leave hanging: leave out `backend`"
         )
 
     set = get = add = check = wait = compare_set = _refuse  # type: ignore[assignment]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import ringmend
+from ringmend.torch._backend.exchange import all_gather_bytes
 from ringmend.torch._state import tree as _tree
 from ringmend.torch._state.tree import Encoded
 
@@ -62,7 +63,9 @@ def hand_off(
     if group.rank == donors[0]:
         trees.append(_tree.encode(capture_rest()))
         headers = b"\n".join(tree.header() for tree in trees)
-    headers = bytes(_tree.broadcast_bytes(group, headers, donors[0]))
+    headers = all_gather_bytes(group, headers).get(donors[0], b"")
+    if not headers:
+        raise ringmend.PeerLostError(f"rank {donors[0]}, a donor, was lost", donors[:1])
     if not is_newcomer and group.rank not in donors:
         return None
     identical, rest = (

@@ -4,11 +4,10 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._replica.groups import ReplicaGroups
+from ringmend.torch._backend.exchange import all_gather_bytes
 from ringmend.torch._state import tree as _tree
 from ringmend.torch._state.stateful import Stateful, global_generators, restore
 
@@ -45,16 +44,12 @@ class RankState:
         changed = {name: data for name, data in self._pack().items() if data != known.get(name)}
         return _tree.pack(changed) if changed else b""
 
-    def exchange(self, groups: ReplicaGroups, changes: bytes, longest: int) -> None:
-        """Gives every peer each peer's `changes`, none of which is longer than `longest`."""
-        # Unlike an all-gather, an all-reduce finishes when a member is lost.
-        members = groups.peer_ranks()
-        rows = np.zeros((len(members), longest), np.uint8)
-        rows[members.index(self._rank), : len(changes)] = np.frombuffer(changes, np.uint8)
-        present = groups.peers.all_reduce(rows, "max").members
-        for rank, row in zip(members, rows, strict=True):
-            if row[0]:
-                self._packed.setdefault(rank, {}).update(_tree.unpack(row.tobytes()).decode(None))
+    def exchange(self, peers: ringmend.Group, changes: bytes) -> None:
+        """Gives every peer each peer's `changes`."""
+        present = all_gather_bytes(peers, changes)
+        for rank, data in present.items():
+            if data:
+                self._packed.setdefault(rank, {}).update(_tree.unpack(data).decode(None))
         own = self._packed[self._rank]
         if len(present) > 1 or self._rank not in self._in_lockstep:  # One rank has no comparison.
             in_lockstep = [

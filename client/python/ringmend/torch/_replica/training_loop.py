@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 import ringmend
+from ringmend.torch._backend.exchange import retry_after_peer_loss, tries_for
 from ringmend.torch._backend.tensors import broadcast_from_any
 from ringmend.torch._replica.domain import current_domain
 from ringmend.torch._replica.groups import ReplicaGroups
@@ -22,7 +22,7 @@ from ringmend.torch._state.stateful import as_stateful
 T = TypeVar("T")
 
 # A sync that was pending when this rank was suspended fails, and the next one waits.
-_SYNC_ATTEMPTS = 3
+_SYNC_TRIES = 3
 
 
 class TrainingLoop(abc.ABC):
@@ -115,14 +115,9 @@ class TrainingLoop(abc.ABC):
                 return
 
     def _sync(self) -> None:
-        nonce = secrets.randbits(63)  # sync overwrites it only on a rank that it admits.
-        for attempts_left in reversed(range(_SYNC_ATTEMPTS)):
-            try:
-                admitted = self.group.sync({"nonce": nonce})["nonce"] != nonce
-                break
-            except ringmend.PeerLostError:
-                if not attempts_left or not self._groups.may_be_suspended:
-                    raise
+        admitted = retry_after_peer_loss(
+            lambda: self.group.sync({}), _SYNC_TRIES, lambda _: self._groups.may_be_suspended
+        ).admitted
         self._groups.suspended = False
         self._needs_state |= admitted
         if self._is_replacement is None:
@@ -144,16 +139,16 @@ class TrainingLoop(abc.ABC):
         if not self.group.continues:
             self._rebuild_groups(admitted=False)
             return
-        for attempt in range(2 * self.group.size + 2):  # Only a worker loss makes a handoff fail.
+        for attempt in range(tries_for(self.group)):  # Only a worker loss makes a handoff fail.
             changes = b"" if self._needs_state else self._rank_state.changes()
-            status = torch.tensor([self._needs_state, len(changes)], device="cpu")
+            status = torch.tensor([self._needs_state, bool(changes)], device="cpu")
             self.group.all_reduce(status, "max")
-            has_newcomers, longest = status.tolist()
+            has_newcomers, has_changes = status.tolist()
             if attempt == 0:
                 self._rebuild_groups(admitted=has_newcomers)
             if not has_newcomers:
-                if longest:
-                    self._rank_state.exchange(self._groups, changes, longest)
+                if has_changes:
+                    self._rank_state.exchange(self._groups.peers, changes)
                 return
             received = None
             with contextlib.suppress(ringmend.PeerLostError):  # The next attempt has other donors.

@@ -232,12 +232,3 @@ def unpack(packed: bytes) -> Encoded:
         bytes_of(tensor).numpy()[:] = np.frombuffer(contents, np.uint8, tensor.nbytes, offset)
         offset += tensor.nbytes
     return encoded
-
-
-def broadcast_bytes(group: ringmend.Group, data: bytes, root: int) -> bytearray:
-    """The root's `data`, whose length the others need not know."""
-    size = bytearray(len(data).to_bytes(8, "little"))
-    group.broadcast(size, root)
-    result = bytearray(data if group.rank == root else int.from_bytes(size, "little"))
-    group.broadcast(result, root)
-    return result

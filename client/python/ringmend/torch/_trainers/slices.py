@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
+from ringmend.torch._elastic.sampler import batch_slice
+
 
 @dataclass
 class BatchSlices:
@@ -53,4 +55,4 @@ class BatchSlices:
         length, rank, size = self._length(batch), self._rank, self._size
         if self.interleaved:
             return range(rank, length, size)
-        return range(rank * length // size, (rank + 1) * length // size)
+        return batch_slice(length, rank, size)

@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex
 
 import ringmend
-from ringmend.torch._elastic.groups import all_gather_json
+from ringmend.torch._backend.exchange import all_gather_json
 from ringmend.torch._elastic.snapshot.buffers import RankBuffer
 from ringmend.torch._state.chunks import Chunk, by_key, metadata_of, narrow, pieces_of
 from ringmend.torch._state.named import OWN, SHARED

@@ -1,11 +1,11 @@
 """Recovery points in the workers' memory. Each part is held by two workers."""
 
 import contextlib
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 import ringmend
+from ringmend import _core
+from ringmend.torch._backend.exchange import all_gather_json
 from ringmend.torch._backend.tensors import movable
-from ringmend.torch._elastic.groups import all_gather_json, all_to_all_json
 from ringmend.torch._elastic.snapshot.buffers import BufferPool, Packer, RankBuffer
 from ringmend.torch._state.chunks import Chunk, Piece, by_key, narrow, pieces_of
 
@@ -25,11 +26,9 @@ Location = Sequence[object]
 
 
 def location_of(group: ringmend.Group) -> Location:
-    machine, namespace = os.uname().nodename, ""
-    with contextlib.suppress(OSError):
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
-        namespace = os.readlink("/proc/thread-self/ns/net")
-    return [machine, machine + namespace, group.rank // group.domain_size]
+    host = _core.host_id()
+    machine = host.partition("/")[0] or os.uname().nodename  # A sandbox may hide the boot id.
+    return [machine, machine + host, group.rank // group.domain_size]
 
 
 def choose_holders(
@@ -223,7 +222,9 @@ class SnapshotSource:
                 holders = self._holders[piece.chunk]
                 wanted[holders[group.index % len(holders)]].append(piece)
         requests = [[[x.chunk, x.offsets, x.target.shape] for x in wanted[r]] for r in members]
-        asked = all_to_all_json(group, requests)
+        # As text, so that each rank parses only what it is asked for.
+        gathered = all_gather_json(group, [*map(json.dumps, requests)])
+        asked = [json.loads(texts[group.index]) for texts in gathered]
         # One pair of peers at a time, so that threads and staging memory do not grow with the job.
         for distance in range(1, len(members)):
             to, source = (group.index + distance) % len(members), members[group.index - distance]

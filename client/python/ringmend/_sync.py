@@ -1,4 +1,4 @@
-"""The argument of Group.sync, as arrays."""
+"""The argument of Group.sync as arrays, and its result."""
 
 import numbers
 import operator
@@ -11,22 +11,28 @@ from typing import Any
 
 from ringmend._errors import MismatchError
 
-_NAMES = struct.Struct("<I")
+_HEADER = struct.Struct("<Ii")  # A checksum of the names, and the rank whose state this is.
 _DIFFERENCE = re.compile(r"tensor (\d+) of the sync (is .*? on rank \d+)")
 _SCALAR_SIZE = 9  # The code of its struct format, and eight bytes.
 
 
-class State:
+class SyncResult(dict[str, Any]):
+    """The state after `sync`. `admitted` tells that the call admitted this rank to the job."""
+
+    admitted = False
+
+
+class SyncState:
     """`arrays` holds one array that packs all numbers, then the caller's arrays sorted by name."""
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], rank: int) -> None:
         if not isinstance(state, Mapping) or not all(isinstance(name, str) for name in state):
             raise TypeError("sync takes a dict from names to arrays and numbers")
         self._state = state
         self._scalars = []
         self._array_names = []
         names = sorted(state)
-        packed = [_NAMES.pack(zlib.crc32(repr(names).encode()))]
+        packed = [_HEADER.pack(zlib.crc32(repr(names).encode()), rank)]
         for name in names:
             value = state[name]
             if isinstance(value, int | float | numbers.Real):
@@ -57,15 +63,16 @@ class State:
             f"the job's state has other names than {reprlib.repr(sorted(self._state))}"
         )
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> SyncResult:
         """The state after the call: on a replacement, with the numbers that it received."""
-        result = dict(self._state)
+        result = SyncResult(self._state)
         if self._block == self._before:
             return result
-        if self._block[: _NAMES.size] != self._before[: _NAMES.size]:
+        if _HEADER.unpack_from(self._block)[0] != _HEADER.unpack_from(self._before)[0]:
             raise self._other_names()
+        result.admitted = True
         for number, name in enumerate(self._scalars):
-            result[name] = _unpack(self._block, _NAMES.size + number * _SCALAR_SIZE)
+            result[name] = _unpack(self._block, _HEADER.size + number * _SCALAR_SIZE)
         return result
 
 
