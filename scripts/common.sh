@@ -33,7 +33,7 @@ run_harness() {
     { scripts/setup && configure_everything && build build bench; } >&2 || exit
   fi
   [[ -x $venv/bin/python ]] || scripts/setup >&2
-  export PYTHONPATH=$PWD/bench:$PWD/build/python OMP_NUM_THREADS=1
+  export PYTHONPATH=$PWD/bench:$PWD/tests:$PWD/build/python OMP_NUM_THREADS=1
   cd "$started_in"
   exec "$venv/bin/python" -m "harness.$1" "${@:2}"
 }

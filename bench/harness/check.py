@@ -10,13 +10,14 @@ import time
 from pathlib import Path
 
 import psutil
+from support.processes import TIMEOUT_SECONDS, Processes
 
 from harness.checks import Checks
-from harness.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
-from harness.network import check_network
-from harness.processes import TIMEOUT_SECONDS, Processes
-from harness.recovery import check_sync, check_training
-from harness.slow_network import check_accuracy, check_compression, check_streams
+from harness.comparisons.link_rate import check_network
+from harness.comparisons.versus_jax import check_jax
+from harness.comparisons.versus_torchft import check_torchft
+from harness.faults.job import Rank, expect_all, joined_job, reduce_once, start_reducing, time_loss
+from harness.faults.recovery import check_sync, check_training
 from harness.text import (
     GIB,
     KIB,
@@ -26,8 +27,7 @@ from harness.text import (
     parse_size,
     print_table,
 )
-from harness.versus_jax import check_jax
-from harness.versus_torchft import check_torchft
+from harness.training.slow_network import check_accuracy, check_compression, check_streams
 
 HOSTINGS = {"embedded": False, "daemons": True}
 

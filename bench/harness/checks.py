@@ -4,7 +4,8 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from harness.processes import BenchError
+from support.processes import JobError
+
 from harness.text import parse_count
 
 
@@ -26,5 +27,5 @@ class Checks:
         arguments = vars(self._parser.parse_args())
         try:
             arguments.pop("check")(**arguments)
-        except BenchError as error:
+        except JobError as error:
             sys.exit(f"{self._parser.prog}: {error}")

@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from harness.implementations import ENTRIES, GPU_ENTRIES
-from harness.processes import BIN, BenchError, Processes
-from harness.report import Sample, plot, print_fastest_mpi, print_tables, tabulate
-from harness.sweep import DDP, Cell, Sweep
+from support.processes import BIN, JobError, Processes
+
+from harness.comparisons.implementations import ENTRIES, GPU_ENTRIES
+from harness.comparisons.report import Sample, plot, print_fastest_mpi, print_tables, tabulate
+from harness.comparisons.sweep import DDP, Cell, Sweep
 from harness.text import KIB, MIB, parse_count, parse_size
 
 T = TypeVar("T")
@@ -158,14 +159,14 @@ def main() -> None:
         samples = collect(arguments)
         tables = tabulate(samples)
         if not tables:
-            raise BenchError("none of those implementations runs any of those cells")
+            raise JobError("none of those implementations runs any of those cells")
         print_tables(tables)
         print_fastest_mpi(samples)
         if arguments.plot or not arguments.parts:
             path = arguments.plot or BIN.parent / "compare.png"
             plot(tables, path)
             print(f"Drew {path}", file=sys.stderr)
-    except (BenchError, OSError) as error:
+    except (JobError, OSError) as error:
         sys.exit(f"bench/compare: {error}")
 
 

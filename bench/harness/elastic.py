@@ -8,16 +8,17 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from harness import elastic_example
+from support.processes import JobError
+
 from harness.checks import Checks
-from harness.processes import BenchError
 from harness.text import MIB, print_table
+from harness.training import elastic_example
 
 
 def check_faults(kills: int, freezes: int, seed: int) -> None:
     """Each kind of parallelism, shrinking and refilled. The counts are for each of the 10 jobs."""
-    from harness.elastic_faults import MOMENTS, random_faults, run_faults
-    from harness.elastic_models import KINDS
+    from support.elastic_faults import MOMENTS, random_faults, run_faults
+    from support.elastic_models import KINDS
 
     generator, rows, total = random.Random(seed), [], Counter[str]()
     for kind in KINDS:
@@ -36,13 +37,13 @@ def check_faults(kills: int, freezes: int, seed: int) -> None:
 def check_hosts() -> None:
     """FSDP2 on three network namespaces: kills each one's ranks, and then the whole job."""
     isolated = ["unshare", "--map-root-user", "--net", "--mount"]
-    if subprocess.call([*isolated, sys.executable, "-m", "harness.elastic_hosts"]) != 0:
-        raise BenchError("the run between network namespaces failed")
+    if subprocess.call([*isolated, sys.executable, "-m", "harness.faults.elastic_hosts"]) != 0:
+        raise JobError("the run between network namespaces failed")
 
 
 def check_leaks(recoveries: int) -> None:
     """Rank 0's memory, threads and files while the others are killed and replaced, under HSDP."""
-    from harness.elastic_faults import MOMENTS, Fault, run_faults
+    from support.elastic_faults import MOMENTS, Fault, run_faults
 
     hidden = 6000  # One leaked copy of a rank's shards is then about 3 MiB.
     faults = [Fault(1 + i % 3, MOMENTS[i % 2]) for i in range(recoveries)]
@@ -57,7 +58,7 @@ def check_leaks(recoveries: int) -> None:
     )
     allowed = (8 * MIB, 2, 2)  # gRPC's threads and connections come and go.
     if any(after > before + more for before, after, more in zip(early, late, allowed, strict=True)):
-        raise BenchError(f"bytes, threads and files grew from {early} to {late}")
+        raise JobError(f"bytes, threads and files grew from {early} to {late}")
 
 
 def main() -> None:

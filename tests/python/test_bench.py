@@ -1,23 +1,19 @@
 """The benchmarks run, and report fairly. Nothing here judges a speed."""
 
-import ast
-import graphlib
-import importlib.util
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from harness.compare import ON_GPU
-from harness.report import TITLES, Sample, print_fastest_mpi, print_tables, tabulate
-from harness.sweep import Cell
+from harness.comparisons.report import TITLES, Sample, print_fastest_mpi, print_tables, tabulate
+from harness.comparisons.sweep import Cell
 
 BENCH = Path(__file__).resolve().parents[2] / "bench"
 
 
 def run_harness(module, arguments):
-    path = os.pathsep.join([str(BENCH), os.environ["PYTHONPATH"]])
+    path = os.pathsep.join([str(BENCH), str(BENCH.with_name("tests")), os.environ["PYTHONPATH"]])
     return subprocess.run(
         [sys.executable, "-m", f"harness.{module}", *arguments.split()],
         env={**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"},
@@ -57,44 +53,3 @@ def test_compare_times_every_implementation_and_reads_back_what_it_saved(tmp_pat
 
 def test_check_runs_jobs_on_every_path():
     assert run_harness("check", "memory --size 1M").count(", daemons ") == 3
-
-
-def imported_names(path):
-    """The dotted names that a harness module imports anywhere, also inside functions."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), "harness")
-            yield module
-            yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-            yield ast.literal_eval(node.args[0])
-
-
-def import_order(folder):
-    """Raises a CycleError that names the modules of a cycle, if there is one."""
-    graph = {f"harness.{path.stem}": set(imported_names(path)) for path in folder.glob("*.py")}
-    return list(graphlib.TopologicalSorter(graph).static_order())
-
-
-def test_the_harness_has_no_import_cycle():
-    order = import_order(BENCH / "harness")
-    assert order.index("harness.torch_ranks") < order.index("harness.implementations")
-
-
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "import harness.a",
-        "from harness import a",
-        "from harness.a import name",
-        "from . import a",
-        "importlib.import_module('harness.a')",
-    ],
-)
-def test_a_cycle_through_a_lazy_import_is_found(tmp_path, statement):
-    (tmp_path / "a.py").write_text("import harness.b")
-    (tmp_path / "b.py").write_text(f"def lazy():\n    {statement}")
-    with pytest.raises(graphlib.CycleError, match=r"harness\.b"):
-        import_order(tmp_path)

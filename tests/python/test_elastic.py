@@ -10,7 +10,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from harness.elastic_faults import (
+from jobs import PATIENCE, die, run_script
+from support.elastic_faults import (
     Fault,
     Program,
     final_difference,
@@ -18,9 +19,8 @@ from harness.elastic_faults import (
     run_faults,
     wait_for_steps,
 )
-from harness.elastic_job import ForkedJob, processes
-from harness.elastic_models import BATCH, EXAMPLES, Training
-from jobs import PATIENCE, die, run_script
+from support.elastic_models import BATCH, EXAMPLES, Training
+from support.forked_job import ForkedJob, processes
 from torch.utils.data import DataLoader
 
 import ringmend

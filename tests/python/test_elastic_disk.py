@@ -16,9 +16,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness.elastic_faults import Program, final_difference, wait_for_steps
-from harness.elastic_job import ForkedJob, in_child
 from jobs import ROOT, die
+from support.elastic_faults import Program, final_difference, wait_for_steps
+from support.forked_job import ForkedJob, in_child
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh

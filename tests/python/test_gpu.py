@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from harness.processes import BIN
 from jobs import ROOT, run_command, run_ranks, run_script
+from support.processes import BIN
 from torch_jobs import run_torch
 
 from ringmend.torch._backend import future as _future
@@ -129,7 +129,7 @@ def test_without_a_gpu_the_error_says_what_is_missing():
 
 @needs_double
 def test_compare_times_gpu_tensors_beside_plain_nccl(double, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "bench"), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}/bench:{ROOT}/tests", prepend=os.pathsep)
     flags = ["--sizes=1K", "--rounds=1", "--seconds=0.001", "--collectives=all-reduce,all-gather"]
     run = run_command(sys.executable, "-m", "harness.compare", "gpu", *flags)
     assert run.returncode == 0

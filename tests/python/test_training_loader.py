@@ -6,8 +6,8 @@ scripts/test-trainers runs the frameworks themselves.
 import pytest
 import torch
 import torch.distributed as dist
-from harness.elastic_job import ForkedJob
 from jobs import die
+from support.forked_job import ForkedJob
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 

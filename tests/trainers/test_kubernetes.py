@@ -12,9 +12,9 @@ from pathlib import Path
 import kubernetes_validate
 import pytest
 import yaml
-from harness.network import address_of, make_hosts
-from harness.processes import Processes
 from kubeflow_trainer_api import models
+from support.hosts import address_of, make_hosts
+from support.processes import Processes
 
 ROOT = Path(__file__).parents[2]
 PODS, PATIENCE = 3, 300

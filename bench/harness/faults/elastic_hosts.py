@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from harness.elastic_faults import Program, final_difference, most_repeated, wait_for_steps
-from harness.elastic_job import Emit, ForkedJob
-from harness.network import address_of, make_hosts
-from harness.processes import BenchError
+from support.elastic_faults import Program, final_difference, most_repeated, wait_for_steps
+from support.forked_job import Emit, ForkedJob
+from support.hosts import address_of, make_hosts
+from support.processes import JobError
+
 from harness.text import print_table
 
 HOSTS, RANKS_PER_HOST, SAVE_EVERY = 3, 2, 5
@@ -21,7 +22,7 @@ def job_on_hosts(program: Program) -> ForkedJob:
         host = int(os.environ["RINGMEND_RANK"]) // RANKS_PER_HOST
         with open(f"/run/netns/host{host}") as namespace:
             if ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET):
-                raise BenchError(f"cannot enter host {host}")
+                raise JobError(f"cannot enter host {host}")
         return program(emit)
 
     ranks = range(HOSTS * RANKS_PER_HOST)
@@ -40,7 +41,7 @@ def lose_host(host: int) -> list[object]:
         _, difference = final_difference(job, program)
     repeated = most_repeated(job.events)
     if repeated > 1:
-        raise BenchError(f"losing host {host} cost {repeated} steps")
+        raise JobError(f"losing host {host} cost {repeated} steps")
     return [f"Host {host}", "memory", repeated, f"{difference:.1e}"]
 
 
@@ -57,7 +58,7 @@ def lose_job(directory: Path) -> list[object]:
         _, difference = final_difference(job, program)
     resumed = job.values("step")[0][0]
     if resumed < SAVE_EVERY:
-        raise BenchError(f"the new job began at step {resumed}")
+        raise JobError(f"the new job began at step {resumed}")
     return ["The whole job", f"step-{resumed}", reached - resumed, f"{difference:.1e}"]
 
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ringmend.torch._elastic.driver  # noqa: F401
-from harness.processes import BenchError, Processes
+from support.processes import JobError, Processes
 
 PATIENCE_SECONDS = 120.0  # Only a hang takes this long.
 _PR_SET_PDEATHSIG = 1
@@ -86,15 +86,15 @@ class ForkedJob(Processes):
                 for pid in self.pids.values():  # They print their stacks.
                     os.kill(pid, signal.SIGUSR1)
                     time.sleep(0.2)
-                raise BenchError(f"the job hangs, after {self.events[-8:]}")
+                raise JobError(f"the job hangs, after {self.events[-8:]}")
             for reader in ready:
                 event = self._read(reader)
                 self.events.append(event)
                 if event.name == "raised" and event.rank not in may_raise:
-                    raise BenchError(f"rank {event.rank} failed:\n{event.value}")
+                    raise JobError(f"rank {event.rank} failed:\n{event.value}")
                 if wanted(event):
                     return event
-        raise BenchError(f"the job has ended early, after {self.events[-8:]}")
+        raise JobError(f"the job has ended early, after {self.events[-8:]}")
 
     def _read(self, reader: Any) -> Event:
         rank, child = self._children[reader]

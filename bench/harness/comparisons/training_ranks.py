@@ -19,10 +19,10 @@ from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
 import torch
+from support.processes import TIMEOUT_SECONDS, JobError, Processes
 from torch import nn
 from torch._C._distributed_c10d import TCPStore
 
-from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
 from harness.text import format_number, print_table
 
 RANKS = 4
@@ -180,7 +180,7 @@ def read_until(
             try:
                 steps[pipe].append(pipe.recv())
             except EOFError:
-                raise BenchError("a rank has exited") from None
+                raise JobError("a rank has exited") from None
     return True
 
 
@@ -201,7 +201,7 @@ def run_trial(name: str, seconds: float, number: int, log: int) -> Trial:
             return sum(step.ranks == RANKS for step in own) >= WARM_UP_STEPS
 
         if not read_until(steps, is_warm, limit):
-            raise BenchError("the ranks did not begin to train together")
+            raise JobError("the ranks did not begin to train together")
         began = time.monotonic()
         read_until(steps, lambda _: False, seconds)  # It ends anywhere within a step.
         killed = time.monotonic()
@@ -215,7 +215,7 @@ def run_trial(name: str, seconds: float, number: int, log: int) -> Trial:
         recovery = None
         if name != DEFAULTS or number == 0:
             if not read_until(steps, lambda own: recovered_at(own) > 0, limit):
-                raise BenchError("the survivors did not finish a step")
+                raise JobError("the survivors did not finish a step")
             recovery = max(map(recovered_at, steps.values())) - killed
     timed = [step for step in next(iter(steps.values())) if began < step.ended < killed]
     complete = sum(step.ranks == RANKS for step in timed)
@@ -245,7 +245,7 @@ def main(packages: str, rounds: int, seconds: float) -> None:
             with tempfile.TemporaryFile("w+") as log:
                 try:
                     trial = run_trial(name, seconds + random.uniform(0, 0.1), number, log.fileno())
-                except BenchError as error:
+                except JobError as error:
                     if name == DEFAULTS or isinstance(CONTESTANTS[name], Ringmend):
                         log.seek(0)
                         sys.exit(f"{log.read()[-4000:]}\n{name}: {error}")

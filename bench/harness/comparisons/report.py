@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness.processes import BenchError
-from harness.sweep import DDP, Cell
+from support.processes import JobError
+
+from harness.comparisons.sweep import DDP, Cell
 from harness.text import format_number, format_size, print_table
 
 
@@ -151,7 +152,7 @@ def plot(tables: Tables, path: Path) -> None:
             for name, times in table.items():
                 panels[ranks][name] = times | panels[ranks].get(name, {})
     if not panels:
-        raise BenchError("there is no float32 all-reduce to plot")
+        raise JobError("there is no float32 all-reduce to plot")
     figure = Figure(figsize=(2.5 + 3.6 * len(panels), 4.2), layout="constrained")
     row = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, (ranks, table) in zip(row, sorted(panels.items()), strict=True):

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch._dynamo  # Optimizers import it: better once here than in every rank.
 import torch.distributed as dist
+from support.hosts import HOSTS
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import ringmend.torch
-from harness.network import HOSTS
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 SHARE = 128  # Examples for each rank and step.

@@ -7,7 +7,8 @@ import sys
 import time
 from typing import Any
 
-from harness.processes import BenchError, Processes
+from support.processes import JobError, Processes
+
 from harness.text import MIB, format_number, print_table
 
 RANKS, SIZE, CALLS = 2, 25 * MIB, 5
@@ -32,7 +33,7 @@ def milliseconds(function: Any, x: Any) -> float:
         x = function(x).block_until_ready()
     seconds = time.perf_counter() - start
     if x.addressable_data(0)[-1] != RANKS ** (CALLS + 1):
-        raise BenchError("a sum is wrong")
+        raise JobError("a sum is wrong")
     return seconds / CALLS * 1e3
 
 

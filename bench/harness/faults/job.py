@@ -11,8 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import psutil
-
-from harness.processes import BIN, TIMEOUT_SECONDS, BenchError, Process, Processes
+from support.processes import BIN, TIMEOUT_SECONDS, JobError, Process, Processes
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ class Rank:
         if not select.select([output], [], [], TIMEOUT_SECONDS)[0] or not (
             line := output.readline()
         ):
-            raise BenchError(f'rank {self.number} never reported "{name}"')
+            raise JobError(f'rank {self.number} never reported "{name}"')
         event = Event(**json.loads(line))
         if event.event != name:
-            raise BenchError(f'rank {self.number} reported {event} in place of "{name}"')
+            raise JobError(f'rank {self.number} reported {event} in place of "{name}"')
         return event
 
 
@@ -73,7 +72,7 @@ def time_loss(ranks: list[Rank], victim: Rank, process: Process, signal: int) ->
     process.send_signal(signal)
     events = expect_all((rank for rank in ranks if rank is not victim), "lost")
     if any(event.lost != [victim.number] for event in events):
-        raise BenchError(f"rank {victim.number} was lost, but the others reported {events}")
+        raise JobError(f"rank {victim.number} was lost, but the others reported {events}")
     return max(event.time for event in events) - start
 
 
@@ -92,7 +91,7 @@ def joined_job(daemons: list[bool], settings: Mapping[str, str] = {}) -> Iterato
         try:
             expect_all(ranks, "joined")
             yield ranks
-        except (BenchError, psutil.Error):
+        except (JobError, psutil.Error):
             log.seek(0)
             sys.stderr.write(log.read())
             raise

@@ -13,13 +13,13 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
+from support.hosts import HOSTS, make_hosts, peers_of
+from support.processes import TIMEOUT_SECONDS, JobError, Processes
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from harness.network import HOSTS, make_hosts, peers_of
-from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
-from harness.slow_training_rank import METHODS, Method, Progress, Trainer, load, network
 from harness.text import print_table
+from harness.training.slow_training_rank import METHODS, Method, Progress, Trainer, load, network
 
 RATE = 10**8
 REPORTS = 40
@@ -97,7 +97,7 @@ class Job(Processes):
         while self._ranks:
             ready = wait([pipe for _, pipe in self._ranks.values()], TIMEOUT_SECONDS)
             if not ready:
-                raise BenchError("the training made no progress")
+                raise JobError("the training made no progress")
             rank = next(rank for rank, (_, pipe) in self._ranks.items() if pipe in ready)
             process, pipe = self._ranks[rank]
             try:
@@ -106,10 +106,10 @@ class Job(Processes):
             except EOFError:
                 process.join()
                 if process.exitcode != 0:
-                    raise BenchError(f"rank {rank} exited with {process.exitcode}") from None
+                    raise JobError(f"rank {rank} exited with {process.exitcode}") from None
                 del self._ranks[rank]
             if len(self._ranks) == 1 and self.reports[-1].progress.members < HOSTS:
-                raise BenchError("the job ended before a replacement had joined: use more steps")
+                raise JobError("the job ended before a replacement had joined: use more steps")
 
 
 def accuracy_of(weights: bytes, test: tuple[Tensor, Tensor]) -> float:
@@ -126,7 +126,7 @@ def measure(method: Method, steps: int) -> Result:
         job.run()
     final = [report.weights for report in job.reports if report.progress.steps == steps]
     if len(final) != HOSTS or len(set(final)) != 1:
-        raise BenchError("the ranks ended with different weights")
+        raise JobError("the ranks ended with different weights")
     reports = sorted((x for x in job.reports if x.progress.is_lowest), key=lambda x: x.time)
     start, test = reports[0].time, load("t10k")
     return Result(
@@ -174,5 +174,5 @@ def main(steps: int, plot: Path | None) -> None:
 if __name__ == "__main__":
     try:
         main(int(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)
-    except BenchError as error:
+    except JobError as error:
         sys.exit(str(error))

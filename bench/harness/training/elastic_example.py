@@ -16,10 +16,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from harness.processes import RINGMEND, BenchError, Processes
+from support.processes import RINGMEND, JobError, Processes
+
 from harness.text import KIB, MIB, print_table
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 RANKS = 4
 _MARK = "event "
 Event = dict[str, Any]
@@ -41,7 +42,7 @@ class Run:
                 self.events.append(json.loads(text))
                 yield self.events[-1]
         if self._launcher.wait() != 0:
-            raise BenchError("the job failed:\n" + "".join(self.log))
+            raise JobError("the job failed:\n" + "".join(self.log))
 
     def named(self, name: str, **fields: object) -> list[Event]:
         wanted = {"name": name, **fields}.items()
@@ -51,7 +52,7 @@ class Run:
 @contextmanager
 def launch(launcher: Sequence[str], mode: str, **flags: object) -> Iterator[Run]:
     if importlib.util.find_spec("transformers") is None:
-        raise BenchError(f"this needs: {sys.executable} -m pip install transformers tqdm")
+        raise JobError(f"this needs: {sys.executable} -m pip install transformers tqdm")
     arguments = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
     with Processes() as job:
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
@@ -74,7 +75,7 @@ def kill_in_last_step(run: Run, last: int) -> tuple[float, float]:
             os.kill(event["pid"], signal.SIGKILL)
     again = [event for event in run.named("begin", step=last) if event["time"] > (killed or 0)]
     if killed is None or not again:
-        raise BenchError("the kill missed its step:\n" + "".join(run.log))
+        raise JobError("the kill missed its step:\n" + "".join(run.log))
     return killed, max(event["time"] for event in again)
 
 
@@ -157,7 +158,7 @@ def check_curve(steps: int, batch: int, length: int, plot: Path | None) -> None:
         for run in (undisturbed, disturbed)
     )
     if len(kills) < 5 or losses.keys() != expected.keys():
-        raise BenchError(f"there were {len(kills)} kills in {len(losses)} steps: raise --steps")
+        raise JobError(f"there were {len(kills)} kills in {len(losses)} steps: raise --steps")
     difference = max(abs(losses[step] - expected[step]) for step in expected)
     print_table(["Steps", "Kills", "Largest difference in loss"], [[steps, 5, f"{difference:.1e}"]])
     if plot is not None:

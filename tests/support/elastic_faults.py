@@ -15,16 +15,16 @@ import torch
 import torch.distributed as dist
 
 import ringmend.torch
-from harness.elastic_job import Emit, Event, ForkedJob, in_child, processes
-from harness.elastic_models import (
+from ringmend.torch._elastic.snapshot.store import SnapshotSource, SnapshotStore
+from support.elastic_models import (
     BATCH,
     EXAMPLES,
     Training,
     largest_difference,
     undisturbed_weights,
 )
-from harness.processes import BenchError
-from ringmend.torch._elastic.snapshot.store import SnapshotSource, SnapshotStore
+from support.forked_job import Emit, Event, ForkedJob, in_child, processes
+from support.processes import JobError
 
 RANKS = 4
 TOLERANCE = 1e-9
@@ -152,7 +152,7 @@ def final_difference(job: ForkedJob, program: Program, hidden: int = 12) -> tupl
     expected = in_child(lambda: undisturbed_weights(steps, hidden))
     difference = max(largest_difference(weights, expected) for _, weights in results)
     if not difference <= TOLERANCE:
-        raise BenchError(f"after {steps} steps, weights differ by {difference:.1e}")
+        raise JobError(f"after {steps} steps, weights differ by {difference:.1e}")
     return steps, difference
 
 
@@ -179,7 +179,7 @@ def run_faults(
         steps, difference = final_difference(job, program, hidden)
     repeated = most_repeated(job.events)
     if repeated > 1:
-        raise BenchError(f"a recovery went back by {repeated} steps")
+        raise JobError(f"a recovery went back by {repeated} steps")
     counts = Counter(fault.moment for fault in faults)
     counts.update(signal.Signals(fault.signal).name for fault in faults)
     counts["rank 0"] = sum(fault.rank == 0 for fault in faults)
@@ -206,7 +206,7 @@ def _strike(job: ForkedJob, program: Program, fault: Fault, refill: bool) -> Non
     job.wait_until_ended([victim], may_raise=[victim])
     errors = [event.value for event in job.events[start:] if event.name == "raised"]
     if fault.signal == signal.SIGSTOP and not (errors and "EvictedError" in errors[0]):
-        raise BenchError(f"rank {victim} woke up, and should have raised EvictedError: {errors}")
+        raise JobError(f"rank {victim} woke up, and should have raised EvictedError: {errors}")
     if not refill:
         job.wait_for(lambda x: x.name == "step" and x.value[1] == RANKS - 1 and x.value[2] >= 2)
 

@@ -3,9 +3,10 @@
 import os
 from functools import partial
 
-from harness.mpi import mpi_entries
-from harness.processes import BIN, RINGMEND, Processes
-from harness.sweep import DDP, Cell, Entry, Sweep, time_program
+from support.processes import BIN, RINGMEND, Processes
+
+from harness.comparisons.mpi import mpi_entries
+from harness.comparisons.sweep import DDP, Cell, Entry, Sweep, time_program
 
 TORCH_COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast", DDP]
 
@@ -34,7 +35,7 @@ def time_bound_ranks(sweep: Sweep) -> list[float]:
 
 def pytorch(name: str, backend: str, daemons: bool = False) -> Entry:
     def measure(sweep: Sweep) -> list[float]:
-        from harness.torch_ranks import time_backend  # Importing torch takes seconds.
+        from harness.comparisons.torch_ranks import time_backend  # Importing torch takes seconds.
 
         return time_backend(backend, daemons, sweep)
 

@@ -7,8 +7,9 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness.processes import BIN
-from harness.sweep import DDP, Cell, Entry, Sweep, time_program
+from support.processes import BIN
+
+from harness.comparisons.sweep import DDP, Cell, Entry, Sweep, time_program
 from harness.text import KIB, MIB
 
 Launcher = Callable[[int, bool], str]  # The command, given the ranks and whether they share cores.

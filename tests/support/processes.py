@@ -1,4 +1,4 @@
-"""Starts the benchmarks' processes, and makes sure that none outlives the benchmark."""
+"""Starts a job's processes, and makes sure that none outlives the test or the benchmark."""
 
 import json
 import os
@@ -18,7 +18,7 @@ DIES_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 Process = subprocess.Popen[bytes]
 
 
-class BenchError(Exception):
+class JobError(Exception):
     """A process failed, hung or gave a wrong result."""
 
 
@@ -32,7 +32,7 @@ def json_lines_of(command: Sequence[str]) -> list[dict[str, Any]]:
         timeout=TIMEOUT_SECONDS,
     )
     if result.returncode != 0:
-        raise BenchError(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
+        raise JobError(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
@@ -54,7 +54,7 @@ class Processes(ExitStack):
         processes = [self.start(*rank, stdout=subprocess.PIPE) for rank in ranks]
         outputs = [process.communicate(timeout=TIMEOUT_SECONDS)[0] for process in processes]
         if any(process.returncode for process in processes):
-            raise BenchError(f"{' '.join(ranks[0][0])} failed on {len(ranks)} ranks")
+            raise JobError(f"{' '.join(ranks[0][0])} failed on {len(ranks)} ranks")
         return [json.loads(line) for line in outputs[0].splitlines()]
 
     def reserve_port(self) -> int:

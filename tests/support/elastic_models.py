@@ -13,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from ringmend.torch._elastic.sampler import Sampler
+from ringmend.torch._elastic.sampler import Sampler, batch_slice
 
 KINDS = ("ddp", "fsdp", "hsdp", "tensor", "pipeline")
 EXAMPLES, BATCH, WIDTH, BLOCKS = 50, 14, 10, 4  # Neither 3 nor 4 ranks divide these evenly.
@@ -76,7 +76,7 @@ class Training:
         if self.kind == "ddp":
             return DistributedDataParallel(network)
         if self.kind == "pipeline":
-            for block in set(range(BLOCKS)) - {*range(BLOCKS)[_share(BLOCKS, rank, size)]}:
+            for block in set(range(BLOCKS)) - {*batch_slice(BLOCKS, rank, size)}:
                 del network[str(block)]
             stage = PipelineStage(network, rank, size, torch.device("cpu"))
             self._schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
@@ -119,10 +119,6 @@ class Training:
             own, parts = parts[0], [None] * dist.get_world_size()
             dist.all_gather_object(parts, own)
         return {name: array for part in parts for name, array in part.items()}
-
-
-def _share(count: int, rank: int, size: int) -> slice:
-    return slice(rank * count // size, (rank + 1) * count // size)
 
 
 def undisturbed_weights(steps: int, hidden: int = 12) -> dict[str, Any]:

@@ -5,7 +5,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.network import HOSTS, RATE, SIZE, bus_bandwidth, make_hosts, run_isolated
+from support.hosts import HOSTS, RATE, make_hosts, run_isolated
+
+from harness.comparisons.link_rate import SIZE, bus_bandwidth
 from harness.text import format_number, format_size, print_table
 
 FORMATS = ("bfloat16", "int8", "int4")
@@ -25,7 +27,7 @@ def check_streams(seconds: int) -> None:
 
 def check_accuracy(steps: int, plot: Path | None) -> None:
     """Fashion-MNIST at 100 Mbit/s: compression and DiLoCo through kills, beside DDP over Gloo."""
-    run_isolated("harness.slow_training", steps, *([plot] if plot else []))
+    run_isolated("harness.training.slow_training", steps, *([plot] if plot else []))
 
 
 def time_formats(rounds: int, seconds: int) -> None:

@@ -11,9 +11,9 @@ from multiprocessing.connection import Connection, wait
 
 import torch
 import torch.distributed as dist
+from support.processes import TIMEOUT_SECONDS, JobError, Processes
 
-from harness.processes import TIMEOUT_SECONDS, BenchError, Processes
-from harness.sweep import DDP, Cell, Sweep
+from harness.comparisons.sweep import DDP, Cell, Sweep
 
 MAX_BATCHES = 16
 WARM_UP_SECONDS = 0.1
@@ -64,7 +64,7 @@ def checked_collective(cell: Cell) -> Call:
     call()
     for piece, value in zip(output.chunk(len(values)), values, strict=True):
         if any(extreme != value for extreme in piece.aminmax()):
-            raise BenchError(f"a wrong result in {cell}")
+            raise JobError(f"a wrong result in {cell}")
     return call
 
 
@@ -128,9 +128,9 @@ def time_backend(backend: str, daemons: bool, sweep: Sweep) -> list[float]:
             running[process.sentinel] = process
         while running:
             if not (ended := wait(list(running), TIMEOUT_SECONDS)):
-                raise BenchError(f"the {backend} backend hung")
+                raise JobError(f"the {backend} backend hung")
             for process in [running.pop(sentinel) for sentinel in [*running] if sentinel in ended]:
                 process.join()
                 if process.exitcode != 0:
-                    raise BenchError(f"a rank of the {backend} backend failed")
+                    raise JobError(f"a rank of the {backend} backend failed")
     return list(reader.recv())

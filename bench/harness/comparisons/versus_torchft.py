@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.processes import BIN, BenchError
+from support.processes import BIN, JobError
 
 PACKAGES = BIN.parent / "torchft"
 # torchft is installed without its dependencies, since torch is one. It fails to import with later
@@ -22,7 +22,7 @@ def install(folder: Path) -> None:
         return
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--target", str(folder)]
     if any(subprocess.call([*pip, *packages], stdout=sys.stderr) for packages in INSTALLS):
-        raise BenchError("torchft could not be installed")
+        raise JobError("torchft could not be installed")
     done.touch()
 
 
@@ -31,6 +31,13 @@ def check_torchft(rounds: int, seconds: int) -> None:
     install(PACKAGES)
     # torchft listens on every interface, so it runs in a network namespace that has only loopback.
     isolated = ["unshare", "--map-root-user", "--net", "--uts"]
-    program = [sys.executable, "-m", "harness.training_ranks", PACKAGES, rounds, seconds]
+    program = [
+        sys.executable,
+        "-m",
+        "harness.comparisons.training_ranks",
+        PACKAGES,
+        rounds,
+        seconds,
+    ]
     if subprocess.call([*isolated, *map(str, program)]) != 0:
-        raise BenchError("the comparison with torchft failed")
+        raise JobError("the comparison with torchft failed")

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.processes import RINGMEND, BenchError, Processes
+from support.processes import RINGMEND, JobError, Processes
+
 from harness.text import MIB, format_number, print_table
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "replica_fashion_mnist.py"
+EXAMPLE = Path(__file__).resolve().parents[3] / "examples" / "replica_fashion_mnist.py"
 RUN = [RINGMEND, "run", "--on-failure", "continue"]
 RANKS = 4
 
@@ -54,7 +55,7 @@ def train(steps: int, kill_every: float) -> Training:
                     os.kill(pids[next(victims)], signal.SIGKILL)
                     training.kills.append(step)
         if launcher.wait() != 0 or len(set(training.results)) != 1:
-            raise BenchError(
+            raise JobError(
                 "the job failed, or its ranks ended with different weights:\n" + "".join(log)
             )
     return training

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from harness.processes import json_lines_of
+from support.processes import json_lines_of
 
 DDP = "ddp"  # Used as a collective's name, to time one training step.
 

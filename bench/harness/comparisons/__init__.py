@@ -1,0 +1,1 @@
+"""Times Ringmend beside its peers, and beside the rate of a link."""

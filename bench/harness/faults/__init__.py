@@ -1,0 +1,1 @@
+"""Kills and freezes workers, and measures what follows."""

@@ -1,0 +1,1 @@
+"""Trains real models, through failures and over slow networks."""

@@ -1,0 +1,1 @@
+"""Starts real jobs, injects faults and computes the expected results, for tests and benchmarks."""
