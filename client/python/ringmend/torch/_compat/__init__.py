@@ -3,3 +3,7 @@
 `state` is apart from the rest because it imports DTensor, which would slow down the start of every
 program.
 """
+
+from ringmend.torch._compat.version import TORCH_VERSION, require_supported_torch
+
+__all__ = ["TORCH_VERSION", "require_supported_torch"]
