@@ -46,6 +46,9 @@ std::string AsJson(const v1::StatusResponse& status) {
                {"groups", Json::array()},    {"late", Json::array()},
                {"recoveries", Json::array()}};
   for (const std::string& recovery : status.recoveries()) json["recoveries"].push_back(recovery);
+  json["checkpoint"] = status.checkpoint().empty() ? Json()
+                                                   : Json{{"step", status.checkpoint_step()},
+                                                          {"path", status.checkpoint()}};
   for (const Member& member : status.members()) {
     json["members"].push_back(
         {{"rank", member.rank()},
@@ -94,6 +97,10 @@ class StatusFormatter {
     absl::StrAppendFormat(&text, "\nRANK  %-*s  HEALTH    ROUND TRIP  LINK\n", width, "ADDRESS");
     for (const Member& member : status.members()) text += FormatMember(member, width);
     for (const Group& group : status.groups()) text += FormatGroup(group, status);
+    if (!status.checkpoint().empty()) {
+      absl::StrAppend(&text, "\nstep ", status.checkpoint_step(), " is safely stored in ",
+                      Printable(status.checkpoint()), "\n");
+    }
     if (!status.recoveries().empty()) text += "\nrecoveries:\n";
     for (const std::string& recovery : status.recoveries())
       text += "  " + Printable(recovery) + "\n";

@@ -29,6 +29,7 @@ struct JobEvent {
     kMismatch,   // Ranks disagree about a call or a setting, as `text` says.
     kEvicted,    // The sender, which is `ranks`, was voted out or has no quorum, as `text` says.
     kRecovered,  // The trainer of `ranks` has recovered from a worker loss, as `text` says.
+    kStored,     // The checkpoint of the step `epoch` is complete, at the path `text`.
   };
 
   Kind kind = Kind::kBlamed;

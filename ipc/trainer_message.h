@@ -10,10 +10,10 @@ namespace ringmend {
 
 struct TrainerMessage {
   enum class Kind : uint8_t {
-    kStack,     // `text` says where its main thread is.
-    kRecovery,  // `text` describes a recovery from a worker loss, which took `seconds` and went on
-                // at `step`.
-    kEvict,  // `ranks` are to be evicted, for the reason in `text`.
+    kStack,       // `text` says where its main thread is.
+    kRecovery,    // `text` describes a recovery, which took `seconds` and went on at `step`.
+    kEvict,       // `ranks` are to be evicted, for the reason in `text`.
+    kCheckpoint,  // The checkpoint of `step` is complete and verified, at the path `text`.
   };
   static constexpr size_t kMaxTextBytes = 1000;
 

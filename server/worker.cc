@@ -305,6 +305,12 @@ void Worker::OnTrainerMessage(const TrainerMessage& message) {
     return SendJobEvent(
         {.kind = JobEvent::Kind::kRecovered, .ranks = {settings_.rank}, .text = message.text});
   }
+  if (message.kind == TrainerMessage::Kind::kCheckpoint) {
+    trainer_.SetCheckpoint(message);
+    return SendJobEvent({.kind = JobEvent::Kind::kStored,
+                         .epoch = static_cast<uint64_t>(message.step),
+                         .text = message.text});
+  }
   MembershipDriver* driver = membership();
   if (driver == nullptr) return;
   for (const int rank : message.ranks) {

@@ -34,9 +34,15 @@ void JobEvents::Poll() {
   while (connections_.size() > kMostSilentConnections) connections_.pop_front();
 }
 
+std::optional<std::string> JobEvents::DescribeCheckpoint() const {
+  if (!stored_) return std::nullopt;
+  return absl::StrCat("step ", stored_->epoch, " is safely stored in ", OneLine(stored_->text));
+}
+
 void JobEvents::Add(const JobEvent& event) {
   using Kind = JobEvent::Kind;
   if (event.kind == Kind::kMismatch) mismatch_ = event;
+  if (event.kind == Kind::kStored && (!stored_ || stored_->time <= event.time)) stored_ = event;
   if (event.kind == Kind::kAttached) any_attached_ = true;
   if (event.kind == Kind::kRecovered && std::ranges::count(recoveries_, OneLine(event.text)) == 0) {
     if (recoveries_.size() == kRecoveriesKept) recoveries_.pop_front();

@@ -47,6 +47,8 @@ class JobEvents {
   bool AnyAdmittedOutside(const std::vector<int>& ranks) const;
   // The latest ones, oldest first, each once.
   const std::deque<std::string>& recoveries() const { return recoveries_; }
+  // Says which step is the latest that is safely stored, if any is.
+  std::optional<std::string> DescribeCheckpoint() const;
   // Whether `rank` is removed because it was lost, and not because it closed its group.
   bool WasLost(int rank) const;
   // What the workers last gave as the reason for losing `rank`, or nothing.
@@ -60,6 +62,7 @@ class JobEvents {
   std::list<MessageSocket> connections_;  // Accepted, with their event still to come.
   std::optional<int> culprit_;
   std::optional<JobEvent> mismatch_;
+  std::optional<JobEvent> stored_;
   bool any_attached_ = false;
   std::map<int, std::string> reasons_;
   std::deque<std::string> recoveries_;

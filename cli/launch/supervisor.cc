@@ -112,6 +112,7 @@ int Supervisor::Run() {
     };
     if (!std::ranges::all_of(end_.ranks, has_error)) WarnIfNoTrainerJoined();
     for (const std::string& recovery : events_.recoveries()) relay_.Print(recovery);
+    if (const auto checkpoint = events_.DescribeCheckpoint()) relay_.Print(*checkpoint);
     result = ResultOf(end_, events_, Continues() ? &replacer_ : nullptr);
   } else {
     KillChildren();

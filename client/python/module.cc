@@ -100,6 +100,12 @@ void BindGroup(nb::module_& module) {
                 {TrainerMessage::Kind::kRecovery, std::move(text), {}, seconds, step});
           },
           "text"_a, "seconds"_a.none(), "step"_a)
+      .def(
+          "report_checkpoint",
+          [](Group& group, std::string path, int64_t step) {
+            Group::Impl::Of(group).Tell(
+                {.kind = TrainerMessage::Kind::kCheckpoint, .text = std::move(path), .step = step});
+          })
       .def("evict",
            [](Group& group, std::vector<int> ranks, std::string reason) {
              Group::Impl::Of(group).Tell(

@@ -92,6 +92,8 @@ void InspectionService::Describe(v1::StatusResponse& response) const {
 
   for (const std::string& recovery : worker_status.trainer.recoveries)
     response.add_recoveries(recovery);
+  response.set_checkpoint(worker_status.trainer.checkpoint);
+  response.set_checkpoint_step(worker_status.trainer.checkpoint_step);
 
   // Ranks that have not replied are not asked again, so a frozen one delays the answer only once.
   std::set<int> unresponsive;

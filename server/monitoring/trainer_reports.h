@@ -21,6 +21,8 @@ class TrainerReports {
     uint64_t recovery_count = 0;
     double recovery_seconds = 0;  // Of all of them.
     int64_t recovery_step = 0;    // Of the last.
+    std::string checkpoint;       // The path of the latest one, or empty.
+    int64_t checkpoint_step = 0;
   };
 
   void SetPid(pid_t pid) {
@@ -41,6 +43,12 @@ class TrainerReports {
     ++state_.recovery_count;
     state_.recovery_seconds += *message.seconds;
     state_.recovery_step = message.step;
+  }
+
+  void SetCheckpoint(const TrainerMessage& message) {
+    const MutexLock lock(mutex_);
+    state_.checkpoint = message.text;
+    state_.checkpoint_step = message.step;
   }
 
   State state() const {

@@ -350,6 +350,10 @@ class Group:
         """Records a recovery for `ringmend status` and the launcher. With `seconds` it counts."""
         self._native.report_recovery(printable(text), seconds, step)
 
+    def _note_checkpoint(self, path: str, step: int) -> None:
+        """Records the latest checkpoint for `ringmend status` and the launcher."""
+        self._native.report_checkpoint(printable(path), step)
+
     def __repr__(self) -> str:
         return f"<ringmend.Group rank={self.rank} members={self.members}>"
 
