@@ -23,7 +23,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch_jobs import run_torch
+from torch_jobs import reduce_scatter_single, run_torch
 
 import ringmend
 import ringmend.torch
@@ -211,7 +211,7 @@ def test_new_groups_and_transfers_outlive_a_loss(continuing):
         aborting = dist.new_group([2, 3], pg_options=options)
         if rank >= 2:
             part = torch.zeros(1)
-            dist.reduce_scatter_single(part, torch.tensor([2.0, 3.0]), group=aborting)
+            reduce_scatter_single(part, torch.tensor([2.0, 3.0]), group=aborting)
             assert part == 2 * rank
         dist.barrier()
         if rank == 3:
@@ -255,6 +255,8 @@ def test_ddp_without_survive_and_fsdp_are_refused(continuing):
         replicated = DistributedDataParallel(network())
         with pytest.raises(ringmend.Error, match=r"ringmend\.torch\.survive"):
             loss_of(replicated, 0, [rank]).backward()
+        with pytest.raises(ValueError, match="cannot reduce a sparse tensor"):
+            dist.all_reduce(torch.ones(1).to_sparse())
         sharded = fully_shard(network(), mesh=init_device_mesh("cpu", (2,)))
         with pytest.raises(ringmend.Error, match="FSDP"):
             loss_of(sharded, 0, [rank]).backward()

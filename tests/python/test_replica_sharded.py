@@ -9,6 +9,7 @@ import torch.distributed as dist
 from jobs import PATIENCE, die, job_environments, processes, run_processes, run_ranks
 from replica_jobs import batch_of, flat, loss_of, mean_gradient, network
 from torch.distributed.fsdp import fully_shard
+from torch_jobs import UNSORTED
 
 import ringmend
 import ringmend.torch
@@ -30,7 +31,7 @@ def test_the_partner_of_a_lost_rank_is_refilled_in_its_own_process(sharded):
         group, model = ringmend.init(), network(0)
         if sharded:
             shard(model, ringmend.torch.domain_mesh(group=group))
-            reversed_pair = dist.new_group([1, 0], sort_ranks=False)
+            pair = dist.new_group([1, 0], **UNSORTED)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
         history = []
         replica = ringmend.torch.Replica(model, optimizer, history, group=group)
@@ -53,8 +54,8 @@ def test_the_partner_of_a_lost_rank_is_refilled_in_its_own_process(sharded):
         assert replica.is_replacement == (number == 4)
         if sharded:
             position = torch.tensor([dist.get_rank()])
-            dist.broadcast(position, group=reversed_pair, group_src=0)
-            assert position == 1
+            dist.broadcast(position, group=pair, group_src=0)
+            assert position == (1 if UNSORTED else 0)
         weights = flat(model.parameters())
         group.barrier()
         group.close()

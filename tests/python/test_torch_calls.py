@@ -9,12 +9,15 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from jobs import die, processes, run_command, run_script
-from torch_jobs import run_torch
+from torch_jobs import (
+    all_gather_single,
+    monitored_barrier,
+    needs_torch,
+    reduce_scatter_single,
+    run_torch,
+)
 
 import ringmend
-
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def check_layouts(group):
@@ -60,6 +63,7 @@ def test_layouts_in_the_default_group_and_a_subgroup(daemons):
     run_torch(rank, daemons=daemons)
 
 
+@needs_torch((2, 12), "sort_ranks")
 def test_a_group_whose_ranks_are_not_sorted():
     def rank(me):
         group = dist.new_group([2, 0, 1], sort_ranks=False)
@@ -78,6 +82,11 @@ def test_reductions_and_sparse_tensors():
         counts = torch.tensor([1, -1]) * (dist.get_rank() == 0) * (2 * dist.get_world_size() - 1)
         dist.all_reduce(counts, dist.ReduceOp.AVG)
         assert counts.tolist() == [1, -1]  # Rounded towards zero, as by NCCL.
+        pair = [torch.tensor([me]), torch.tensor([-2 * me], dtype=torch.int32)]
+        with dist._coalescing_manager():
+            for count in pair:
+                dist.all_reduce(count, dist.ReduceOp.AVG)
+        assert [count.item() for count in pair] == [1, -2]
         dist.all_reduce(x, dist.ReduceOp.AVG)
         assert x.item() == 2
         dist.all_reduce(x, dist._make_nccl_premul_sum(0.5))
@@ -220,7 +229,7 @@ def test_timeouts_name_the_late_rank(monitored):
         group = dist.new_group(timeout=None if monitored else short)
         if me == 0:
             with pytest.raises(ringmend.TimeoutError, match="rank 1"):
-                dist.monitored_barrier(group, short) if monitored else dist.barrier(group)
+                monitored_barrier(group, short) if monitored else dist.barrier(group)
         gave_up.wait(timeout=60)
 
     run_torch(rank, 2)

@@ -9,9 +9,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from jobs import PATIENCE, die, processes, run_processes
 from torch._C._distributed_c10d import WorkResult
-from torch_jobs import run_torch, torch_environments
+from torch_jobs import UNSORTED, monitored_barrier, needs_torch, run_torch, torch_environments
 
 import ringmend
+from ringmend.torch._compat import TORCH_VERSION
 
 
 def count_ranks(group=None):
@@ -24,6 +25,9 @@ def test_nan_check_refuses_only_what_a_rank_would_send(monkeypatch):
     def rank(me):
         with pytest.raises(RuntimeError, match="NaN found in the input of all_reduce"):
             dist.all_reduce(torch.tensor([torch.nan]))
+        with pytest.raises(RuntimeError, match="NaN found in the input of all_reduce"):
+            dist.all_reduce(torch.tensor([torch.nan]).to_sparse())
+        dist.all_reduce(torch.ones(1).to_sparse())
         x = torch.tensor([torch.nan if me else 1.0])
         dist.broadcast(x, 0)
         dist.all_gather([torch.tensor([torch.nan]) for _ in range(2)], x)
@@ -34,6 +38,7 @@ def test_nan_check_refuses_only_what_a_rank_would_send(monkeypatch):
     assert run_torch(rank, 2) == [1, 1]
 
 
+@needs_torch((2, 15), "a device_id for the CPU")
 def test_device_id_is_bound_to_the_group_and_its_subgroups():
     def rank(me):
         device = torch.device("cpu:0")
@@ -49,6 +54,7 @@ def test_device_id_is_bound_to_the_group_and_its_subgroups():
         run_processes(rank, environments)
 
 
+@needs_torch((2, 15), "split_group without a GPU")
 def test_split_group():
     def rank(me):
         half = dist.split_group(split_ranks=[[2, 0], [1]], group_desc="half")
@@ -129,7 +135,7 @@ def test_async_save_runs_on_gloo_while_ringmend_trains(backend, tmp_path):
         saving.result()
         assert world._get_sequence_number_for_group() == 0
         dcp.load(state := {"w": torch.zeros(3)}, checkpoint_id=tmp_path)
-        dist.monitored_barrier()
+        monitored_barrier()
         return state["w"].tolist(), count_ranks(dist.new_group([0, 1]))
 
     assert run_torch(rank, 2, backend=backend) == [([0, 1, 2], 2)] * 2
@@ -140,7 +146,8 @@ def test_ringmend_may_serve_the_cpu_beside_another_backend():
         world = dist.group.WORLD
         assert isinstance(world._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)
         assert count_ranks() == 2
-        assert count_ranks(dist.split_group(split_ranks=[[0], [1]])) == 1
+        if TORCH_VERSION >= (2, 15):  # Before that, torch splits only a group that has a GPU.
+            assert count_ranks(dist.split_group(split_ranks=[[0], [1]])) == 1
         with pytest.raises(ringmend.MismatchError):
             dist.all_reduce(torch.ones(1 + me))
 
@@ -170,7 +177,7 @@ def test_a_group_inside_a_gloo_job_names_the_global_ranks(capfd):
     broadcast_done = processes.Event()
 
     def rank(me):
-        pair = dist.new_group([3, 2], backend="ringmend", sort_ranks=False)
+        pair = dist.new_group([3, 2], backend="ringmend", **UNSORTED)
         dist.barrier()
         if me < 2:
             return None

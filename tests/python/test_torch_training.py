@@ -17,6 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_jobs import run_torch
 
 import ringmend
+from ringmend.torch._compat.futures import FUTURES_HOLD_ERRORS
+
+UNFINISHED = (RuntimeError, "unmarked_param_indices|Expected to have finished reduction")
 
 
 def network(*middle):
@@ -203,8 +206,9 @@ def test_backward_raises_the_loss_of_a_rank(daemons, wrap):
         with pytest.raises(ringmend.PeerLostError, match="rank 1") as caught:
             loss.backward()
         if wrap is not wrap_in_fsdp:
-            # Not "expected to have finished reduction in the prior iteration".
-            with pytest.raises(ringmend.PeerLostError, match="rank 1"):
+            # Where futures cannot hold errors, DDP finds its last reduction unfinished.
+            error = (ringmend.PeerLostError, "rank 1") if FUTURES_HOLD_ERRORS else UNFINISHED
+            with pytest.raises(error[0], match=error[1]):
                 train(model, me, steps=1)
         return caught.value.ranks
 

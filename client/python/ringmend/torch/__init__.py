@@ -7,8 +7,7 @@ torch.distributed.init_process_group("ringmend")
 import torch.distributed as dist
 
 from ringmend.torch._backend.create import create_process_group as _create_process_group
-from ringmend.torch._backend.future import wrap_collect_all as _wrap_collect_all
-from ringmend.torch._backend.process_group import Options
+from ringmend.torch._backend.options import Options
 from ringmend.torch._elastic import ElasticJob, elastic
 from ringmend.torch._replica.diloco import DiLoCo
 from ringmend.torch._replica.domain import domain_mesh
@@ -26,4 +25,3 @@ def _register() -> None:
 
 
 _register()
-_wrap_collect_all()

@@ -1,37 +1,42 @@
 """Finds or starts the Ringmend group behind each process group that torch asks for."""
 
 import os
-import sys
 import warnings
 from typing import Any
 
 import torch
-from torch._C._distributed_c10d import HashStore, Store
+from torch.distributed import HashStore, Store
 from torch.distributed.constants import default_pg_timeout
 
 import ringmend
 from ringmend._join import has_joined_inherited_job, inherited_job
+from ringmend.torch._backend.future import make_wait_all_interruptible
 from ringmend.torch._backend.mixed import MixedProcessGroup, create_other_backends
-from ringmend.torch._backend.nccl_options import apply_nccl_options
-from ringmend.torch._backend.process_group import ProcessGroup, call_timeout, on_failure_of
+from ringmend.torch._backend.options import apply_nccl_options, call_timeout, on_failure_of
+from ringmend.torch._backend.process_group import ProcessGroup, ProcessGroupSource
+from ringmend.torch._backend.reconfigure import ReconfigurableProcessGroup
 from ringmend.torch._backend.rendezvous import all_agree, innermost, join_through_store
-from ringmend.torch._backend.resize import ReconfigurableProcessGroup, default_group
-from ringmend.torch._replica.domain import Domain, DomainProcessGroup
+from ringmend.torch._backend.shrunk import default_group
+from ringmend.torch._compat import c10d, require_supported_torch
+from ringmend.torch._compat.version import version_text
 
 
 def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
-    # torch does not pass the backends of the other devices, so they are read from its caller.
-    config = sys._getframe(1).f_locals.get("backend_config")
-    backends: dict[str, str] = config.get_device_backend_map() if config else {}
-
+    require_supported_torch('the backend "ringmend" of torch.distributed')
+    make_wait_all_interruptible()
+    request = c10d.group_request(options)
     ranks = list(options.global_ranks_in_group)  # Empty for the default group.
     world = default_group()
     store, timeout = options.store, call_timeout(options.timeout)
-    if getattr(options, "enable_reconfigure", False):
+    if request.is_reconfigurable:
         return ReconfigurableProcessGroup(store, options.group_rank, options.group_size, timeout)
+    others = None
+    if any(name != "ringmend" for name in request.backends.values()):
+        # First, so that a backend that is refused leaves no worker behind.
+        others = create_other_backends(options, request)
     result: ProcessGroup
-    if isinstance(backend_options, Domain):
-        result = DomainProcessGroup(backend_options, backend_options.ranks, store, None)
+    if isinstance(backend_options, ProcessGroupSource):
+        result = backend_options.make_process_group(store)
     elif ranks and isinstance(world, ProcessGroup):
         if world._timeout is None and options.timeout == default_pg_timeout:
             timeout = None  # The job's setting applies, as it does to the default group.
@@ -42,21 +47,24 @@ def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
         result = ProcessGroup(*_join(options, ranks), store, timeout)
     apply_nccl_options(result.group, backend_options)
 
-    torchs_group = getattr(options, "process_group", None)  # Older versions have none.
-    if any(name != "ringmend" for name in backends.values()):
-        if torchs_group is None:
-            warnings.warn(
-                "with this version of torch, Ringmend serves every device of the group: use "
-                "new_group(backend=...) for another backend",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        else:
-            own = [torch.device(device) for device, name in backends.items() if name == "ringmend"]
-            result = MixedProcessGroup(result, create_other_backends(options, backends), own)
-    if torchs_group is not None:
-        result.bound_device_id = torchs_group.bound_device_id
+    if others is not None:
+        own = [torch.device(x) for x, name in request.backends.items() if name == "ringmend"]
+        result = MixedProcessGroup(result, others, own)
+    _bind_device(result, request.torch_group.bound_device_id)
     return result
+
+
+def _bind_device(group: ProcessGroup, device: torch.device | None) -> None:
+    """An older torch gets only a warning, since frameworks pass a device as a hint."""
+    if c10d.HAS_PYTHON_BACKENDS:
+        group.bound_device_id = device
+    elif device is not None:
+        warnings.warn(
+            f"binding a device_id needs torch {version_text(c10d.PYTHON_BACKENDS_SINCE)} or later, "
+            f"but torch {torch.__version__} is installed: the group cannot use split_group",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _join(options: Any, ranks: list[int]) -> tuple[ringmend.Group, list[int]]:

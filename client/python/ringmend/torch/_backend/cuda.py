@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _to_dlpack
+from torch.utils.dlpack import to_dlpack
 
 import ringmend
 from ringmend._core import Verb
 from ringmend.torch._backend.streams import next_stream, on_stream
+from ringmend.torch._compat.tensors import waited_for
 
 Tensors = Sequence[Tensor]
 # Pairs of a tensor that a call must write and the dense copy that it writes instead.
@@ -28,16 +29,10 @@ class _OnStream:
         self._stream = stream
 
     def __dlpack__(self, **_: object) -> object:
-        return _to_dlpack(self._tensor)
+        return to_dlpack(self._tensor)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._stream.cuda_stream
-
-
-def _unwrap(tensor: Tensor) -> Tensor:
-    """Waits if `tensor` is the result of a functional collective."""
-    waited: Tensor = tensor.trigger_wait() if hasattr(tensor, "trigger_wait") else tensor
-    return waited.detach()
 
 
 def _copy_back(copies: Copies) -> None:
@@ -52,7 +47,7 @@ def run_on_gpu(run: Callable[..., Any], verb: Verb, out: Tensors, x: Tensors, *o
     that it overlaps with compute.
     """
     async_op = options[-1]
-    given = [_unwrap(tensor) for tensor in (*out, *x)]
+    given = [waited_for(tensor).detach() for tensor in (*out, *x)]
     dense = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in given]
     written = given if verb in _WRITES_X else given[: len(out)]
     copies = [(a, b) for a, b in zip(written, dense, strict=False) if a is not b]

@@ -4,22 +4,21 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from torch._C._profiler import _RecordFunctionFast
-
 from ringmend._core import Verb
 from ringmend.torch._backend.cuda import Tensors
 from ringmend.torch._backend.work import Work
+from ringmend.torch._compat.autograd import ProfilerEvent
 
 
 def profiled(start: Callable[..., Work]) -> Callable[..., Work]:
-    """Wraps ProcessGroup._start in an event such as "ringmend:all_reduce".
+    """Wraps Collectives._start in an event such as "ringmend:all_reduce".
 
     For an asynchronous call it covers only the start. Ending it from another thread could crash the
     profiler, which may have stopped by then.
     """
 
     def start_in_event(verb: Verb, out: Tensors, x: Tensors, *args: Any) -> Work:
-        with _RecordFunctionFast(f"ringmend:{verb.name.lower()}", list(x)):
+        with ProfilerEvent(f"ringmend:{verb.name.lower()}", list(x)):
             return start(verb, out, x, *args)
 
     return start_in_event

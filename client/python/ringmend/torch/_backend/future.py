@@ -1,8 +1,7 @@
 """A torch Future whose waits end on Ctrl-C, also after `then` and in `wait_all`."""
 
-import dis
+import functools
 import threading
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -11,6 +10,8 @@ import torch
 import ringmend
 from ringmend.torch._backend.completer import Completer
 from ringmend.torch._backend.cuda import CudaCall
+from ringmend.torch._compat.autograd import in_backward
+from ringmend.torch._compat.futures import ignores_its_future, intercept_collect_all
 
 Call = ringmend.Work | CudaCall
 T = TypeVar("T")
@@ -20,10 +21,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 def untraced(function: F) -> F:
     """For a function that torch calls. Under torch.compile, Dynamo would trace it and fail."""
     return cast(F, torch.compiler.disable(function))
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def devices_of(calls: Sequence[Call]) -> list[Any]:
@@ -63,7 +60,7 @@ class Future(torch.futures.Future[Any]):
         def run() -> T:
             # The callback of an optimizer that is fused into a DDP hook never looks at its future,
             # and would apply the gradients of a failed bucket.
-            if self._error and self._made_in_backward and _ignores_its_argument(callback):
+            if self._error and self._made_in_backward and ignores_its_future(callback):
                 raise self._error
             return callback(self)
 
@@ -87,9 +84,8 @@ class Future(torch.futures.Future[Any]):
             try:
                 call.wait()
             except ringmend.Error:
-                if (
-                    not call.done()
-                ):  # Otherwise the future gets the error, or a callback handles it.
+                # Once the call is done, the future gets its error, or a callback handles that.
+                if not call.done():
                     raise
         if not self.done():
             done = threading.Event()
@@ -98,29 +94,19 @@ class Future(torch.futures.Future[Any]):
         return super().wait()
 
 
-def _ignores_its_argument(callback: Callable[..., object]) -> bool:
-    if not isinstance(callback, types.FunctionType) or callback.__code__.co_argcount == 0:
-        return False
-    name = callback.__code__.co_varnames[0]
-    operands = (instruction.argval for instruction in dis.get_instructions(callback))
-    return not any(name in (x if isinstance(x, tuple) else [x]) for x in operands)
-
-
-def wrap_collect_all() -> None:
+@functools.cache
+def make_wait_all_interruptible() -> None:
     """Makes torch.futures.collect_all and wait_all return or wait for a Future of this module.
 
-    They would otherwise wait in C++, where Ctrl-C is ignored. torch has no hook for this, so the
-    function that both call is replaced. It acts as before unless it is given one of our futures.
+    They act as before unless they are given one. Only the first call does anything.
     """
-    original = torch._C._collect_all
+    intercept_collect_all(_collected)
 
-    def collect_all(futures: list[Any]) -> Any:
-        collected = original(futures)
-        ours = [future for future in futures if isinstance(future, Future)]
-        if not ours:
-            return collected
-        result = Future([call for future in ours for call in future._calls], None)
-        collected.add_done_callback(lambda done: result.complete_with(done.value))
-        return result
 
-    torch._C._collect_all = collect_all
+def _collected(futures: list[Any], collected: Any) -> Any:
+    ours = [future for future in futures if isinstance(future, Future)]
+    if not ours:
+        return collected
+    result = Future([call for future in ours for call in future._calls], None)
+    collected.add_done_callback(lambda done: result.complete_with(done.value))
+    return result

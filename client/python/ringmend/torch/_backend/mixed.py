@@ -4,38 +4,31 @@ Once a backend returns a Python ProcessGroup, torch uses that for every device a
 further backends. So this class creates them, and passes them the calls on their devices.
 """
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
 from ringmend.torch._backend.future import untraced
 from ringmend.torch._backend.process_group import ProcessGroup
+from ringmend.torch._compat import c10d
 
 
-def create_other_backends(options: Any, backends: dict[str, str]) -> Any:
-    """Returns torch's own ProcessGroup, with each of `backends` but Ringmend registered in it."""
-    others = options.process_group
-    store = options.store.underlying_store  # Without the prefix of Ringmend's device.
-    for device, name in backends.items():
-        if name == "ringmend" or torch.device(device) in others._device_types:
-            continue
-        plugin = dist.Backend._plugins[name.upper()]
-        options.store = c10d.PrefixStore(f"{device}/", store)
-        basic = (options.store, options.group_rank, options.group_size, options.timeout)
-        backend = plugin.creator_fn(*((options, None) if plugin.extended_api else basic))
-        others._register_backend(torch.device(device), dist.Backend.backend_type_map[name], backend)
+def create_other_backends(options: Any, request: c10d.GroupRequest) -> Any:
+    """Returns torch's own ProcessGroup, with each backend but Ringmend registered in it."""
+    others = request.torch_group
+    own_store = options.store
+    store = own_store.underlying_store  # Without the prefix of Ringmend's device.
+    for device, name in request.backends.items():
+        if name != "ringmend" and torch.device(device) not in c10d.device_types_of(others):
+            options.store = dist.PrefixStore(f"{device}/", store)
+            c10d.add_backend(others, torch.device(device), name, c10d.create_backend(name, options))
+    options.store = own_store
     # Its default is the backend of the accelerator, which may be Ringmend and so absent from it.
-    others._set_default_backend(
-        dist.Backend.backend_type_map[backends[others._device_types[0].type]]
-    )
-    others._set_group_name(options.group_id)
-    if os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
-        c10d.NanCheckHook.attach(others)
+    c10d.set_default_backend(others, request.backends[c10d.device_types_of(others)[0].type])
+    c10d.finish_group(others, options.group_id)
     return others
 
 
@@ -46,16 +39,18 @@ class MixedProcessGroup(ProcessGroup):
         super().__init__(base.group, base._ranks, base._store, base._timeout)
         self._name, self._description = base._name, base._description
         self._others = others
-        self._other_types = {device.type for device in others._device_types}
+        self._other_types = {device.type for device in c10d.device_types_of(others)}
         self._own_devices = own_devices
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [*self._others._device_types, *self._own_devices] if super()._device_types else []
+        if not c10d.is_registered(self):
+            return []
+        return [*c10d.device_types_of(self._others), *self._own_devices]
 
     def _get_backend(self, device: torch.device) -> Any:
         if device.type in self._other_types:
-            return self._others._get_backend(device)
+            return c10d.backend_of(self._others, device)
         return super()._get_backend(device)
 
     def split_group(self, *args: Any, **options: Any) -> Any:
@@ -85,7 +80,7 @@ def _device_type_of(argument: Any) -> str | None:
     match argument:
         case torch.device():
             return argument.type
-        case torch.Tensor() | c10d.BarrierOptions():
+        case torch.Tensor() | dist.BarrierOptions():
             return argument.device.type
         case list() | tuple():
             return next(filter(None, map(_device_type_of, argument)), None)

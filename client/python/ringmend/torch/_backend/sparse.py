@@ -1,19 +1,32 @@
 """All-reduce of sparse tensors, which DDP needs for embeddings with sparse gradients."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 import ringmend
+from ringmend._core import Verb
+from ringmend.torch._backend.cuda import Tensors
+from ringmend.torch._backend.tensors import run_on_tensors
 
 
 def all_reduce_sparse(
-    group: ringmend.Group, tensor: torch.Tensor, op: str, timeout: float | None
+    run: Callable[..., Any], size: int, tensor: torch.Tensor, op: str, timeout: float | None
 ) -> None:
-    """Gathers every rank's entries and adds them up in rank order, so all get the same bits."""
+    """Gathers every rank's entries and adds them up in rank order, so all get the same bits.
+
+    `run` is the native Group.run of a group of `size` members.
+    """
+
+    def all_gather(out: Tensors, x: torch.Tensor) -> None:
+        run_on_tensors(run, Verb.ALL_GATHER, out, [x], "sum", 0, 0, timeout, False)
+
     if op != "sum":
         raise ValueError(f"a sparse tensor can only be summed, not reduced with {op}")
     own = tensor.detach().coalesce()
-    layouts = torch.empty(group.size, 1 + own.dim(), dtype=torch.int64)
-    group.all_gather(layouts, torch.tensor([own._nnz(), *own.shape]), timeout=timeout)
+    layouts = torch.empty(size, 1 + own.dim(), dtype=torch.int64)
+    all_gather([layouts], torch.tensor([len(own.values()), *own.shape]))
     shapes = layouts[:, 1:].tolist()
     if any(shape != shapes[0] for shape in shapes):
         raise ringmend.MismatchError(f"the ranks' sparse tensors have the shapes {shapes}")
@@ -21,7 +34,7 @@ def all_reduce_sparse(
 
     def gathered(entries: torch.Tensor) -> torch.Tensor:
         everyone = entries.new_empty(sum(counts), *entries.shape[1:])
-        group.all_gather(everyone.split(counts), entries, timeout=timeout)
+        all_gather(everyone.split(counts), entries)
         return everyone
 
     indices, values = gathered(own.indices().T).T, gathered(own.values())

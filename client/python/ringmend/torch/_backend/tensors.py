@@ -1,16 +1,21 @@
 """torch's tensors and reductions, in the form that the native module takes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _to_dlpack
+from torch.utils.dlpack import to_dlpack
 
 import ringmend
 from ringmend._core import Verb
 from ringmend.torch._backend.cuda import Tensors, run_on_gpu
 from ringmend.torch._backend.exchange import retry_after_peer_loss, tries_for
+from ringmend.torch._compat import is_sharded as is_sharded
+from ringmend.torch._compat import local_part as local_part
+from ringmend.torch._compat.c10d import premul_factor
+from ringmend.torch._compat.tensors import waited_for
 
 _OPS = {
     dist.ReduceOp.SUM: "sum",
@@ -35,12 +40,12 @@ _INTEGER_BY_SIZE = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32}
 
 
 def export(tensor: Tensor) -> object:
-    if type(tensor) is not Tensor and hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()  # The result of a functional collective.
+    if type(tensor) is not Tensor:
+        tensor = waited_for(tensor)
     if tensor.is_neg() or tensor.is_conj():
         return tensor  # The native module refuses it. A DLPack capsule would hide the flag.
     # Several times faster than __dlpack__, which also refuses parameters.
-    return _to_dlpack(tensor)
+    return to_dlpack(tensor)
 
 
 def movable(tensors: Tensors) -> Tensors:
@@ -55,7 +60,7 @@ def reduction(opts: Any, inputs: Tensors, in_place: bool) -> tuple[str, Tensors]
     name = _OPS[op.op]
     if name != "premul_sum":
         return name, inputs
-    factor = op.__getstate__()[1]
+    factor = premul_factor(op)
     return "sum", [x.detach().mul_(factor) if in_place else x.detach() * factor for x in inputs]
 
 
@@ -63,14 +68,23 @@ def is_integer(tensor: Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether it is a DTensor. Importing that class would slow down every program's start."""
-    return hasattr(tensor, "_local_tensor")
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, or any other tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+def run_on_tensors(
+    run: Callable[..., Any],
+    verb: Verb,
+    out: Tensors,
+    x: Tensors,
+    op: str,
+    peer: int,
+    tag: int,
+    timeout: float | None,
+    async_op: bool,
+) -> Any:
+    """Calls `run`, the native Group.run, on tensors that are all on the host, or all on one GPU."""
+    if x[0].is_cuda if x else out and out[0].is_cuda:
+        return run_on_gpu(run, verb, out, x, op, peer, tag, timeout, async_op)
+    outputs = [export(tensor) for tensor in out] if out else None
+    inputs = export(x[0]) if len(x) == 1 else [export(tensor) for tensor in x]
+    return run(verb, outputs, inputs, op, peer, tag, timeout, async_op)
 
 
 def run_in_place(
@@ -82,11 +96,7 @@ def run_in_place(
     timeout: float | None = None,
     async_op: bool = False,
 ) -> Any:
-    """Makes a call on tensors that are all on the host, or all on one GPU."""
-    options = (op, root, 0, timeout, async_op)
-    if tensors[0].is_cuda:
-        return run_on_gpu(group._run, verb, (), tensors, *options)
-    return group._run(verb, None, [export(x) for x in tensors], *options)
+    return run_on_tensors(group._run, verb, (), tensors, op, root, 0, timeout, async_op)
 
 
 def broadcast_from_any(

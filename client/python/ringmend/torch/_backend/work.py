@@ -5,23 +5,21 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import WorkResult
 from torch.autograd import profiler
 
 import ringmend
 from ringmend.torch._backend.completer import Completer
 from ringmend.torch._backend.cuda import CudaCall
-from ringmend.torch._backend.future import Call, Future, in_backward, untraced
+from ringmend.torch._backend.future import Call, Future, untraced
 from ringmend.torch._backend.streams import on_stream
+from ringmend.torch._compat.autograd import at_end_of_backward, in_backward, is_profiling
+from ringmend.torch._compat.c10d import WorkResult
+from ringmend.torch._compat.futures import FUTURES_HOLD_ERRORS
 
 _SIGNAL_CHECK_SECONDS = 0.1
-
-# In older versions, set_exception stores the exception as the value, and DDP crashes reading that.
-_FUTURES_HOLD_ERRORS = hasattr(torch._C.Future, "_set_exception")
 
 
 class Work(dist.Work):
@@ -44,7 +42,7 @@ class Work(dist.Work):
 
     @untraced
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.calls and profiler._is_profiler_enabled:
+        if self.calls and is_profiling():
             with profiler.record_function("ringmend:wait"):
                 return self._wait(timeout)
         return self._wait(timeout) if self.calls else True
@@ -162,7 +160,6 @@ def _raise_from_backward(calls: Sequence[Call], completer: Completer | None) -> 
     there in C++. Our wait is queued before it, so Ctrl-C can still end the wait. The error is
     raised by a second callback, after DDP's, so that DDP is ready for another iteration.
     """
-    engine: Any = torch.autograd.Variable._execution_engine
 
     @untraced
     def wait() -> None:
@@ -170,15 +167,15 @@ def _raise_from_backward(calls: Sequence[Call], completer: Completer | None) -> 
             for call in calls:
                 call.wait()
         except ringmend.Error as caught:
-            if not _FUTURES_HOLD_ERRORS:
+            if not FUTURES_HOLD_ERRORS:  # DDP's callback must not run.
                 raise
             error = caught
 
             def fail() -> None:
                 raise error
 
-            engine.queue_callback(fail)
+            at_end_of_backward(fail)
         if completer is not None:
             completer.wait_for_callbacks()  # They may be waiting for further collectives.
 
-    engine.queue_callback(wait)
+    at_end_of_backward(wait)

@@ -4,6 +4,7 @@
 program.
 """
 
+from ringmend.torch._compat.tensors import is_sharded, local_part
 from ringmend.torch._compat.version import TORCH_VERSION, require_supported_torch
 
-__all__ = ["TORCH_VERSION", "require_supported_torch"]
+__all__ = ["TORCH_VERSION", "is_sharded", "local_part", "require_supported_torch"]

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from torch import Tensor
 import ringmend
 from ringmend._core import Verb
 from ringmend.torch._backend.future import Call
-from ringmend.torch._backend.tensors import local_part, run_in_place
+from ringmend.torch._backend.tensors import run_in_place
+from ringmend.torch._compat.autograd import at_end_of_backward
+from ringmend.torch._compat.tensors import local_part, multiply_all
 from ringmend.torch._replica.compression import CompressedPass, Compressor
 from ringmend.torch._replica.groups import ReplicaGroups
 
@@ -61,7 +63,7 @@ def gradients_of(bucket: Bucket) -> list[Tensor]:
 
 def scale(gradients: list[Tensor], factor: float) -> None:
     if factor != 1:
-        torch._foreach_mul_([local_part(x).detach() for x in gradients], factor)
+        multiply_all([local_part(x).detach() for x in gradients], factor)
 
 
 def after_backward(on_success: Callable[[], None], on_failure: Callable[[], None]) -> None:
@@ -74,8 +76,7 @@ def after_backward(on_success: Callable[[], None], on_failure: Callable[[], None
     # When a pass raises, the engine drops its callbacks unrun before backward() returns. That is
     # the only sign of it that torch gives.
     on_drop = weakref.finalize(finish, on_failure)
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(finish)
+    at_end_of_backward(finish)
 
 
 def begin_pass(compressor: Compressor) -> CompressedPass | None:

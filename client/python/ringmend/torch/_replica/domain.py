@@ -1,20 +1,26 @@
 """torch.distributed within one failure domain, for a Replica whose model is sharded there."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
+import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store
+from torch.distributed import HashStore, Store
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import ringmend
 from ringmend._core import Verb
+from ringmend.torch._backend.collectives import REDUCING
 from ringmend.torch._backend.cuda import Tensors
-from ringmend.torch._backend.future import in_backward
-from ringmend.torch._backend.process_group import REDUCING, ProcessGroup
+from ringmend.torch._backend.process_group import ProcessGroup, ProcessGroupSource
 from ringmend.torch._backend.work import Work
+from ringmend.torch._compat import require_supported_torch
+from ringmend.torch._compat.autograd import in_backward
 from ringmend.torch._replica.groups import ReplicaGroups
+
+# The calls that return zeros on a suspended rank: always, and in a forward or backward pass.
+_ZEROED = (*REDUCING, Verb.BARRIER)
+_ZEROED_IN_PASS = (*_ZEROED, Verb.ALL_GATHER, Verb.ALL_TO_ALL)
 
 
 def domain_mesh(device_type: str = "cpu", *, group: ringmend.Group | None = None) -> DeviceMesh:
@@ -23,6 +29,7 @@ def domain_mesh(device_type: str = "cpu", *, group: ringmend.Group | None = None
     It takes the place of `init_process_group`: torch's default group becomes the domain, with the
     ranks 0 to domain-size - 1. Without `group`, it joins the job itself.
     """
+    require_supported_torch("ringmend.torch.domain_mesh")
     if dist.is_initialized():
         raise RuntimeError(
             "domain_mesh sets up torch.distributed itself: call it once, and without "
@@ -45,7 +52,7 @@ def current_domain() -> "Domain | None":
     return world.domain if isinstance(world, DomainProcessGroup) else None
 
 
-class Domain:
+class Domain(ProcessGroupSource):
     """What the process groups of one domain have in common."""
 
     def __init__(self, groups: ReplicaGroups) -> None:
@@ -54,6 +61,9 @@ class Domain:
         self.ranks = list(range(first, first + groups.shards))
         self.continuing: ringmend.Group | None = None  # Made when Replica.steps begins.
         groups.on_domain_admitted.append(self._rebuild)
+
+    def make_process_group(self, store: Store) -> ProcessGroup:
+        return DomainProcessGroup(self, self.ranks, store, None)
 
     def _rebuild(self) -> None:
         if self.continuing is not None:
@@ -76,6 +86,8 @@ class DomainProcessGroup(ProcessGroup):
     a suspended rank the calls that training makes return zeros, and the body runs to its end. Other
     calls that move data do raise, since their result could be saved as a checkpoint.
     """
+
+    supports_shrinking = False  # A domain is suspended and refilled as a whole.
 
     def __init__(
         self, domain: Domain, ranks: list[int], store: Store, timeout: float | None
@@ -105,7 +117,18 @@ class DomainProcessGroup(ProcessGroup):
         ranks = [self._rank_of(rank) for rank in group_ranks]
         return DomainProcessGroup(self.domain, ranks, store, timeout)
 
-    def _start(self, verb: Verb, out: Tensors, x: Tensors, result: Tensors, *options: Any) -> Work:
+    def _start(
+        self,
+        verb: Verb,
+        out: Tensors,
+        x: Tensors,
+        result: Tensors,
+        op: str,
+        peer: int,
+        tag: int,
+        timeout: float | None,
+        async_op: bool,
+    ) -> Work:
         if not self._connected:
             raise ringmend.Error(
                 "the ranks of a domain can communicate only once Replica.steps has begun, because "
@@ -113,19 +136,20 @@ class DomainProcessGroup(ProcessGroup):
             )
         groups = self.domain.groups
         in_pass = groups.passes_running > 0 or in_backward()
-        is_training = verb in (*REDUCING, Verb.BARRIER) or (verb is Verb.ALL_GATHER and in_pass)
-        start: Callable[..., Work] = functools.partial(super()._start, verb, out, x, result)
+        is_training = verb in (_ZEROED_IN_PASS if in_pass else _ZEROED)
+        start = functools.partial(super()._start, verb, out, x, result, op, peer, tag, timeout)
         if not (groups.may_be_suspended and groups.in_steps and is_training):
-            return start(*options)
+            return start(async_op)
         if not groups.suspended:
             try:
-                start(*options[:-1], False)  # Blocking, so that its error is raised here.
+                start(async_op=False)  # Blocking, so that its error is raised here.
             except ringmend.PeerLostError:
                 if not self.domain.await_suspension():
                     raise
         if groups.suspended:
-            for tensor in out or x:
-                tensor.detach().zero_()
+            with torch.no_grad():
+                for tensor in out or x:
+                    tensor.zero_()
         return Work(outputs=result or out or x)
 
     def shutdown(self) -> None:

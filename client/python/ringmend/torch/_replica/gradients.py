@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._backend.tensors import broadcast_from_any, local_part
+from ringmend.torch._backend.tensors import broadcast_from_any
+from ringmend.torch._compat.tensors import local_part
 from ringmend.torch._replica.buckets import (
     Bucket,
     Reduction,

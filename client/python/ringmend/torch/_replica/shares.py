@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import ringmend
-from ringmend.torch._backend.tensors import local_part
+from ringmend.torch._compat.tensors import local_part
 from ringmend.torch._replica.buckets import (
     Bucket,
     Reduced,

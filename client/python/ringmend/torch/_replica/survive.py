@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllreduceOptions, GradBucket
+from torch.distributed import AllreduceOptions, GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from ringmend._group import Compression
 from ringmend.torch._backend.process_group import ProcessGroup
 from ringmend.torch._backend.work import Work
+from ringmend.torch._compat import require_supported_torch
 from ringmend.torch._replica.compression import Compressor
 
 
@@ -28,6 +29,7 @@ def survive(
     `compress` is the format in which gradients travel between hosts. With `error_feedback`, what
     was rounded away is added to the next gradients, at the scale that `scaler` has by then.
     """
+    require_supported_torch("ringmend.torch.survive")
     if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(f"survive takes a DistributedDataParallel, not {type(ddp).__name__}")
     if not isinstance(ddp.process_group, ProcessGroup):
