@@ -24,6 +24,16 @@ build() { ninja -C "$1" -j "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" "${@:2}"; }
 # run_ctest FOLDER [CTEST OPTIONS...]
 run_ctest() { ctest --test-dir "$1" --output-on-failure --no-tests=error -j "$(nproc)" "${@:2}"; }
 
+# install_beside GROUP: installs a dependency group of pyproject.toml into $venv-GROUP. That
+# environment finds every other package in the usual one.
+install_beside() {
+  local site own=$venv-$1
+  site=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+  [[ -d $own ]] || "$venv/bin/python" -m venv --without-pip "$own"
+  echo "$site" >"${site/#"$venv"/$own}/development.pth"
+  "$own/bin/python" -m pip install --quiet --group "$1"
+}
+
 # run_harness MODULE [ARGUMENTS...]: builds what the benchmarks need, and becomes one of them.
 run_harness() {
   if [[ " $* " != *" --help "* && " $* " != *" -h "* ]]; then
