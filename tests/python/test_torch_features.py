@@ -13,6 +13,7 @@ from torch_jobs import UNSORTED, monitored_barrier, needs_torch, run_torch, torc
 
 import ringmend
 from ringmend.torch._compat import TORCH_VERSION
+from ringmend.torch._compat.c10d import SPLITTING_SINCE
 
 
 def count_ranks(group=None):
@@ -38,7 +39,7 @@ def test_nan_check_refuses_only_what_a_rank_would_send(monkeypatch):
     assert run_torch(rank, 2) == [1, 1]
 
 
-@needs_torch((2, 15), "a device_id for the CPU")
+@needs_torch((2, 16), "a way to split a group of a backend in Python")
 def test_device_id_is_bound_to_the_group_and_its_subgroups():
     def rank(me):
         device = torch.device("cpu:0")
@@ -54,7 +55,7 @@ def test_device_id_is_bound_to_the_group_and_its_subgroups():
         run_processes(rank, environments)
 
 
-@needs_torch((2, 15), "split_group without a GPU")
+@needs_torch((2, 16), "a way to split a group of a backend in Python")
 def test_split_group():
     def rank(me):
         half = dist.split_group(split_ranks=[[2, 0], [1]], group_desc="half")
@@ -146,7 +147,7 @@ def test_ringmend_may_serve_the_cpu_beside_another_backend():
         world = dist.group.WORLD
         assert isinstance(world._get_backend(torch.device("cuda")), dist.ProcessGroupGloo)
         assert count_ranks() == 2
-        if TORCH_VERSION >= (2, 15):  # Before that, torch splits only a group that has a GPU.
+        if TORCH_VERSION >= SPLITTING_SINCE:
             assert count_ranks(dist.split_group(split_ranks=[[0], [1]])) == 1
         with pytest.raises(ringmend.MismatchError):
             dist.all_reduce(torch.ones(1 + me))

@@ -104,10 +104,10 @@ def test_a_gpu_as_device_id_is_bound_or_else_named_in_a_warning(monkeypatch):
         assert x == 2
         bound = dist.group.WORLD.bound_device_id
         dist.destroy_process_group()
-        return bound, any("device_id needs torch 2.14" in str(each.message) for each in caught)
+        return bound, any("device_id needs torch 2.16" in str(each.message) for each in caught)
 
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
-    expected = (torch.device("cuda:0"), False) if TORCH_VERSION >= (2, 14) else (None, True)
+    expected = (torch.device("cuda:0"), False) if TORCH_VERSION >= (2, 16) else (None, True)
     with torch_environments(2) as environments:
         assert run_processes(rank, environments) == [expected] * 2
 
@@ -121,6 +121,15 @@ def test_shrink_group_works_or_is_refused_by_name():
                 dist.shrink_group([1])
 
     run_torch(rank, 2)
+
+
+def test_splitting_is_refused_by_name_on_an_older_torch(monkeypatch):
+    def rank(_me):
+        monkeypatch.setattr(torch, "__version__", "2.15.0")
+        with pytest.raises(ringmend.Error, match=r"^split_group needs torch 2\.16\b.* 2\.15\.0 is"):
+            dist.group.WORLD.split_group([0])
+
+    run_torch(rank, 1)
 
 
 def test_a_backend_that_cannot_be_mixed_in_is_refused_by_name(monkeypatch):

@@ -17,7 +17,7 @@ from ringmend.torch._backend.process_group import ProcessGroup, ProcessGroupSour
 from ringmend.torch._backend.reconfigure import ReconfigurableProcessGroup
 from ringmend.torch._backend.rendezvous import all_agree, innermost, join_through_store
 from ringmend.torch._backend.shrunk import default_group
-from ringmend.torch._compat import c10d, require_supported_torch
+from ringmend.torch._compat import TORCH_VERSION, c10d, require_supported_torch
 from ringmend.torch._compat.version import version_text
 
 
@@ -56,11 +56,11 @@ def create_process_group(options: Any, backend_options: object) -> ProcessGroup:
 
 def _bind_device(group: ProcessGroup, device: torch.device | None) -> None:
     """An older torch gets only a warning, since frameworks pass a device as a hint."""
-    if c10d.HAS_PYTHON_BACKENDS:
+    if TORCH_VERSION >= c10d.SPLITTING_SINCE:
         group.bound_device_id = device
     elif device is not None:
         warnings.warn(
-            f"binding a device_id needs torch {version_text(c10d.PYTHON_BACKENDS_SINCE)} or later, "
+            f"binding a device_id needs torch {version_text(c10d.SPLITTING_SINCE)} or later, "
             f"but torch {torch.__version__} is installed: the group cannot use split_group",
             RuntimeWarning,
             stacklevel=2,

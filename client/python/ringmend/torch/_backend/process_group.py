@@ -16,7 +16,12 @@ from ringmend.torch._backend.collectives import Collectives
 from ringmend.torch._backend.options import apply_nccl_options, call_timeout, on_failure_of
 from ringmend.torch._backend.shrunk import ShrunkBackend
 from ringmend.torch._compat import require_supported_torch
-from ringmend.torch._compat.c10d import PYTHON_BACKENDS_SINCE, Backend, is_registered
+from ringmend.torch._compat.c10d import (
+    PYTHON_BACKENDS_SINCE,
+    SPLITTING_SINCE,
+    Backend,
+    is_registered,
+)
 
 
 class _SplitSource(Backend):
@@ -102,6 +107,7 @@ class ProcessGroup(Collectives):
         device_types: object = None,
     ) -> Any:
         """The group of the group ranks `ranks`, or None on a rank that is not among them."""
+        require_supported_torch("split_group", SPLITTING_SINCE)
         if self.rank() not in ranks:
             return None
         store = dist.PrefixStore(f"{group_name}/", self._store)

@@ -25,10 +25,14 @@ else:
     Backend = import_private("torch._C._distributed_c10d", "Backend")
     WorkResult = import_private("torch._C._distributed_c10d", "WorkResult")
 
-# From this version on, Python can subclass Backend, which shrink_group and a bound device need.
+# From this version on, Python can subclass Backend, which shrink_group needs.
 # torch also creates its own backends as it does those of others, and passes each one more options.
 PYTHON_BACKENDS_SINCE = (2, 14)
 HAS_PYTHON_BACKENDS = TORCH_VERSION >= PYTHON_BACKENDS_SINCE
+
+# Before this version, split_group asks a group that it has not yet registered for its devices, and
+# then for a C++ backend on them. DeviceMesh splits any group that is bound to a device.
+SPLITTING_SINCE = (2, 16)
 
 # The methods of ProcessGroup that older versions lack, or know only by another name.
 _METHODS_SINCE = {

@@ -27,9 +27,9 @@ def require_supported_torch(feature: str, since: Version = OLDEST) -> None:
     `since` narrows the range for a feature that the older versions cannot provide.
     """
     if not since <= _major_and_minor(torch.__version__) <= NEWEST:
+        versions = " to ".join(map(version_text, sorted({since, NEWEST})))
         raise ringmend.Error(
-            f"{feature} needs torch {version_text(since)} to {version_text(NEWEST)}, but torch "
-            f"{torch.__version__} is installed"
+            f"{feature} needs torch {versions}, but torch {torch.__version__} is installed"
         )
 
 
