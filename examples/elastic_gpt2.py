@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--batch", type=int, default=12, help="sequences, over all ranks")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
-    parser.add_argument("--directory", type=Path, help="for recovery points on disk")
+    parser.add_argument("--directory", help="a folder or a URL for checkpoints")
     parser.add_argument("--output", type=Path, help="for the trained model")
     return parser.parse_args()
 

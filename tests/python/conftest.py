@@ -17,3 +17,12 @@ os.environ["PATH"] = f"{Path(ringmend.__file__).parents[2] / 'bin'}:{os.environ[
 @pytest.fixture(params=[False, True], ids=["embedded", "daemons"])
 def daemons(request):
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the long form of the seeded tests")
+
+
+@pytest.fixture
+def is_long(request):
+    return request.config.getoption("--long")

@@ -221,3 +221,39 @@ def test_a_parameter_that_is_unfrozen_later_is_named():
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         Rank().diloco(**options)
+
+
+@pytest.mark.parametrize("compress", [None, "int4"])
+@pytest.mark.parametrize(
+    ("saved_at", "is_at_the_end"), [(8, False), (5, False), (8, True), (7, True)]
+)
+def test_a_job_that_resumes_from_state_dict_ends_as_an_unbroken_one(
+    tmp_path, saved_at, is_at_the_end, compress
+):
+    def main(number, start):
+        rank, path = Rank(), tmp_path / f"{number}.pt"
+        with as_a_host_of_its_own():
+            diloco = rank.diloco(sync_every=4, fragments=2, delay=1, compress=compress)
+        parts = [rank.model, rank.optimizer, diloco]
+        for part, state in zip(parts, torch.load(path) if start else (), strict=False):
+            part.load_state_dict(state)
+        for step in diloco.steps(15, start):
+            if (step, is_at_the_end, start) == (saved_at, False, 0):
+                torch.save([part.state_dict() for part in parts], path)
+            rank.step(step, number)
+            if (step + 1, is_at_the_end, start) == (saved_at, True, 0):
+                torch.save([part.state_dict() for part in parts], path)
+        diloco.group.close()
+        return flat(rank.parameters).tobytes()
+
+    def run(start):
+        with job_environments(2, on_failure="continue") as environments:
+            return run_processes(lambda number: main(number, start), environments)
+
+    assert run(0) == run(saved_at)
+
+
+def test_an_outer_optimizer_of_the_models_own_parameters_is_refused():
+    rank = Rank()
+    with pytest.raises(ValueError, match="outer_optimizer must make an optimizer of exactly the"):
+        rank.diloco(sync_every=2, outer_optimizer=lambda _: torch.optim.SGD(rank.parameters))

@@ -313,9 +313,41 @@ def test_the_launcher_reports_a_recovery():
     assert any("rank 0 was lost: went on at step " in line for line in last)
 
 
+def test_ranks_that_differ_in_an_option_get_an_error_that_names_it():
+    train = elastic(lambda job, emit: list(job.steps(9, every=1 + dist.get_rank())))
+    outcomes, _ = outcomes_of(train, 2, may_raise=range(2))
+    assert {last_line(text) for text in outcomes.values()} == {
+        "ringmend.MismatchError: every is 1 on rank 0, but 2 on rank 1"
+    }
+
+
+def test_a_recovery_ends_the_workers_of_the_functions_loader():
+    @elastic
+    def train(job, emit):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        options = {"num_workers": 1, "persistent_workers": True}
+        loader = DataLoader(torch.ones(9, 1), batch_sampler=job.sampler(9, 3), **options)
+        for step, batch in zip(job.steps(4, model=model), loader, strict=False):
+            if (step, job.group.rank) == (2, 2):
+                die()
+            model(batch).sum().backward()
+        return len(multiprocessing.active_children())
+
+    assert outcomes_of(train, 3)[0] == {0: 1, 1: 1}
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match=r"sizes must be one or more positive numbers, not \[0\]"):
         elastic(sizes=[0])
+    for name, value in {
+        "sizes": 4,
+        "patience": "1m",
+        "group": 0,
+        "directory": 3,
+        "keep": 1.5,
+    }.items():
+        with pytest.raises(TypeError, match=f"^{name} must be"):
+            elastic(**{name: value})
 
     @elastic
     def train(job, emit):
@@ -323,9 +355,11 @@ def test_bad_arguments_are_refused():
             iter(job.sampler(5, 2))
         with pytest.raises(ValueError, match="every must be 1 or more, not 0"):
             job.steps(1, every=0)
+        with pytest.raises(TypeError, match="every must be an integer, not None"):
+            job.steps(1, every=None)
         with pytest.raises(ValueError, match="save_every needs a directory"):
             job.steps(1, save_every=1)
-        with pytest.raises(TypeError, match="rate is a float, but state must be a tensor"):
+        with pytest.raises(TypeError, match="rate is a float, which cannot be restored in place"):
             job.steps(1, rate=0.1)
         with pytest.raises(ringmend.Error, match="no group of another backend"):
             dist.new_group(backend="gloo")

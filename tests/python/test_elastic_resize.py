@@ -6,8 +6,11 @@ import torch.distributed as dist
 from jobs import die, job_environments, run_processes
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch_jobs import needs_torch
 
 import ringmend.torch
+
+pytestmark = needs_torch((2, 14), "shrink_group and _reconfigure for other backends than NCCL")
 
 
 def gathered(value, group=None):

@@ -1,10 +1,12 @@
-"""What an elastic job's recovery points hold, and who holds them."""
+"""What an elastic job's snapshots hold, and who holds them."""
 
 import collections
 import itertools
 import random
+import threading
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,7 +19,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
 from ringmend.torch import elastic
-from ringmend.torch._elastic.sampler import Sampler
+from ringmend.torch._elastic.order import Order
+from ringmend.torch._elastic.sampler import Sampler, Schedule
 from ringmend.torch._elastic.snapshot.store import choose_holders
 
 
@@ -106,10 +109,10 @@ def test_replicas_are_kept_twice_in_all():
         model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(7)))
         model[6].weight = model[0].weight
         list(job.steps(2, model=model))
-        points = job._checkpointer._store.points
-        return [sum(part.length for part in point.parts.values()) / 2**20 for point in points]
+        snapshots = job._checkpointer._store.snapshots
+        return [sum(x.length for x in each.buffers.values()) / 2**20 for each in snapshots]
 
-    # Each rank copies 2 of the 6 MiB, and holds another rank's 2, for two points.
+    # Each rank copies 2 of the 6 MiB, and holds another rank's 2, for two snapshots.
     assert list(run(train, 3).values()) == [pytest.approx([4, 4], abs=0.1)] * 3
 
 
@@ -126,8 +129,11 @@ def test_state_that_could_not_be_restored_is_refused_before_the_first_step():
     assert "model.weight is float32[1, 3] and float32[2, 3] on different ranks" in errors_of(
         lambda: {"model": nn.Linear(3, 1 + dist.get_rank())}, 2
     )
-    assert "the state of 'holder' holds something that torch.load" in errors_of(
-        lambda: {"holder": Holder(function=print)}
+    assert "holder.lock is a lock, which cannot be kept as state" in errors_of(
+        lambda: {"holder": Holder(lock=threading.Lock())}
+    )
+    assert "two modules of models have a weight, but a list is for the stages" in errors_of(
+        lambda: {"models": [nn.Linear(1, 1), nn.Linear(1, 1)]}
     )
     assert "optimizer updates a parameter that is in no module of the state" in errors_of(
         lambda: {"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}
@@ -136,7 +142,7 @@ def test_state_that_could_not_be_restored_is_refused_before_the_first_step():
 
 @pytest.mark.parametrize("size", [1, 3, 4, 7])
 def test_global_batches_do_not_depend_on_the_world_size(size):
-    whole = Sampler(10, 7, True, 5, 0, 1, lambda: 0)
+    whole = Sampler(Schedule(10, 7, seed=5), 0, 1, lambda: 0)
     batches = list(itertools.islice(whole, 10))
     order = [example for batch in batches for example in batch]
     epochs = [order[i : i + 10] for i in range(0, 70, 10)]
@@ -146,6 +152,20 @@ def test_global_batches_do_not_depend_on_the_world_size(size):
     assert [[x for share in shares for x in share[step]] for step in range(10)] == batches
     mean = np.mean([np.mean(share[3]) * share.weight for share in shares])
     assert mean == pytest.approx(np.mean(batches[3]))
+
+
+def test_a_long_epoch_is_a_permutation_that_takes_no_memory():
+    examples = 2**20 + 3
+    order = Order(examples, seed=1, epoch=0, is_held=False)
+    shuffled = np.array([order[position] for position in range(examples)])
+    assert np.array_equal(np.sort(shuffled), np.arange(examples))
+    assert abs(np.corrcoef(shuffled[:-1], shuffled[1:])[0, 1]) < 0.01
+    assert abs(np.corrcoef(shuffled, np.arange(examples))[0, 1]) < 0.01
+    before = psutil.Process().memory_info().rss
+    sampler = Sampler(Schedule(10**9, 3), 0, 1, lambda: 0)
+    assert sampler[0] == [950695608, 300389896, 960010646]  # Checkpoints rely on this order.
+    assert set(sampler[10**9]).isdisjoint(sampler[0])
+    assert psutil.Process().memory_info().rss - before < 2**24
 
 
 @pytest.mark.parametrize("hosts", ["aabbcc", "abcabc", "abcc", "aab", "abb", "aaaa", "aaabbc"])

@@ -1,7 +1,9 @@
 """What a replacement receives besides the model, and from whom."""
 
 import collections
+import copy
 import dataclasses
+import io
 import os
 import random
 import time
@@ -17,7 +19,7 @@ from replica_jobs import ShufflingLoader, batch_of, flat, loss_of, network
 import ringmend
 import ringmend.torch
 from ringmend.torch._replica import handoff
-from ringmend.torch._state import tree as _tree
+from ringmend.torch._state.packing import Packed
 
 
 @dataclasses.dataclass
@@ -33,10 +35,63 @@ def test_a_tree_keeps_its_types():
         "torch": [torch.eye(2).to_sparse(), torch.tensor(True), torch.ones(0, 3)],
         "record": Best(0.5),
     }
-    received = _tree.unpack(_tree.pack(tree))
-    assert repr(received.decode({"record": Best()})) == repr(tree)
-    with pytest.raises(ringmend.MismatchError, match="has a Best at /record, which this"):
-        received.decode({})
+    assert repr(Packed.from_bytes(Packed.of(tree).to_bytes()).decode({})) == repr(tree)
+
+
+def test_a_replacement_keeps_its_own_version_of_what_cannot_be_sent():
+    sent, own = Packed.of({"log": io.StringIO(), "step": 3}).to_bytes(), {"log": io.StringIO()}
+    expected = {"log": own["log"], "step": 3}
+    assert Packed.from_bytes(sent).decode(own) is own
+    assert own == expected
+    with pytest.raises(ringmend.MismatchError, match=r"has a StringIO at state\.log, which this"):
+        Packed.from_bytes(sent).decode({})
+
+
+def test_arguments_in_the_wrong_place_are_named():
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not a SGD"):
+        ringmend.torch.Replica(optimizer, model)
+    with pytest.raises(TypeError, match="optimizer must be an optimizer, not a dict"):
+        ringmend.torch.Replica(model, {}, optimizer)
+
+
+class Counting(torch.nn.Linear):
+    calls = 0
+
+    def get_extra_state(self):
+        return self.calls
+
+    def set_extra_state(self, calls):
+        self.calls = calls
+
+
+def test_a_replacement_gets_extra_state_tensors_and_a_copy_that_was_once_the_weights():
+    def main(is_replacement):
+        model, total = Counting(2, 2), torch.zeros(())
+        kept = {"best": model.state_dict(), "seen": collections.defaultdict(lambda: 0)}
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        replica = ringmend.torch.Replica(model, optimizer, total, kept)
+        for step in replica.steps(PATIENCE * 100):
+            if step == 1:
+                kept["best"] = copy.deepcopy(model.state_dict())
+            if (replica.group.rank, step, is_replacement) == (0, 3, False):
+                die()
+            if step > 3 and replica.group.size == 3:
+                break
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            model.calls, kept["seen"][step % 2] = model.calls + 1, kept["seen"][step % 2] + 1
+            total += 1
+            time.sleep(0.01)
+        replica.group.close()
+        assert model.calls == total == sum(kept["seen"].values()) == step
+        assert kept["seen"]["other"] == 0
+        return model.weight.tolist(), kept["best"]["weight"].tolist()
+
+    one, two, new = with_a_replacement(main)
+    assert one == two == new
+    assert new[0] != new[1]
 
 
 @pytest.mark.parametrize(

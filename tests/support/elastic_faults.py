@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 import ringmend.torch
-from ringmend.torch._elastic.snapshot.store import SnapshotSource, SnapshotStore
+from ringmend.torch._elastic.snapshot.source import SnapshotSource
+from ringmend.torch._elastic.snapshot.store import SnapshotStore
 from support.elastic_models import (
     BATCH,
     EXAMPLES,
@@ -72,7 +73,7 @@ class Program:
                 os.kill(os.getpid(), self._fault[2])
 
         _call_after(SnapshotStore, "add", lambda: reached("copy"))
-        # A restore reads twice. This is between the two, while the others fetch their tensors.
+        # A restore reads three times. This is after the first, while the others fetch tensors.
         _call_after(SnapshotSource, "read", lambda: reached("restore"))
 
         @ringmend.torch.elastic(sizes=self._sizes)

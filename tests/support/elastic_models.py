@@ -1,5 +1,6 @@
 """One small float64 network, trained with each kind of parallelism at any world size up to 4."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from ringmend.torch._elastic.sampler import Sampler, batch_slice
+from ringmend.torch._elastic.sampler import Sampler, Schedule, batch_slice
 
 KINDS = ("ddp", "fsdp", "hsdp", "tensor", "pipeline")
 EXAMPLES, BATCH, WIDTH, BLOCKS = 50, 14, 10, 4  # Neither 3 nor 4 ranks divide these evenly.
@@ -92,9 +93,11 @@ class Training:
                 parallelize_module(module, mesh, plan)
             else:
                 fully_shard(module, mesh=mesh)
-        if self.kind != "tensor":
-            fully_shard(network, mesh=mesh)
-        return network
+        if self.kind == "tensor":
+            return network
+        root = nn.Sequential(OrderedDict(network.items()))  # torch 2.10 cannot shard a ModuleDict.
+        fully_shard(root, mesh=mesh)
+        return root
 
     def step(self, number: int, sampler: Sampler) -> None:
         if self.kind in ("tensor", "pipeline"):
@@ -123,7 +126,7 @@ class Training:
 
 def undisturbed_weights(steps: int, hidden: int = 12) -> dict[str, Any]:
     training = Training("alone", hidden)
-    sampler = Sampler(EXAMPLES, BATCH, True, 0, 0, 1, lambda: 0)
+    sampler = Sampler(Schedule(EXAMPLES, BATCH), 0, 1, lambda: 0)
     for step in range(steps):
         training.step(step, sampler)
     return training.weights()

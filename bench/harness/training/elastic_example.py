@@ -224,7 +224,7 @@ def train_without_elastic(example: Any, backend: str) -> None:
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
     from torch.distributed.rendezvous import rendezvous
 
-    from ringmend.torch._elastic.sampler import Sampler
+    from ringmend.torch._elastic.sampler import Sampler, Schedule
 
     args = example.parse_arguments()
     data = example.load_sequences(args)
@@ -234,7 +234,7 @@ def train_without_elastic(example: Any, backend: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     state = example.build(args)
     model, optimizer, scheduler = state.values()
-    sampler = Sampler(len(data), args.batch, True, 0, dist.get_rank(), dist.get_world_size(), int)
+    sampler = Sampler(Schedule(len(data), args.batch), dist.get_rank(), dist.get_world_size(), int)
 
     def checkpoint() -> dict[str, Any]:
         weights, moments = get_state_dict(model, optimizer)

@@ -131,7 +131,10 @@ class _Counters:
         self._apply()
 
     def locate(self) -> tuple[int, int]:
-        self._apply()
+        # The last checkpoint of a job is from after an epoch, and the next one starts at batch 0.
+        epochs = self._restored.get("epoch_progress", {}).get("total", {})
+        if epochs.get("ready") != epochs.get("processed"):
+            self._apply()
         self._restored = {}
         return self._trainer.current_epoch, self._loop.epoch_loop.batch_progress.current.ready
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ray.train.backend import Backend
 from ray.train.v2._internal.execution.callback import TrainContextCallback
 
+from ringmend.torch._elastic.options import CheckpointOptions, Directory
 from ringmend.torch._trainers import TrainingLoader, current_job, elastic
 
 __all__ = ["RingmendConfig", "TorchTrainer", "epochs", "prepare_data_loader"]
@@ -90,7 +91,10 @@ class _BarrierBeforeReport(TrainContextCallback):
 
 
 class TorchTrainer(ray.train.torch.TorchTrainer):
-    """Runs the function under `elastic`. After a worker loss it waits for Ray's replacement."""
+    """Runs the function under `elastic`. After a worker loss it waits for Ray's replacement.
+
+    `directory`, `save_every` and `keep` are the options of `elastic`.
+    """
 
     def __init__(
         self,
@@ -98,8 +102,13 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         *,
         torch_config: RingmendConfig | None = None,
         run_config: ray.train.RunConfig | None = None,
+        directory: Directory | None = None,
+        save_every: int | None = None,
+        keep: int | None = None,
         **kwargs: Any,
     ) -> None:
+        # Ray gives each worker a working folder of its own.
+        options = CheckpointOptions.of(directory, save_every, keep).absolute()._asdict()
         if not isinstance(torch_config, RingmendConfig | None):
             raise TypeError(f"torch_config must be a RingmendConfig, not {torch_config!r}")
 
@@ -107,7 +116,7 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         def run(*args: Any) -> Any:
             # Ray's ranks and its `report` need every worker, so the job never runs with fewer.
             size = ray.train.get_context().get_world_size()
-            return elastic(train_loop_per_worker, sizes=[size])(*args)
+            return elastic(train_loop_per_worker, sizes=[size], **options)(*args)
 
         run_config = copy.copy(run_config or ray.train.RunConfig())
         run_config.callbacks = [*(run_config.callbacks or []), _BarrierBeforeReport()]

@@ -29,6 +29,12 @@ def tries_for(group: ringmend.Group) -> int:
     return 2 * group.size + 2
 
 
+def on_any_rank(group: ringmend.Group, flag: bool) -> bool:
+    flags = bytearray([flag])
+    group.all_reduce(flags, "max")
+    return bool(flags[0])
+
+
 def all_gather_bytes(group: ringmend.Group, data: bytes) -> dict[int, bytes]:
     """Each member's `data`, by rank. The lengths may differ.
 

@@ -12,8 +12,6 @@ import ringmend
 from ringmend._core import Verb
 from ringmend.torch._backend.cuda import Tensors, run_on_gpu
 from ringmend.torch._backend.exchange import retry_after_peer_loss, tries_for
-from ringmend.torch._compat import is_sharded as is_sharded
-from ringmend.torch._compat import local_part as local_part
 from ringmend.torch._compat.c10d import premul_factor
 from ringmend.torch._compat.tensors import waited_for
 

@@ -1,5 +1,7 @@
 """Private names of torch's tensors and their subclasses."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -29,3 +31,28 @@ def waited_for(tensor: Tensor) -> Tensor:
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
     """Multiplies in place. On a GPU it launches one kernel, and a loop one for each tensor."""
     torch._foreach_mul_(tensors, factor)
+
+
+def device_type_of(scaler: torch.amp.GradScaler) -> str:
+    """The `device` that it was made with, which it does not publish."""
+    return scaler._device
+
+
+def is_fsdp_root(module: Any) -> bool:
+    """Whether `fully_shard` has made it a root, which happens in its first forward pass."""
+    return hasattr(module, "_get_fsdp_state") and bool(module._get_fsdp_state()._is_root)
+
+
+def sparse_coo_parts(tensor: Tensor) -> list[Tensor]:
+    """The indices and the values. The public methods refuse a tensor that is not coalesced."""
+    return [tensor._indices(), tensor._values()]
+
+
+def quantized_tensor(integers: Tensor, *quantization: Any) -> Tensor:
+    """From a scale and a zero point, or from those of each channel and their axis.
+
+    The public functions take floats, and would round them again.
+    """
+    if len(quantization) == 2:
+        return torch._make_per_tensor_quantized_tensor(integers, *quantization)
+    return torch._make_per_channel_quantized_tensor(integers, *quantization)

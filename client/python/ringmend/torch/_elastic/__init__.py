@@ -2,24 +2,24 @@
 
 | File | Job |
 |---|---|
-| `_driver` | Enters and leaves the function. One entry is an *attempt* |
-| `_rounds` | The call in which all workers report their status, and the decision that follows |
-| `_groups`, `_world` | An attempt's abort subgroups, and torch.distributed on top of them |
-| `_job`, `_sampler` | What the function sees |
-| `_checkpointer` | What happens before the first step, and between steps |
-| `_recovery` | The line that reports a recovery |
-| `_state`, `_skeleton`, `_generators` | The program's objects as named tensors, and back |
-| `_chunks`, `_parts` | Which rank copies which piece of a tensor, and the buffer that holds them |
-| `_memory`, `_disk` | Recovery points in the workers' memory, and in a directory |
+| `driver` | Enters and leaves the function. One entry is an *attempt* |
+| `rounds` | The call in which all workers report their status, and the decision that follows |
+| `groups`, `world` | An attempt's abort subgroups, and torch.distributed on top of them |
+| `job`, `options`, `sampler`, `order` | What the function sees |
+| `checkpointer`, `early_exit` | What happens before, between and after the steps |
+| `recovery_timer` | The line that reports a recovery |
+| `snapshot/`, `checkpoint/` | Copies of the state in the workers' memory, and in a directory |
 """
 
 import functools
-import operator
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import ringmend
+from ringmend.torch._compat import require_supported_torch
 from ringmend.torch._elastic.job import ElasticJob
+from ringmend.torch._elastic.options import CheckpointOptions, Directory, integer
 
 __all__ = ["ElasticJob", "elastic"]
 
@@ -34,6 +34,9 @@ def elastic(
     sizes: Iterable[int] | None = None,
     patience: float = 600,
     group: ringmend.Group | None = None,
+    directory: Directory | None = None,
+    save_every: int | None = None,
+    keep: int | None = None,
 ) -> Callable[P, T | None]: ...
 @overload
 def elastic(
@@ -41,6 +44,9 @@ def elastic(
     sizes: Iterable[int] | None = None,
     patience: float = 600,
     group: ringmend.Group | None = None,
+    directory: Directory | None = None,
+    save_every: int | None = None,
+    keep: int | None = None,
 ) -> Callable[[Callable[Concatenate[ElasticJob, P], T]], Callable[P, T | None]]: ...
 def elastic(
     function: Callable[..., Any] | None = None,
@@ -48,6 +54,9 @@ def elastic(
     sizes: Iterable[int] | None = None,
     patience: float = 600,
     group: ringmend.Group | None = None,
+    directory: Directory | None = None,
+    save_every: int | None = None,
+    keep: int | None = None,
 ) -> Callable[..., Any]:
     """Makes `function(job, ...)` outlive lost workers, and take on new ones.
 
@@ -63,14 +72,27 @@ def elastic(
     those the call returns None. With too few workers for any size, the job waits `patience`
     seconds for more. Without `group`, the call joins the job, and leaves it at the end. A call
     that raises always leaves it.
+
+    `directory`, `save_every` and `keep` are those of `job.steps`. Given here, they let `job.step`
+    and `job.has_state` count a checkpoint from the function's first line on.
     """
-    allowed = None if sizes is None else sorted(map(operator.index, sizes))
+    require_supported_torch("elastic")
+    if not isinstance(sizes, Iterable | None) or isinstance(sizes, str):
+        raise TypeError(f"sizes must be a list of world sizes, such as [4, 8], not {sizes!r}")
+    allowed = None if sizes is None else sorted(integer("each of sizes", x) for x in sizes)
     if allowed is not None and (not allowed or allowed[0] < 1):
         raise ValueError(f"sizes must be one or more positive numbers, not {allowed}")
+    if not isinstance(patience, numbers.Real):
+        raise TypeError(f"patience must be a number of seconds, not {patience!r}")
     if not patience >= 0:
         raise ValueError(f"patience must be zero or more seconds, not {patience}")
+    if not isinstance(group, ringmend.Group | None):
+        raise TypeError(f"group must be a result of ringmend.init, not {group!r}")
+    options = CheckpointOptions.of(directory, save_every, keep)
     if function is None:
-        return functools.partial(elastic, sizes=allowed, patience=patience, group=group)
+        return functools.partial(
+            elastic, sizes=allowed, patience=patience, group=group, **options._asdict()
+        )
     if not callable(function):
         raise TypeError(f"elastic takes a function, not {type(function).__name__}")
 
@@ -79,7 +101,9 @@ def elastic(
         # Imported late, because it loads torch.distributed.checkpoint, which takes a second.
         from ringmend.torch._elastic.driver import run_elastic
 
-        return run_elastic(lambda job: function(job, *args, **kwargs), allowed, patience, group)
+        return run_elastic(
+            lambda job: function(job, *args, **kwargs), allowed, patience, group, options.absolute()
+        )
 
     return run
 

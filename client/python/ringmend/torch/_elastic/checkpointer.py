@@ -1,23 +1,26 @@
-"""Restores the state before an attempt's first step, and makes recovery points between steps."""
+"""Restores the state before an attempt's first step, and makes snapshots and checkpoints."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
-import torch
-from torch import Tensor
+from typing import Any
 
 import ringmend
-from ringmend.torch._backend.exchange import all_gather_json
-from ringmend.torch._elastic.checkpoint.disk import DiskSource, Save, saved_steps
-from ringmend.torch._elastic.recovery_timer import RecoveryTimer, name_ranks
+from ringmend.torch._backend.exchange import all_gather_json, on_any_rank
+from ringmend.torch._elastic.checkpoint.saver import Saver
+from ringmend.torch._elastic.checkpoint.source import CheckpointSource
+from ringmend.torch._elastic.early_exit import UpdateWatcher
+from ringmend.torch._elastic.options import DEFAULT_KEEP, CheckpointOptions
+from ringmend.torch._elastic.recovery_timer import RecoveryTimer, announce, name_ranks
 from ringmend.torch._elastic.rounds import Decision, Status
+from ringmend.torch._elastic.sampler import Schedules
 from ringmend.torch._elastic.snapshot.buffers import Packer
-from ringmend.torch._elastic.snapshot.store import Snapshot, SnapshotSource, SnapshotStore
-from ringmend.torch._state.chunks import Chunk, ChunkInfo, assign_owners, first_aliases
-from ringmend.torch._state.named import Capture, Source, State
-from ringmend.torch._state.skeleton import check_loadable
+from ringmend.torch._elastic.snapshot.owners import Owners
+from ringmend.torch._elastic.snapshot.source import SnapshotSource
+from ringmend.torch._elastic.snapshot.store import Snapshot, SnapshotStore
+from ringmend.torch._state import generators
+from ringmend.torch._state.job_state import Capture, JobState
+from ringmend.torch._state.reader import Source
+from ringmend.torch._state.registry import Registry
 
 
 @dataclass
@@ -25,198 +28,236 @@ class Attempt:
     """What the driver has prepared for one entry into the function."""
 
     number: int
-    token: str  # Random, and the same on all workers.
-    control: ringmend.Group  # Has the world's members, and carries the recovery points.
+    job: ringmend.Group
+    control: ringmend.Group  # Has the world's members, and carries the snapshots.
     world: ringmend.Group
-    holders: list[list[int]]  # For each rank of the world, who holds its parts.
-    point: Snapshot | None  # The one to restore.
+    holders: list[list[int]]  # For each rank of the world, who holds its buffers.
+    snapshot: Snapshot | None  # The one to restore.
     has_state: bool
     recovery: RecoveryTimer
+    first_seeds: dict[str, int]  # See Registry.
     # Takes part in a round. It raises, to leave the function, unless the steps go on.
     report: Callable[[Status], Decision]
 
 
 class Checkpointer:
-    def __init__(self, attempt: Attempt, memory: SnapshotStore) -> None:
-        self.step: int | None = None
-        self.save: Save | None = None  # The latest.
-        self._attempt, self._group, self._store = attempt, attempt.control, memory
-        self._state = State({}, self._group.index)
+    def __init__(self, attempt: Attempt, store: SnapshotStore, saver: Saver) -> None:
+        self.step: int | None = None  # Known once the state is registered.
+        self.schedules = Schedules(self.log)
+        self.options = CheckpointOptions()
+        self._attempt, self._group = attempt, attempt.control
+        self._store, self._saver = store, saver
+        self._state = JobState(Registry({}, {}), self._group)
+        self._owners = Owners(self._group)
         self._every = 1
-        self._directory: Path | None = None
-        self._save_every: int | None = None
-        self._copied_step = self._saved_step = -1
-        self._copies = 0
-        self._layout: list[ChunkInfo] = []
-        self._owners: dict[Chunk, int] = {}
+        self._checkpoint: CheckpointSource | None = None  # The one to restore.
+        self._promised_step: int | None = None
+        self._copied_step = self._saving_step = -1
+        self._watcher: UpdateWatcher | None = None  # Inside the loop, if there is a directory.
+        self._generators_at_exit: list[tuple[Any, Any]] = []
+
+    def close(self) -> None:
+        if self._watcher is not None:
+            self._watcher.close()
+        self._watcher = None
+
+    def log(self, text: str) -> None:
+        if self._group.index == 0:
+            announce(self._attempt.job, text)
+
+    # Before the first step
+
+    def open(self, options: CheckpointOptions, every: int = 1) -> None:
+        """Takes the options of `elastic`, and later those of `job.steps`."""
+        is_new = self.options.directory is None
+        self.options, self._every = self.options.merged_with(options.absolute()), every
+        self._check_ranks_agree()
+        if is_new and self.options.directory is not None:
+            needs_checkpoint = self._attempt.snapshot is None
+            self._saver.open(self._group, self.options.directory, needs_test=needs_checkpoint)
+            if needs_checkpoint:
+                self._checkpoint = self._saver.newest_checkpoint(self._group)
+
+    def _check_ranks_agree(self) -> None:
+        own = {"every": self._every, **self.options._asdict()}
+        own["directory"] = "given" if own["directory"] else "not given"  # Mounts may differ.
+        first, *others = all_gather_json(self._group, own)
+        for rank, other in enumerate(others, 1):
+            for name in (name for name in first if first[name] != other[name]):
+                raise ringmend.MismatchError(
+                    f"{name} is {first[name]} on rank 0, but {other[name]} on rank {rank}"
+                )
+
+    @property
+    def has_state(self) -> bool:
+        return self._attempt.has_state or self._checkpoint is not None
+
+    def promise_step(self) -> int:
+        """The step that `restore` will give, as far as is known before that."""
+        source = self._attempt.snapshot or self._checkpoint
+        self._promised_step = source.step if source else 0
+        return self._promised_step
 
     def restore(
-        self,
-        objects: Mapping[str, object],
-        every: int,
-        directory: Path | None,
-        save_every: int | None,
-    ) -> bool:
+        self, objects: Mapping[str, object], every: int, options: CheckpointOptions
+    ) -> None:
         if self.step is not None:
             raise RuntimeError("all of training must be one job.steps loop")
-        self._attempt.recovery.mark("set up")
-        self._state = State(objects, self._group.index)
-        self._every, self._directory, self._save_every = every, directory, save_every
-        if directory is not None:
-            directory.mkdir(parents=True, exist_ok=True)
-            self._saved_step = all_gather_json(self._group, [-1, *saved_steps(directory)][-1])[0]
+        attempt = self._attempt
+        attempt.recovery.mark("set up")
+        self.options.merged_with(options.absolute()).check_complete()
+        self._state = JobState(Registry(objects, attempt.first_seeds), self._group)
+        self.open(options, every)
         source = self._choose_source()
-        if source is None:
-            self.step = 0
-            return False
-        self._check_all_are_read(source, self._state.restore(source))
-        self.step = source.step
+        if source is not None and self._promised_step not in (None, source.step):
+            raise RuntimeError(
+                f"job.step was {self._promised_step} before job.steps, but {source.label} is at "
+                f"step {source.step}: give `directory` to elastic, so that it is known in time"
+            )
+        self.step = source.step if source else 0
+        if source is not None:
+            self._state.restore(source)
+            self.schedules.restore(self._state.notes, source.step)
+            attempt.has_state = True
         if isinstance(source, SnapshotSource):
             self._copied_step = source.step
-        else:
-            self._store.clear()
-        self._attempt.has_state = True
-        return True
+        if self.options.directory is not None:
+            assert self._saver.destination is not None
+            self._saver.destination.keep = self.options.keep or DEFAULT_KEEP
+            self._saving_step = self._saver.agree_on_stored_step(self._group)
 
     def _choose_source(self) -> Source | None:
-        point, self._attempt.point = self._attempt.point, None
-        if point is not None:
-            return SnapshotSource(self._group, point)
-        if self._directory is not None and self._saved_step >= 0:
-            self._attempt.recovery.source = self._directory / f"step-{self._saved_step}"
-            return DiskSource(self._attempt.recovery.source)
-        if not self._attempt.has_state:
-            return None
-        lost = self._store.lost_holders
+        snapshot, self._attempt.snapshot = self._attempt.snapshot, None
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if snapshot is not None:
+            return SnapshotSource(self._group, snapshot)
+        if checkpoint is not None:
+            self._attempt.recovery.source = checkpoint.path
+        if checkpoint is not None or not self._attempt.has_state:
+            return checkpoint
+        lost, to = self._store.lost_holders, self._saver.destination
         raise ringmend.Error(
             f"every copy of a shard was lost with {name_ranks(lost) if lost else 'its workers'}, "
             + (
-                f"and {self._directory} has no recovery point yet"
-                if self._directory
+                f"and {to.storage.label} has no checkpoint yet"
+                if to
                 else "and job.steps has no `directory` to resume from"
             )
         )
 
-    def _check_all_are_read(self, source: Source, read: list[str]) -> None:
-        keys, own = list(source.chunks), set(read)
-        # Bit 0: a rank has read the tensor. Bit 1: a rank has the module or optimizer that had it.
-        flags = np.array([(k in own) + 2 * self._state.is_shared(k) for k in keys], np.uint8)
-        self._group.all_reduce(flags, "bor")
-        for position in np.flatnonzero(flags == 2)[:1]:
-            raise ValueError(
-                f"the recovery point has {keys[position]}, but no rank does: the function must "
-                "build the model and the optimizers as they were at the step that it resumes from"
-            )
-
     def begin(self) -> None:
+        self.schedules.has_begun = True
         if self._attempt.has_state:
             self._state.restore_generators()  # Making a DataLoader's iterator draws from torch's.
-        else:
-            # Objects that were made outside the function could not go back to step 0 otherwise.
+        if self._copied_step < 0:
+            # Objects that were made outside the function could not go back to this step otherwise.
             self._store.clear()
             self._copy()
             self._store.wait()
+            if self.options.directory is not None and self._saving_step < 0:
+                own = self._store.snapshots[-1].buffers[self._group.index]
+                self._saver.check_room(self._group, own.length)
             self._attempt.report(Status.OUTSIDE_LOOP)
             self._attempt.has_state = True
+        if self.options.directory is not None:
+            self._watcher = UpdateWatcher(self._state.registry)
         self._attempt.recovery.finish(self._group, self._current_step())
+
+    # Between steps
 
     def end_step(self) -> None:
         step = self.step = self._current_step() + 1
-        period = self._save_every
-        saves = period is not None and step // period > max(self._saved_step, 0) // period
-        copies = saves or step % self._every == 0
-        if copies:
+        self._saver.raise_if_failed()
+        period = self.options.save_every
+        saves = period is not None and step // period > max(self._saving_step, 0) // period
+        if saves or step % self._every == 0:
             self._store.wait()
         changes = self._attempt.report(Status.STEP) is Decision.COPY
-        if copies or changes:
+        saves = saves and self._saver.make_way(self._group)
+        if saves or changes or step % self._every == 0:
             self._copy()
         if changes:
             self._store.wait()
             self._attempt.report(Status.COPIED)
         if saves:
             self._start_save()
-
-    def finish(self) -> None:
-        step = self._current_step()
-        if self._directory is not None and self._saved_step < step:
-            if self._copies == 0 or self._copied_step != step:
-                self._copy()
-            self._start_save()
-        elif self._copied_step != step and self._saved_step != step:
-            self._copy()
-        self._store.wait()
-        if self.save is not None:
-            self.save.wait()
-        self._attempt.report(Status.OUTSIDE_LOOP)
+        if self._watcher is not None:
+            self._watcher.begin_step()
 
     def _current_step(self) -> int:
         if self.step is None:
             raise RuntimeError("no state has been registered")
         return self.step
 
-    def _copy(self) -> None:
-        self._store.wait()
-        capture = self._state.capture()
-        self._update_owners(capture)
-        own = {c: x for c, x in capture.chunks.items() if self._owners[c] == self._group.index}
-        directory = None if self._directory is None else str(self._directory)
-        point = Snapshot(
-            self._attempt.number, self._current_step(), self._attempt.holders, directory
-        )
-        self._store.add(self._group, point, Packer(own | capture.serialized))
-        self._copied_step = point.step
-        self._copies += 1
+    def _capture(self, keeps_modes: bool = False) -> Capture:
+        self._state.notes = self.schedules.to_json()
+        return self._state.capture(keeps_modes)
 
-    def _update_owners(self, capture: Capture) -> None:
-        """Ranks compare their chunks only when one's have changed, as after the first update."""
-        aliases = first_aliases(capture.chunks)
-        layout = [ChunkInfo(x, first.key, x.key in capture.buffers) for x, first in aliases.items()]
-        changed = np.array([self._copies < 2 or layout != self._layout])
-        self._group.all_reduce(changed, "max")
-        if not changed[0]:
-            return
-        for name, skeleton in capture.skeletons.items():
-            check_loadable(name, skeleton)
-        parameters = (x for x in capture.chunks if x.key in capture.parameters)
-        samples = [[chunk, _sample(capture.chunks[chunk])] for chunk in parameters]
-        layouts, all_samples = zip(*all_gather_json(self._group, [layout, samples]), strict=True)
-        self._owners = assign_owners(
-            [[ChunkInfo(Chunk.from_json(row), *rest) for row, *rest in rows] for rows in layouts]
-        )
-        _check_replicas(all_samples)
-        self._layout = layout
+    def _copy(self, capture: Capture | None = None) -> None:
+        self._store.wait()
+        chunks = self._owners.select(capture or self._capture())
+        snapshot = Snapshot(self._attempt.number, self._current_step(), self._attempt.holders)
+        self._store.add(self._group, snapshot, Packer(chunks))
+        self._copied_step = snapshot.step
 
     def _start_save(self) -> None:
-        assert self._directory is not None
-        if self.save is not None:
-            self.save.wait()  # One at a time, so that a slow disk cannot make memory grow.
-        world, point = self._attempt.world, self._store.points[-1]
-        parts = {world.index: point.parts[world.index]}
-        group = world.subgroup(world.members)
-        self.save = Save(group, self._directory, point.step, parts, self._attempt.token)
-        self._saved_step = point.step
+        """Saves the latest snapshot, which may be one that was made at another size."""
+        world, snapshot = self._attempt.world, self._store.snapshots[-1]
+        self._saver.start(world.subgroup(world.members), snapshot)
+        self._saving_step = snapshot.step
 
+    # After the last step
 
-def _sample(tensor: Tensor) -> list[float]:
-    """A few elements, by which ranks can tell whether they hold the same tensor."""
-    if not tensor.numel() or not tensor.is_floating_point():
-        return []
-    rows = {tuple(size * i // 5 for size in tensor.shape) for i in range(5)}
-    return torch.stack([tensor[row] for row in sorted(rows)]).double().tolist()
+    def finish(self) -> None:
+        if self._copied_step != self._current_step():
+            self._copy()
+        self._save_last()
 
+    def _save_last(self) -> None:
+        self.close()
+        self._store.wait()
+        if self.options.directory is not None:
+            if self._saving_step < self._copied_step:
+                self._saver.supersede()
+                self._start_save()
+            self._saver.wait()
+            self._saver.raise_if_failed()
+        self._attempt.report(Status.OUTSIDE_LOOP)
 
-def _check_replicas(samples: tuple[list[tuple[list[object], list[float]]], ...]) -> None:
-    """Only one replica of a parameter is kept, so different tensors must not share a name."""
-    first: dict[Chunk, tuple[int, list[float]]] = {}
-    for rank, rows in enumerate(samples):
-        for row, values in rows:
-            chunk = Chunk.from_json(row)
-            other, expected = first.setdefault(chunk, (rank, values))
-            # Replicas on GPUs may drift apart a little.
-            if other != rank and not np.allclose(values, expected, 1e-2, 1e-3, equal_nan=True):
-                raise ValueError(
-                    f"{chunk.key} has different values on ranks {other} and {rank}, but a name "
-                    "must stand for one tensor in the whole job: seed the ranks alike, give "
-                    "pipeline stages the names that they have in the whole model, and make shards "
-                    "DTensors"
+    def leave_loop(self) -> None:
+        """The loop's iterator was dropped, by `break` or by an exception. This makes no call."""
+        if self._watcher is not None:
+            self._watcher.leave_loop()
+            everyone = generators.global_generators().values()
+            self._generators_at_exit = [(x, generators.get_state(x)) for x in everyone]
+
+    def finish_after_break(self) -> None:
+        """Call it when the function has returned. It saves the last step that made its update."""
+        if self._watcher is None:
+            return
+        self._attempt.report(Status.OUTSIDE_LOOP)
+        # A rank without shards of the watched tensors, or one whose scaler skipped, may not know.
+        step = self._current_step() + on_any_rank(self._group, self._watcher.has_updated)
+        if step > self._copied_step:
+            capture = None if self._watcher.has_changed() else self._capture_as_at_exit()
+            if on_any_rank(self._group, capture is None):
+                self.log(
+                    "the loop was left early, and the model has changed since its last update, so "
+                    f"the last checkpoint is the snapshot of step {self._copied_step}"
                 )
+            else:
+                self.step = step
+                self._copy(capture)
+        self._save_last()
+
+    def _capture_as_at_exit(self) -> Capture | None:
+        now = [(x, generators.get_state(x)) for x, _ in self._generators_at_exit]
+        try:
+            for generator, state in self._generators_at_exit:
+                generators.set_state(generator, state)
+            return self._capture(keeps_modes=True)
+        except (TypeError, ValueError):  # The program has taken its model apart.
+            return None
+        finally:
+            for generator, state in now:
+                generators.set_state(generator, state)

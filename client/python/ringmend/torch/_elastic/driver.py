@@ -3,25 +3,24 @@
 import contextlib
 import gc
 import os
-import secrets
 import signal
 import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_json
-from ringmend.torch._elastic.checkpoint.disk import Save, saved_steps
+from ringmend.torch._elastic.checkpoint.saver import SHORT_PATIENCE_SECONDS, Saver
 from ringmend.torch._elastic.checkpointer import Attempt, Checkpointer
 from ringmend.torch._elastic.groups import AttemptGroups
 from ringmend.torch._elastic.job import ElasticJob
-from ringmend.torch._elastic.recovery_timer import RecoveryTimer, name_ranks
+from ringmend.torch._elastic.options import CheckpointOptions
+from ringmend.torch._elastic.recovery_timer import RecoveryTimer, announce, name_ranks
 from ringmend.torch._elastic.rounds import (
     MAX_TRIES,
     NO_TIMEOUT,
@@ -32,7 +31,6 @@ from ringmend.torch._elastic.rounds import (
     exchange_reports,
 )
 from ringmend.torch._elastic.snapshot.store import (
-    Snapshot,
     SnapshotStore,
     choose_holders,
     location_of,
@@ -44,7 +42,6 @@ Function = Callable[[ElasticJob], Any]
 # After a call has timed out, ranks that only waited for the stuck one arrive within this time.
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
-_SAVE_WAIT_SECONDS = 10.0
 
 
 class _Leave(BaseException):
@@ -52,7 +49,11 @@ class _Leave(BaseException):
 
 
 def run_elastic(
-    function: Function, sizes: list[int] | None, patience: float, group: ringmend.Group | None
+    function: Function,
+    sizes: list[int] | None,
+    patience: float,
+    group: ringmend.Group | None,
+    options: CheckpointOptions,
 ) -> Any:
     if dist.is_initialized():
         raise RuntimeError("elastic sets up torch.distributed itself: remove init_process_group")
@@ -67,7 +68,7 @@ def run_elastic(
                 RuntimeWarning,
                 stacklevel=3,
             )
-        driver = _Driver(function, group, sizes, patience)
+        driver = _Driver(function, group, sizes, patience, options)
         stack.enter_context(_notice_on_sigterm(driver))
         stack.enter_context(_restored_variables("RANK", "WORLD_SIZE"))
         # A model is freed only by the garbage collector, which then need not visit all of torch.
@@ -84,7 +85,12 @@ def run_elastic(
 
 class _Driver:
     def __init__(
-        self, function: Function, group: ringmend.Group, sizes: list[int] | None, patience: float
+        self,
+        function: Function,
+        group: ringmend.Group,
+        sizes: list[int] | None,
+        patience: float,
+        options: CheckpointOptions,
     ) -> None:
         self.got_sigterm = False
         self._function, self._group, self._sizes, self._patience = function, group, sizes, patience
@@ -101,7 +107,9 @@ class _Driver:
         self._ending: Round | None = None  # The round that ended the attempt, from inside it.
         self._result: Any = None
         self._error: BaseException | None = None  # The program's own.
-        self._saves: list[Save] = []
+        self._options, self._saver = options, Saver(group, patience)
+        self._first_seeds: dict[str, int] = {}
+        self._has_job_ended = False  # Otherwise, if this worker leaves, the others go on.
         self._evicted: set[int] = set()
         self._checkpointer: Checkpointer | None = None  # Set while the function runs.
         self._step = self._failed_step = self._retries = 0
@@ -111,20 +119,21 @@ class _Driver:
         try:
             return self._follow_decisions()
         finally:
+            self._saver.close(self._has_job_ended)
             self._store.clear()
-            for save in self._saves:  # A thread that is inside torch at exit aborts the process.
-                save.wait(_SAVE_WAIT_SECONDS)
 
     def _follow_decisions(self) -> Any:
         round = self._round(Status.IDLE)
         waiting_since = None
         while True:
             decision = round.decide()
+            self._has_job_ended = decision in (Decision.FINISH, Decision.FAIL)
             if decision is Decision.FINISH:
                 if self._error is not None:  # sys.exit(0)
                     raise self._error
                 return self._result
             if decision is Decision.FAIL:
+                self._save_before_failing(round)
                 self._fail(round)
             if decision is Decision.RESTART:
                 waiting_since = None if round.next_world() else waiting_since
@@ -135,6 +144,7 @@ class _Driver:
             if not self._size and self._needs_new_holders(round):
                 round = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
             elif leaves:
+                self._has_job_ended = not round.staying
                 self._group._native.abort("it had notice (SIGTERM), and has handed over its state")
                 raise SystemExit(128 + signal.SIGTERM)
             elif self._size:
@@ -147,7 +157,7 @@ class _Driver:
                 round = self._round(Status.IDLE)
 
     def _needs_new_holders(self, round: Round) -> bool:
-        """Whether a holder of the recovery point is lost, or will leave others behind."""
+        """Whether a holder of the snapshot is lost, or will leave others behind."""
         return not self._store.holders() <= set(round.staying or round.reports)
 
     def _wait_for_workers(self, round: Round, since: float | None) -> float:
@@ -158,6 +168,7 @@ class _Driver:
             if self._group.rank == round.staying[0]:
                 self._group._note(f"{shortage}, and waits {self._patience:g} s for more")
         if time.monotonic() - since >= self._patience:
+            self._has_job_ended = True
             raise ringmend.Error(f"{shortage}, and no more came within {self._patience:g} s")
         time.sleep(_POLL_SECONDS)
         self._recovery.mark("wait for workers")
@@ -215,6 +226,7 @@ class _Driver:
             if decision in (None, Decision.RESTART, Decision.FAIL):
                 self._groups.abort()
             self._store.drain_transfers()
+            self._saver.end_attempt()
             entered, self._attempt, self._checkpointer = self._attempt is not None, None, None
             if entered:
                 stop_world()
@@ -226,7 +238,7 @@ class _Driver:
 
     def _prepare_and_enter(self, previous: Round) -> Round:
         try:
-            attempt = self._prepare(previous)
+            attempt = self._prepare(previous, previous.next_world())
         except (ringmend.PeerLostError, ringmend.TimeoutError) as error:
             return self._report_error(error)
         round = self._round(Status.READY)
@@ -235,26 +247,39 @@ class _Driver:
             return round
         self._store.drop_unassigned(self._group.rank)
         self._attempt = attempt
-        checkpointer = self._checkpointer = Checkpointer(attempt, self._memory)
+        checkpointer = self._checkpointer = Checkpointer(attempt, self._store, self._saver)
         try:
             start_world(attempt.world)
-            job = ElasticJob(self._group, attempt.has_state, self._first_size, checkpointer)
-            self._result = self._function(job)
+            checkpointer.open(self._options)
+            self._call_function(checkpointer)
+            checkpointer.finish_after_break()
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if self._ending is None and not (isinstance(error, SystemExit) and not error.code):
+            if self._ending is None:
                 return self._report_error(error)
-            self._error = None if self._ending else error
+            self._error = None
+            _clear_frames(error)
         finally:
-            self._saves = [x for x in (*self._saves, checkpointer.save) if x and not x.wait(0)]
-        if self._ending is None and checkpointer.save is not None:
-            checkpointer.save.wait()  # The loop was left early.
+            checkpointer.close()
         return self._ending or self._round(Status.RETURNED)
 
-    def _prepare(self, previous: Round) -> Attempt | None:
-        """Agrees on the recovery point, and copies the parts of it that exist only once."""
-        job, members, world = self._group, list(previous.reports), previous.next_world()
+    def _call_function(self, checkpointer: Checkpointer) -> None:
+        try:
+            self._result = self._function(ElasticJob(self._group, self._first_size, checkpointer))
+        except SystemExit as error:
+            if error.code:
+                raise
+            self._error = error
+
+    def _prepare(
+        self, previous: Round, world: list[int], is_ending: bool = False
+    ) -> Attempt | None:
+        """Agrees on the snapshot, and copies the buffers of it that exist only once.
+
+        Without a `world` the job cannot go on, and may end, so this also saves that snapshot.
+        """
+        job, members = self._group, list(previous.reports)
         self._number, self._size = previous.newest_report.attempt + 1, len(world)
         self._world = world if job.rank in world else []
         self._first_size = self._first_size or self._size
@@ -266,41 +291,47 @@ class _Driver:
 
         self._recovery.mark("agree")
         own = [location_of(job), self._store.inventory(), self._recovery.to_json()]
-        gathered = all_gather_json(everyone, [*own, secrets.token_hex(8), self._sizes])
-        places, inventories, recoveries, tokens, sizes = zip(*gathered, strict=True)
+        gathered = all_gather_json(everyone, [*own, self._saver.report(), self._sizes])
+        places, inventories, recoveries, savers, sizes = zip(*gathered, strict=True)
         if any(each != sizes[0] for each in sizes):
             raise ringmend.MismatchError(f"the workers have different sizes: {list(sizes)}")
         self._recovery.merge(list(recoveries))
+        candidates = [] if is_ending else world or previous.staying
+        self._saver.begin_attempt(
+            self._number, list(savers), job.rank == (candidates or members)[0]
+        )
         locations = dict(zip(members, places, strict=True))
         by_rank = dict(zip(members, inventories, strict=True))
-        point = self._store.recover(everyone, by_rank, world or previous.staying, locations)
-        if saving is not None and point is not None:
-            self._save_while_stopped(saving, point, tokens[0])
+        snapshot = self._store.recover(everyone, by_rank, candidates, locations)
+        if saving is not None and snapshot is not None:
+            # Workers that wait for more must not be kept busy by a server that is down.
+            self._saver.save_now(saving, snapshot, SHORT_PATIENCE_SECONDS if candidates else None)
         if control is None or torch_world is None:
             return None
-        holders = choose_holders([[rank] for rank in world], world, locations)
         return Attempt(
             number=self._number,
-            token=tokens[0],
+            job=job,
             control=control,
             world=torch_world,
-            holders=holders,
-            point=point,
+            holders=choose_holders([[rank] for rank in world], world, locations),
+            snapshot=snapshot,
             has_state=self._has_state,
             recovery=self._recovery,
+            first_seeds=self._first_seeds,
             report=self._report_from_function,
         )
 
-    def _save_while_stopped(self, group: ringmend.Group, point: Snapshot, token: str) -> None:
-        """Too few workers are left to go on, so the job may end here."""
-        if point.directory is None:
+    def _save_before_failing(self, ending: Round) -> None:
+        if not self._has_state:
             return
-        directory, is_saved = Path(point.directory), False
-        with contextlib.suppress(OSError):
-            is_saved = point.step in saved_steps(directory)
-        if not all_gather_json(group, is_saved)[0]:
-            parts = {n: x for n, x in point.parts.items() if point.holders[n][0] == group.rank}
-            Save(group, directory, point.step, parts, token).wait()
+        try:
+            self._prepare(ending, [], is_ending=True)
+        except ringmend.Error as error:
+            self._groups.abort()
+            if self._saver.destination is not None:
+                announce(self._group, f"the latest snapshot could not be saved: {error}")
+        finally:
+            self._groups.close()
 
     def _report_from_function(self, status: Status) -> Decision:
         if self._ending is None:  # Otherwise the program has swallowed _Leave.
@@ -320,8 +351,9 @@ class _Driver:
         return self._round(_status_of(error))
 
     def _forget_error(self, ending: Round) -> None:
-        """Its traceback holds the function's variables."""
         error, self._error, self._result = self._error, None, None
+        if error is not None:
+            _clear_frames(error)
         if error is not None and self._group.rank in ending.ranks_with(Status.RAISED):
             summary = traceback.format_exception_only(error)[-1].strip()
             message = f"the function runs again, because the ranks changed as it raised {summary}"
@@ -369,18 +401,33 @@ class _Driver:
         raise error or ringmend.Error(message)
 
 
-def _status_of(error: BaseException) -> Status:
-    """torch wraps a call's error in others, so the whole chain counts."""
+def _chain_of(error: BaseException) -> Iterator[BaseException]:
     pending, seen = [error], set()
     while pending:
         each = pending.pop()
+        yield each
+        seen.add(id(each))
+        pending += [x for x in (each.__cause__, each.__context__) if x and id(x) not in seen]
+
+
+def _status_of(error: BaseException) -> Status:
+    """torch wraps a call's error in others, so the whole chain counts."""
+    for each in _chain_of(error):
         if isinstance(each, ringmend.PeerLostError):
             return Status.BROKEN
         if isinstance(each, ringmend.TimeoutError) and each.ranks:
             return Status.TIMED_OUT
-        seen.add(id(each))
-        pending += [x for x in (each.__cause__, each.__context__) if x and id(x) not in seen]
     return Status.RAISED
+
+
+def _clear_frames(error: BaseException) -> None:
+    """Frees the function's variables, such as its model and its loader's workers.
+
+    DDP keeps the error of a bucket in C++, where the garbage collector cannot see the cycle from
+    there through the traceback back to the model.
+    """
+    for each in _chain_of(error):
+        traceback.clear_frames(each.__traceback__)
 
 
 @contextlib.contextmanager

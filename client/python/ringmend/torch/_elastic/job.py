@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import operator
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 import ringmend
-from ringmend.torch._elastic.sampler import Sampler
+from ringmend.torch._elastic.options import CheckpointOptions, Directory, integer
+from ringmend.torch._elastic.sampler import Sampler, Schedule
 
 if TYPE_CHECKING:
     from ringmend.torch._elastic.checkpointer import Checkpointer
@@ -26,74 +24,87 @@ class ElasticJob:
 
     __module__ = "ringmend.torch"
 
-    def __init__(
-        self, group: ringmend.Group, has_state: bool, first_size: int, checkpointer: Checkpointer
-    ) -> None:
+    def __init__(self, group: ringmend.Group, first_size: int, checkpointer: Checkpointer) -> None:
         self.group = group
-        self.has_state = has_state
+        self.has_state = checkpointer.has_state
         self._first_size = first_size  # The world size at which the job first ran.
         self._checkpointer = checkpointer
 
     @property
     def step(self) -> int:
-        """The number of steps that are done, which is also the number of the current one."""
-        if self._checkpointer.step is None:
-            raise RuntimeError("the step is not known until job.steps has been called")
-        return self._checkpointer.step
+        """The number of steps that are done, which is also the number of the current one.
+
+        Before `steps` it is the step at which that will begin. To know this of a checkpoint, the
+        job must have got its `directory` from `elastic`.
+        """
+        step = self._checkpointer.step
+        return self._checkpointer.promise_step() if step is None else step
 
     def steps(
         self,
         stop: int,
         *,
         every: int = 1,
-        directory: str | os.PathLike[str] | None = None,
+        directory: Directory | None = None,
         save_every: int | None = None,
+        keep: int | None = None,
         **state: object,
     ) -> Iterator[int]:
-        """Restores `state` from the latest recovery point, and counts from its step up to `stop`.
+        """Restores `state` from the latest snapshot or checkpoint, and counts from there to `stop`.
 
-        `state` names modules, optimizers, tensors, and any objects with `state_dict` and
-        `load_state_dict`. The random generators are always included. A recovery point is kept in
-        the workers' memory after each `every` steps. With `directory`, one is written there after
-        each `save_every` steps and after the last, and a new job resumes from it.
+        `state` names modules, optimizers, tensors, containers, dataclasses, random generators, and
+        any objects with `state_dict` and `load_state_dict`. The global generators are always
+        included. A snapshot is kept in the workers' memory after each `every` steps.
+
+        With `directory`, a folder or an fsspec URL, a checkpoint is written there after each
+        `save_every` steps and after the last, and a new job resumes from it. The latest `keep`
+        stay, which is 2 by default.
         """
-        stop = operator.index(stop)
-        self._restore(state, every=every, directory=directory, save_every=save_every)
+        stop = integer("stop", stop)
+        self._restore(
+            state, integer("every", every, 1), CheckpointOptions.of(directory, save_every, keep)
+        )
+        if self.step > max(stop, 0):
+            self._checkpointer.log(
+                f"the job is at step {self.step} already, so with stop={stop} it runs none"
+            )
         return self._count(stop)
 
     def sampler(
         self, examples: int, batch_size: int, *, shuffle: bool = True, seed: int = 0
     ) -> Sampler:
         """This rank's slice of global batches that are the same at any world size."""
-        rank, size = dist.get_rank(), dist.get_world_size()
-        return Sampler(examples, batch_size, shuffle, seed, rank, size, lambda: self.step)
+        sizes = integer("examples", examples, 1), integer("batch_size", batch_size, 1)
+        schedule = Schedule(*sizes, bool(shuffle), integer("seed", seed))
+        sampler = Sampler(schedule, dist.get_rank(), dist.get_world_size(), self._restored_step)
+        self._checkpointer.schedules.add(schedule)
+        return sampler
+
+    def _restored_step(self) -> int:
+        if self._checkpointer.step is None:
+            raise RuntimeError("a sampler's position is not known until job.steps has been called")
+        return self._checkpointer.step
 
     def _count(self, stop: int) -> Iterator[int]:
         self._begin()
         while self.step < stop:
-            yield self.step
+            try:
+                yield self.step
+            except GeneratorExit:
+                self._checkpointer.leave_loop()
+                raise
             self._end_step()
-        self._checkpointer.finish()
+        self._finish()
 
-    # A trainer with a loop of its own calls these three in place of `steps`, on every rank. All but
-    # the first raise a BaseException when the ranks change, which must reach `elastic`.
+    # A trainer with a loop of its own calls these in place of `steps`, on every rank. All but the
+    # first raise a BaseException when the ranks change, which must reach `elastic`.
 
     def _restore(
-        self,
-        state: Mapping[str, object],
-        *,
-        every: int = 1,
-        directory: str | os.PathLike[str] | None = None,
-        save_every: int | None = None,
+        self, state: Mapping[str, object], every: int = 1, options: CheckpointOptions | None = None
     ) -> bool:
-        """Registers `state` and sets `step`. Returns whether there was a point to restore."""
-        for name, value in (("every", every), ("save_every", save_every)):
-            if value is not None and operator.index(value) < 1:
-                raise ValueError(f"{name} must be 1 or more, not {value}")
-        if save_every is not None and directory is None:
-            raise ValueError("save_every needs a directory")
-        path = None if directory is None else Path(directory).absolute()
-        self.has_state = self._checkpointer.restore(state, every, path, save_every)
+        """Registers `state` and sets `step`. Returns whether there was anything to restore."""
+        self._checkpointer.restore(state, every, options or CheckpointOptions())
+        self.has_state = self._checkpointer.has_state
         return self.has_state
 
     def _begin(self) -> None:
@@ -103,3 +114,7 @@ class ElasticJob:
     def _end_step(self) -> None:
         """Call it after each update, once the registered state is that of the next step."""
         self._checkpointer.end_step()
+
+    def _finish(self) -> None:
+        """Call it after the last `_end_step`. It waits for the last checkpoint."""
+        self._checkpointer.finish()

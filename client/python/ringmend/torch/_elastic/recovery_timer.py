@@ -1,8 +1,8 @@
 """Records who or what caused a recovery and how long it took, for the job's status and metrics."""
 
+import logging
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import ringmend
@@ -12,11 +12,17 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks))
 
 
-class Recovery:
+def announce(job: ringmend.Group, text: str) -> None:
+    """Logs `text` now, and records it for `ringmend status` and the launcher's last lines."""
+    logging.getLogger("ringmend").warning("ringmend: %s", text)
+    job._note(text)
+
+
+class RecoveryTimer:
     """From leaving the function until the next step begins, over however many attempts."""
 
     def __init__(self, job: ringmend.Group) -> None:
-        self.source: Path | None = None  # Set where the state comes from the disk.
+        self.source: str | None = None  # Set where the state comes from a checkpoint.
         self._job = job
         self._causes: list[str] = []
         self._seconds: dict[str, float] = {}

@@ -24,7 +24,7 @@ class Status(enum.IntEnum):
     IDLE = 1  # It is a spare, or has just joined.
     READY = enum.auto()  # It is about to enter the function.
     STEP = enum.auto()  # It is between two steps.
-    COPIED = enum.auto()  # It has made the recovery point that Decision.COPY asked for.
+    COPIED = enum.auto()  # It has made the snapshot that Decision.COPY asked for.
     OUTSIDE_LOOP = (
         enum.auto()
     )  # It is before the first step or after the last, where sizes do not change.
@@ -36,7 +36,7 @@ class Status(enum.IntEnum):
 
 class Decision(enum.Enum):
     PROCEED = enum.auto()
-    COPY = enum.auto()  # The ranks are about to change: make this step a recovery point first.
+    COPY = enum.auto()  # The ranks are about to change: make this step a snapshot first.
     RESTART = enum.auto()
     FINISH = enum.auto()
     FAIL = enum.auto()
@@ -48,7 +48,7 @@ class Report(NamedTuple):
     size: int  # That attempt's world size. It is 0 while the job waits for more workers.
     active: int  # Whether this worker is one of that world.
     got_sigterm: int
-    has_state: int  # Whether the job has ever had a recovery point.
+    has_state: int  # Whether the job has ever had a snapshot.
     first_size: int  # The world size at which the job first ran, or 0.
     step: int  # The number of steps that this worker has finished.
     retries: int  # How many attempts in a row have failed at one step, without a worker loss.

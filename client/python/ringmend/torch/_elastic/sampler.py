@@ -1,16 +1,90 @@
 """Shards the data so that the global batches do not depend on the number of ranks."""
 
 import copy
+import dataclasses
 import itertools
-import operator
 from collections.abc import Callable, Iterator
+from typing import Any
 
-import torch
+from ringmend.torch._elastic.order import Order
 
 
 def batch_slice(length: int, rank: int, size: int) -> range:
     """The positions, in a global batch of `length` examples, that one of `size` ranks takes."""
     return range(rank * length // size, (rank + 1) * length // size)
+
+
+@dataclasses.dataclass
+class Schedule:
+    """The global batches. That of `first_step` begins at `first_position` in the endless epochs."""
+
+    examples: int
+    batch_size: int
+    shuffle: bool = True
+    seed: int = 0
+    first_step: int = 0
+    first_position: int = 0
+    keeps_whole_order: bool = False  # See Order.
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in ("examples", "batch_size", "shuffle", "seed")}
+
+    def position_at(self, step: int) -> int:
+        return self.first_position + (step - self.first_step) * self.batch_size
+
+
+class Schedules:
+    """Those of the samplers that the function makes before its first step, which a snapshot keeps.
+
+    Each goes on at the example that its stored counterpart had reached.
+    """
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self.has_begun = False
+        self._log = log
+        self._schedules: list[Schedule] = []
+        self._unmatched: list[Schedule] = []
+        self._step = 0
+        self._keeps_whole_order = False
+
+    def add(self, schedule: Schedule) -> None:
+        schedule.keeps_whole_order = self._keeps_whole_order
+        if not self.has_begun:
+            self._schedules.append(schedule)
+            self._match([schedule])
+
+    def to_json(self) -> Any:
+        samplers = [*map(dataclasses.asdict, self._schedules)]
+        return {"samplers": samplers, "keeps_whole_order": self._keeps_whole_order}
+
+    def restore(self, stored: Any, step: int) -> None:
+        self._unmatched = [Schedule(**each) for each in stored["samplers"]]
+        self._step, self._keeps_whole_order = step, stored["keeps_whole_order"]
+        for schedule in self._schedules:
+            schedule.keeps_whole_order = self._keeps_whole_order
+        self._match(self._schedules)
+
+    def _match(self, schedules: list[Schedule]) -> None:
+        """By their arguments where those are unchanged, and otherwise in order."""
+        changed = []
+        for schedule in schedules:
+            if same := [each for each in self._unmatched if each.arguments == schedule.arguments]:
+                self._continue(schedule, same[0])
+            else:
+                changed.append(schedule)
+        for schedule, stored in zip(changed, list(self._unmatched), strict=False):
+            self._continue(schedule, stored)
+            before, now = stored.arguments, schedule.arguments
+            changes = [f"{k}={now[k]} in place of {before[k]}" for k in now if now[k] != before[k]]
+            self._log(
+                f"job.sampler has {' and '.join(changes)}, and goes on after the "
+                f"{schedule.first_position} examples that the first {self._step} steps took"
+            )
+
+    def _continue(self, schedule: Schedule, stored: Schedule) -> None:
+        self._unmatched.remove(stored)
+        schedule.first_step, schedule.first_position = self._step, stored.position_at(self._step)
 
 
 class Sampler:
@@ -21,21 +95,11 @@ class Sampler:
     """
 
     def __init__(
-        self,
-        examples: int,
-        batch_size: int,
-        shuffle: bool,
-        seed: int,
-        rank: int,
-        size: int,
-        current_step: Callable[[], int],
+        self, schedule: Schedule, rank: int, size: int, current_step: Callable[[], int]
     ) -> None:
-        if operator.index(examples) < 1:
-            raise ValueError(f"there must be at least one example, not {examples}")
-        self._examples, self._batch_size = examples, operator.index(batch_size)
-        self._shuffle, self._seed = shuffle, operator.index(seed)
+        self._schedule, self._batch_size = schedule, schedule.batch_size
         self._current_step = current_step
-        self._epoch, self._order = -1, torch.empty(0, device="cpu")
+        self._epoch: tuple[int, bool] | None = None
         self._set_slice(rank, size)
 
     def _set_slice(self, rank: int, size: int) -> None:
@@ -58,21 +122,21 @@ class Sampler:
         return len(self._slice) * self._size / self._batch_size
 
     def __getitem__(self, step: int) -> list[int]:
-        return [self._example_at(step * self._batch_size + i) for i in self._slice]
+        first = self._schedule.position_at(step)
+        return [self._example_at(first + i) for i in self._slice]
 
     def __iter__(self) -> Iterator[list[int]]:
         return map(self.__getitem__, itertools.count(self._current_step()))
 
     def _example_at(self, position: int) -> int:
-        epoch, index = divmod(position, self._examples)
-        if not self._shuffle:
+        schedule = self._schedule
+        epoch, index = divmod(position, schedule.examples)
+        if not schedule.shuffle:
             return index
-        if epoch != self._epoch:
-            # Only the low 32 bits of a seed count. The odd factor keeps neighbouring seeds apart.
-            generator = torch.Generator().manual_seed((self._seed * 0x9E3779B1 + epoch) % 2**32)
-            self._order = torch.randperm(self._examples, generator=generator, device="cpu")
-            self._epoch = epoch
-        return int(self._order[index])
+        if self._epoch != (epoch, schedule.keeps_whole_order):
+            self._epoch = epoch, schedule.keeps_whole_order
+            self._order = Order(schedule.examples, schedule.seed, *self._epoch)
+        return self._order[index]
 
     # StatefulDataLoader skips ahead in a sampler that lacks these two, but this one already has.
 

@@ -54,6 +54,16 @@ class Compressor:
     def begin(self) -> "CompressedPass":
         return CompressedPass(self)
 
+    def residuals_of(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+        """For a checkpoint of training without a GradScaler."""
+        return [self.residuals[x].values if x in self.residuals else None for x in parameters]
+
+    def load_residuals(self, parameters: Sequence[Tensor], stored: Sequence[Tensor | None]) -> None:
+        self.forget_residuals()
+        for parameter, values in zip(parameters, stored, strict=True):
+            if values is not None and self.feeds_back:
+                self.residuals[parameter] = _Residual(values.to("cpu", copy=True), 1.0)
+
     def forget_residuals(self) -> None:
         self.residuals.clear()
 

@@ -1,7 +1,8 @@
 """Local steps on every rank, whose changes an outer optimizer applies to a shared model."""
 
+import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +10,27 @@ from torch import Tensor
 
 import ringmend
 from ringmend._group import Compression
+from ringmend.torch._backend.tensors import broadcast_from_any
 from ringmend.torch._replica.compression import Average, CompressedPass, Compressor
 from ringmend.torch._replica.training_loop import TrainingLoop
-from ringmend.torch._replica.training_state import TrainingState, install_optimizer
-from ringmend.torch._state.stateful import as_stateful
-from ringmend.torch._state.tree import Encoded
+from ringmend.torch._replica.training_state import TrainingState
+from ringmend.torch._state.optimizers import load_optimizer, parameters_of
+from ringmend.torch._state.packing import Packed
 
 OptimizerFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
 
 
 def _nesterov(parameters: list[Tensor]) -> torch.optim.Optimizer:
     return torch.optim.SGD(parameters, lr=0.7, momentum=0.9, nesterov=True)
+
+
+class _Fragment(NamedTuple):
+    """A fragment that has been sent. Once it has arrived, `changes` are the mean over the ranks."""
+
+    number: int
+    started: int  # The number of steps that had been taken when it was sent.
+    local: list[Tensor]  # Its local values at that time.
+    changes: list[Tensor]
 
 
 class _State(TrainingState):
@@ -29,9 +40,15 @@ class _State(TrainingState):
     """
 
     def __init__(
-        self, model: torch.nn.Module, parts: Sequence[object], outer_optimizer: OptimizerFactory
+        self,
+        model: torch.nn.Module,
+        optimizer: object,
+        others: Sequence[object],
+        outer_optimizer: OptimizerFactory,
     ) -> None:
-        super().__init__(model, [as_stateful(part) for part in parts])
+        super().__init__(model, optimizer, others)
+        self.arrived: _Fragment | None = None  # A fragment that is yet to be applied.
+        self.is_turn_due = False  # Set if a loaded state is from the end of a step's body.
         if self.is_sharded:
             raise ValueError("DiLoCo needs the whole model on every rank, but this one is sharded")
         self.local = [x for x in self.parameters().values() if x.requires_grad]
@@ -44,6 +61,11 @@ class _State(TrainingState):
             for x in self.local
         ]
         self.outer_optimizer = outer_optimizer(list(self.shared))
+        if set(map(id, parameters_of(self.outer_optimizer))) != set(map(id, self.shared)):
+            raise ValueError(
+                "outer_optimizer must make an optimizer of exactly the tensors that it is given, "
+                "which are the shared model, and not of the model's own parameters"
+            )
 
     def check_parameters(self) -> None:
         known = set(map(id, self.local))
@@ -58,24 +80,26 @@ class _State(TrainingState):
         return {"shared": self.shared, "outer_optimizer": self.outer_optimizer.state_dict()}
 
     def capture_rest(self) -> dict[str, Any]:
-        return {**super().capture_identical(), **super().capture_rest()}
+        pending = {"arrived": self.arrived, "is_turn_due": self.is_turn_due}
+        return {**super().capture_identical(), **super().capture_rest(), **pending}
 
-    def install(self, identical: Encoded, rest: Encoded) -> dict[str, Any]:
-        state = super().install(identical, rest)
+    def install(self, packed: Packed) -> dict[str, Any]:
+        state = super().install(packed)
         if list(map(id, state["shared"])) != list(map(id, self.shared)):  # Not filled in place.
             raise ringmend.MismatchError("this replacement trains other parameters than the job")
-        groups = [group["params"] for group in self.outer_optimizer.param_groups]
-        install_optimizer(self.outer_optimizer, groups, state["outer_optimizer"])
+        self.load_outer_optimizer(state["outer_optimizer"])
+        self.arrived, self.is_turn_due = state["arrived"], state["is_turn_due"]
         return state
+
+    def load_outer_optimizer(self, state: dict[str, Any]) -> None:
+        groups = [group["params"] for group in self.outer_optimizer.param_groups]
+        load_optimizer(self.outer_optimizer, groups, state)
 
 
 class _InFlight(NamedTuple):
-    """A fragment whose mean change is being computed."""
+    """The all-reduce that computes the mean of `fragment.changes`."""
 
-    fragment: int
-    started: int  # The number of steps that had been taken.
-    local: list[Tensor]  # Its local values at that time.
-    changes: list[Tensor]
+    fragment: _Fragment
     compressed: CompressedPass
     average: Average
 
@@ -121,7 +145,7 @@ class DiLoCo(TrainingLoop):
         fragments, delay = _as_integer("fragments", fragments), _as_integer("delay", delay)
         self._schedule = {"sync_every": sync_every, "fragments": fragments, "delay": delay}
         self._compressor = Compressor(compress, error_feedback)
-        state = _State(model, (optimizer, *others), outer_optimizer)
+        state = _State(model, optimizer, others, outer_optimizer)
         _check_schedule(sync_every, fragments, delay, len(state.local))
         super().__init__(state, per_rank, group, {**self._schedule, "compress": compress})
         self.outer_optimizer = state.outer_optimizer
@@ -130,34 +154,83 @@ class DiLoCo(TrainingLoop):
         # By the number of steps taken, modulo sync_every. The last fragment ends a period.
         self._turns = {(i + 1) * sync_every // fragments % sync_every: i for i in range(fragments)}
         self._in_flight: _InFlight | None = None
+        self._loaded_step: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The shared model, the outer optimizer, this rank's residuals and a pending fragment.
+
+        Save it with the model and the optimizer, at the start or the end of a step or after the
+        loop. It waits for a fragment that is in flight, but no other rank needs to call it.
+        """
+        self._wait()
+        state = self._state
+        return {
+            "schedule": self._schedule,
+            "step": self._step,
+            "shared": state.shared,
+            "outer_optimizer": self.outer_optimizer.state_dict(),
+            "arrived": state.arrived and state.arrived._asdict(),
+            "residuals": self._compressor.residuals_of(state.shared),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call it on every rank, before `steps`. Each rank then keeps the weights that it has."""
+        own = self._state
+        if [x.shape for x in state["shared"]] != [x.shape for x in own.shared]:
+            raise ValueError("the state is that of a DiLoCo which trains other parameters")
+        if state["arrived"] and state["schedule"]["fragments"] != len(self._fragments):
+            raise ValueError(
+                f"the state has a pending fragment, one of {state['schedule']['fragments']}, so "
+                f"fragments cannot be {len(self._fragments)}"
+            )
+        for shared, stored in zip(own.shared, state["shared"], strict=True):
+            shared.copy_(stored)
+        own.load_outer_optimizer(copy.deepcopy(state["outer_optimizer"]))
+        own.arrived = None
+        if arrived := state["arrived"]:
+            tensors = {
+                k: [x.to("cpu", copy=True) for x in arrived[k]] for k in ("local", "changes")
+            }
+            own.arrived = _Fragment(**arrived | tensors)
+        self._compressor.load_residuals(own.shared, state["residuals"])
+        self._loaded_step = state["step"]
 
     def steps(self, stop: int, start: int = 0) -> Iterator[int]:
         """Counts like `range(start, stop)`, and synchronizes the fragments between steps.
 
         It admits replacements once in each period. At its end all ranks have the same parameters.
         """
-        self._finish()  # An earlier loop may have been left with a fragment in flight.
+        state = self._state
+        # An earlier loop may have been left with a fragment in flight.
+        if self._loaded_step is None or start - self._loaded_step not in (0, 1):
+            self._finish()
+        state.is_turn_due = self._loaded_step == start - 1
         self._step = start
         self._begin_step()
+        self._loaded_step = None
+        if state.is_turn_due:
+            state.is_turn_due = False
+            self._end_step(stop)
         self._groups.in_steps = True
         try:
             while self._step < stop:
                 yield self._step
                 self._step += 1
-                if self._step < stop:
-                    self._between_steps()
-                else:
-                    self._after_last_step()
+                self._end_step(stop)
         finally:
             self._groups.in_steps = False
 
-    def _between_steps(self) -> None:
+    def _end_step(self, stop: int) -> None:
+        if self._step >= stop:
+            self._after_last_step()
+            return
         turn = self._turns.get(self._step % self._sync_every)
         if turn is not None:
             self._start(turn)
+        pending = self._in_flight.fragment if self._in_flight else self._state.arrived
         may_admit = False
-        if self._in_flight is not None and self._step >= self._in_flight.started + self._delay:
-            may_admit = self._in_flight.fragment == len(self._fragments) - 1
+        if pending is not None and self._step >= pending.started + self._delay:
+            may_admit = pending.number == len(self._fragments) - 1
             self._finish()
         if may_admit or self._groups.suspended:  # No fragment is in flight, which a newcomer needs.
             self._begin_step()
@@ -174,6 +247,7 @@ class DiLoCo(TrainingLoop):
     def _start(self, fragment: int) -> None:
         if self._groups.suspended:
             return
+        self._finish()  # A loaded fragment may be from a schedule with a longer delay.
         state = self._state
         state.check_parameters()
         shared = [state.shared[i] for i in self._fragments[fragment]]
@@ -185,10 +259,11 @@ class DiLoCo(TrainingLoop):
         compressed = self._compressor.begin()
         with self._groups.suspend_on_peer_loss():
             average = compressed.start(self.group, shared, changes)
-            self._in_flight = _InFlight(fragment, self._step, local, changes, compressed, average)
+            sent = _Fragment(fragment, self._step, local, changes)
+            self._in_flight = _InFlight(sent, compressed, average)
 
-    def _finish(self, plain_mean: bool = False) -> None:
-        """Waits for the fragment in flight, if there is one, and updates both models."""
+    def _wait(self) -> None:
+        """Waits for the fragment in flight, if there is one."""
         flight, self._in_flight = self._in_flight, None
         if flight is None:
             return
@@ -196,10 +271,16 @@ class DiLoCo(TrainingLoop):
             flight.average.call.wait()
             flight.compressed.finish(flight.average)
             flight.compressed.commit()
-            self._update(flight, plain_mean)
+            self._state.arrived = flight.fragment
 
-    def _update(self, flight: _InFlight, plain_mean: bool) -> None:
-        state, positions = self._state, self._fragments[flight.fragment]
+    def _finish(self, plain_mean: bool = False) -> None:
+        """Updates both models with the pending fragment, if there is one."""
+        self._wait()
+        state = self._state
+        flight, state.arrived = state.arrived, None
+        if flight is None:
+            return
+        positions = self._fragments[flight.number]
         for i, change in zip(positions, flight.changes, strict=True):
             if plain_mean:
                 state.shared[i].sub_(change)
@@ -214,16 +295,20 @@ class DiLoCo(TrainingLoop):
             local.copy_(shared + (local.to(shared) - at_start))
 
     def _on_start(self) -> None:
-        values = torch.tensor(list(self._schedule.values()), device="cpu")
+        is_loaded = self._loaded_step is not None
+        compared = {**self._schedule, "the number of loaded states": int(is_loaded)}
+        values = torch.tensor(list(compared.values()), device="cpu")
         extremes = torch.stack([values, -values])
         self.group.all_reduce(extremes, "max")
-        for name, highest, negated in zip(self._schedule, *extremes.tolist(), strict=True):
+        for name, highest, negated in zip(compared, *extremes.tolist(), strict=True):
             if highest != -negated:
                 raise ringmend.MismatchError(
                     f"{name} is {-negated} on one rank, but {highest} on another"
                 )
-        for shared, local in zip(self._state.shared, self._state.local, strict=True):
-            shared.copy_(local.detach())
+        if not is_loaded:
+            broadcast_from_any(self._groups.peers, self._state.tensors())
+            for shared, local in zip(self._state.shared, self._state.local, strict=True):
+                shared.copy_(local.detach())
 
     def _on_install(self) -> None:
         self._compressor.forget_residuals()

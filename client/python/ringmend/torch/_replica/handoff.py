@@ -3,15 +3,14 @@
 import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_bytes
-from ringmend.torch._state import tree as _tree
-from ringmend.torch._state.tree import Encoded
+from ringmend.torch._state.packing import Packed, bytes_of
 
 _MAX_DONORS = 8
 _MESSAGE_BYTES = 32 << 20  # Bounds the host memory that a donor with a GPU needs.
@@ -31,26 +30,27 @@ _Message = list[_Piece]
 
 
 class Received(NamedTuple):
-    identical: Encoded
-    rest: Encoded
+    state: Packed
     donors: list[int]
 
 
 def hand_off(
     group: ringmend.Group,
     newcomers: Sequence[int],
-    capture_identical: Callable[[], Any],
-    capture_rest: Callable[[], Any],
+    pack_identical: Callable[[], Packed],
+    pack_all: Callable[[], Packed],
 ) -> Received | None:
     """Every member calls this. It returns the state on a newcomer, and None on the others.
 
     The state that is identical on all donors is split among them, and the rest comes from the first
-    donor. If a donor is lost, the newcomers that needed it raise PeerLostError, but only after the
+    donor. The tensors of `pack_all` begin with those of `pack_identical`.
+
+    If a donor is lost, the newcomers that needed it raise PeerLostError, but only after the
     other donors have been served, so that no member is left waiting.
     """
     is_newcomer = group.rank in newcomers
-    trees = [] if is_newcomer else [_tree.encode(capture_identical())]
-    digest = zlib.crc32(trees[0].header()) if trees else None
+    own = None if is_newcomer else pack_identical()
+    digest = None if own is None else zlib.crc32(own.header())
     extremes = torch.tensor([_NO_DIGEST] * 2 if digest is None else [digest, -digest], device="cpu")
     members = group.all_reduce(extremes, "max").members
     donors = [rank for rank in members if rank not in newcomers]
@@ -59,24 +59,24 @@ def hand_off(
     # Donors can differ after all, as when a program keeps a value of its own in an optimizer.
     donors = donors[: _MAX_DONORS if extremes[0] == -extremes[1] else 1]
 
-    headers = b""
-    if group.rank == donors[0]:
-        trees.append(_tree.encode(capture_rest()))
-        headers = b"\n".join(tree.header() for tree in trees)
-    headers = all_gather_bytes(group, headers).get(donors[0], b"")
-    if not headers:
+    announcement = b""
+    if own is not None and group.rank == donors[0]:
+        identical_count, own = len(own.tensors), pack_all()
+        announcement = b"%d %b" % (identical_count, own.header())
+    announcement = all_gather_bytes(group, announcement).get(donors[0], b"")
+    if not announcement:
         raise ringmend.PeerLostError(f"rank {donors[0]}, a donor, was lost", donors[:1])
     if not is_newcomer and group.rank not in donors:
         return None
-    identical, rest = (
-        _tree.allocate(header, "cpu" if is_newcomer else "meta") for header in headers.split(b"\n")
-    )
-    tensors = [*identical.tensors, *rest.tensors]
-    plan = dict(zip(donors, _plan(identical.tensors, rest.tensors, len(donors)), strict=True))
-    if is_newcomer:
+    count, _, header = announcement.partition(b" ")
+    state = Packed.from_header(header, "cpu" if is_newcomer else "meta")
+    tensors = list(state.tensors.values())
+    messages = _plan(tensors[: int(count)], tensors[int(count) :], len(donors))
+    plan = dict(zip(donors, messages, strict=True))
+    if own is None:
         _fetch(group, plan, tensors)
-        return Received(identical, rest, donors)
-    _serve(group, plan[group.rank], [x for tree in trees for x in tree.tensors], newcomers)
+        return Received(state, donors)
+    _serve(group, plan[group.rank], list(own.tensors.values()), newcomers)
     return None
 
 
@@ -106,7 +106,7 @@ def _split(pieces: Iterable[_Piece], limit: int) -> list[_Message]:
 
 
 def _views(message: _Message, tensors: list[Tensor]) -> list[Tensor]:
-    return [_tree.bytes_of(tensors[i])[start:stop].cpu() for i, start, stop in message]
+    return [bytes_of(tensors[i])[start:stop].cpu() for i, start, stop in message]
 
 
 def _serve(

@@ -1,15 +1,13 @@
 """State that differs between ranks, of which the other ranks keep a copy for a replacement."""
 
-import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
-
-from torch import Tensor
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_bytes
-from ringmend.torch._state import tree as _tree
-from ringmend.torch._state.stateful import Stateful, global_generators, restore
+from ringmend.torch._state.generators import global_generators
+from ringmend.torch._state.objects import check_in_place
+from ringmend.torch._state.packing import Packed
 
 
 class RankState:
@@ -19,37 +17,36 @@ class RankState:
     so a replacement takes its present state from a donor, and not the lost rank's older one.
     """
 
-    def __init__(self, rank: int, parts: Sequence[Stateful]) -> None:
+    def __init__(
+        self, rank: int, parts: Sequence[object], elsewhere: Callable[[], Collection[int]]
+    ) -> None:
+        """`elsewhere` gives the ids of the objects that a replacement receives by other means."""
+        self._elsewhere = elsewhere
         self._rank = rank
         self._declared = {f"per_rank[{i}]": part for i, part in enumerate(parts)}
         self._packed: dict[int, dict[str, bytes]] = {}  # By rank, then by the name of the part.
         self._in_lockstep: dict[int, list[str]] = {}  # By rank.
-        self._generator_cache: dict[str, tuple[bytes, bytes]] = {}  # A fingerprint, and the state.
+
+    def _parts(self) -> dict[str, Any]:
+        # The generators come last, because a loader may draw from them while it is restored.
+        return {**self._declared, **global_generators()}
 
     def _pack(self) -> dict[str, bytes]:
-        packed = {name: _tree.pack(part.state_dict()) for name, part in self._declared.items()}
-        for name, generator in global_generators().items():
-            # Most steps leave most generators alone, and packing is much slower than comparing.
-            # The fingerprint is only compared, and never leaves this process.
-            state = generator.state_dict()
-            fingerprint = pickle.dumps(state.numpy() if isinstance(state, Tensor) else state)
-            if self._generator_cache.get(name, [None])[0] != fingerprint:
-                self._generator_cache[name] = fingerprint, _tree.pack(state)
-            packed[name] = self._generator_cache[name][1]
-        return packed
+        elsewhere = self._elsewhere() if self._declared else ()
+        return {name: Packed.of(x, elsewhere).to_bytes() for name, x in self._parts().items()}
 
     def changes(self) -> bytes:
         """This rank's parts that have changed since the last `exchange`. Empty if none has."""
         known = self._packed.get(self._rank, {})
         changed = {name: data for name, data in self._pack().items() if data != known.get(name)}
-        return _tree.pack(changed) if changed else b""
+        return Packed.of(changed).to_bytes() if changed else b""
 
     def exchange(self, peers: ringmend.Group, changes: bytes) -> None:
         """Gives every peer each peer's `changes`."""
         present = all_gather_bytes(peers, changes)
         for rank, data in present.items():
             if data:
-                self._packed.setdefault(rank, {}).update(_tree.unpack(data).decode(None))
+                self._packed.setdefault(rank, {}).update(Packed.from_bytes(data).decode({}))
         own = self._packed[self._rank]
         if len(present) > 1 or self._rank not in self._in_lockstep:  # One rank has no comparison.
             in_lockstep = [
@@ -77,9 +74,10 @@ class RankState:
             )
         self._packed, self._in_lockstep = state["packed"], state["in_lockstep"]
         in_lockstep = self._in_lockstep.get(self._rank, state["donor_in_lockstep"])
-        # The generators come last, because a loader may draw from them while it is restored.
-        for name, part in {**self._declared, **global_generators()}.items():
+        for name, part in self._parts().items():
             source = state["donor"] if name in in_lockstep else self._packed.get(self._rank, {})
             if name in source:
-                restore(part, _tree.unpack(source[name]).decode(part.state_dict()))
+                check_in_place(
+                    name, part, Packed.from_bytes(source[name]).decode(part, self._elsewhere())
+                )
         self._packed.pop(self._rank, None)  # So that the next exchange carries every part.

@@ -15,11 +15,17 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import ringmend
 from ringmend._group import Compression
 from ringmend.torch._backend.future import untraced
+from ringmend.torch._backend.tensors import broadcast_from_any
 from ringmend.torch._replica.compression import Compressor
 from ringmend.torch._replica.gradients import Averager
 from ringmend.torch._replica.training_loop import TrainingLoop
 from ringmend.torch._replica.training_state import TrainingState
-from ringmend.torch._state.stateful import as_stateful, global_generators, seed_global_generators
+from ringmend.torch._state.generators import (
+    get_state,
+    global_generators,
+    seed_global_generators,
+    set_state,
+)
 
 
 class Replica(TrainingLoop):
@@ -35,7 +41,7 @@ class Replica(TrainingLoop):
     Outside `shares`, each backward pass averages the gradients over the ranks that took part.
 
     A replacement also receives `others` from a member, and `per_rank` as the lost rank had it. Each
-    is an object with a `state_dict`, a dict, a list, a dataclass or a random generator. Without
+    is an object with a `state_dict`, a container, a tensor, a dataclass or a generator. Without
     `group`, a Replica joins the job itself.
 
     `compress` is the format in which gradients travel between hosts. With `error_feedback`, what
@@ -54,7 +60,7 @@ class Replica(TrainingLoop):
         compress: Compression | None = None,
         error_feedback: bool = True,
     ) -> None:
-        state = TrainingState(model, [as_stateful(part) for part in (optimizer, *others)])
+        state = TrainingState(model, optimizer, others)
         for each in state.optimizers:
             closure = inspect.signature(type(each).step).parameters.get("closure")
             if closure is not None and closure.default is closure.empty:
@@ -116,7 +122,7 @@ class Replica(TrainingLoop):
 
     def _seeded(self, count: int, overlap: bool) -> Generator[int, None, None]:
         first, self._shares_in_step = self._shares_in_step, self._shares_in_step + count
-        saved = [(each, each.state_dict()) for each in global_generators().values()]
+        saved = [(each, get_state(each)) for each in global_generators().values()]
         try:
             with contextlib.closing(self._averager.shares(count, overlap)) as loop:
                 for share in loop:
@@ -124,7 +130,7 @@ class Replica(TrainingLoop):
                     yield share
         finally:
             for generator, state in saved:
-                generator.load_state_dict(state)
+                set_state(generator, state)
 
     def seed(self, step: int, share: int) -> int:
         """The seed of that share, on any rank. It follows the lowest rank's `torch.manual_seed`."""
@@ -182,6 +188,7 @@ class Replica(TrainingLoop):
         self._averager.before_optimizer_step()
 
     def _on_start(self) -> None:
+        broadcast_from_any(self._groups.peers, self._state.tensors())
         self._averager.mark_identical()
 
     def _on_install(self) -> None:

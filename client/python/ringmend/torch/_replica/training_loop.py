@@ -4,20 +4,21 @@ import abc
 import contextlib
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 import ringmend
 from ringmend.torch._backend.exchange import retry_after_peer_loss, tries_for
 from ringmend.torch._backend.tensors import broadcast_from_any
+from ringmend.torch._compat import require_supported_torch
 from ringmend.torch._replica.domain import current_domain
 from ringmend.torch._replica.groups import ReplicaGroups
 from ringmend.torch._replica.handoff import Received, hand_off
 from ringmend.torch._replica.rank_state import RankState
 from ringmend.torch._replica.training_state import TrainingState, check_equal
-from ringmend.torch._state import tree as _tree
-from ringmend.torch._state.stateful import as_stateful
+from ringmend.torch._state.objects import check_restorable
+from ringmend.torch._state.packing import Packed
 
 T = TypeVar("T")
 
@@ -38,16 +39,18 @@ class TrainingLoop(abc.ABC):
         group: ringmend.Group | None,
         options: Mapping[str, object],
     ) -> None:
+        require_supported_torch(type(self).__name__)
         if not isinstance(per_rank, list | tuple):
             raise TypeError(f"per_rank must be a list, not a {type(per_rank).__name__}")
-        own_parts = [as_stateful(part) for part in per_rank]
+        for position, part in enumerate(per_rank):
+            check_restorable(f"per_rank[{position}]", part)
         # A state_dict that raises should do so now, and not when the first replacement arrives.
-        _tree.encode([state.capture_identical(), state.capture_rest()])
+        state.pack_all()
         self._state = state
         self._options = dict(options)
         self._groups = _groups_for(state, group)
         self.group = self._groups.job
-        self._rank_state = RankState(self.group.rank, own_parts)
+        self._rank_state = RankState(self.group.rank, per_rank, state.object_ids)
         self._step = 0
         self._seed: int | None = None  # Agreed before the first step.
         self._is_replacement: bool | None = None  # Known from the first sync.
@@ -58,7 +61,7 @@ class TrainingLoop(abc.ABC):
 
     @abc.abstractmethod
     def _on_start(self) -> None:
-        """Runs on the job's first members, once they have the lowest rank's weights."""
+        """Runs on the job's first members, and gives them the weights with which they start."""
 
     @abc.abstractmethod
     def _on_install(self) -> None:
@@ -126,7 +129,6 @@ class TrainingLoop(abc.ABC):
     def _start_from_lowest_rank(self) -> None:
         seed = torch.tensor([torch.initial_seed()], dtype=torch.uint64, device="cpu")
         broadcast_from_any(self.group, [seed])
-        broadcast_from_any(self._groups.peers, self._state.tensors())
         self._on_start()
         self._seed = int(seed.item())
 
@@ -170,15 +172,17 @@ class TrainingLoop(abc.ABC):
         newcomers = [rank for rank, flag in zip(members, flags, strict=True) if flag]
         if not newcomers:
             return None
-        return hand_off(peers, newcomers, self._state.capture_identical, self._capture_rest)
+        return hand_off(peers, newcomers, self._state.pack_identical, self._pack_all)
 
-    def _capture_rest(self) -> dict[str, Any]:
-        own = {"step": self._step, "seed": self._seed, "ranks": self._rank_state.capture()}
-        return {**self._state.capture_rest(), **own, "options": self._options}
+    def _pack_all(self) -> Packed:
+        ranks = self._rank_state.capture()
+        return self._state.pack_all(
+            step=self._step, seed=self._seed, ranks=ranks, options=self._options
+        )
 
     def _install(self, received: Received, began: float) -> None:
         try:
-            state = self._state.install(received.identical, received.rest)
+            state = self._state.install(received.state)
             for name, value in self._options.items():
                 check_equal(name, value, state["options"].get(name))
             self._rank_state.install(state["ranks"])

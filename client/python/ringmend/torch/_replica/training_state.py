@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 import ringmend
-from ringmend.torch._backend.tensors import is_sharded, local_part
-from ringmend.torch._state.stateful import Stateful, restore
-from ringmend.torch._state.tree import Encoded, layout_of
+from ringmend.torch._compat.tensors import device_type_of, is_fsdp_root, is_sharded, local_part
+from ringmend.torch._state.objects import check_in_place, check_restorable, is_optimizer
+from ringmend.torch._state.optimizers import is_partitioned, load_optimizer
+from ringmend.torch._state.packing import Packed, layout_text
 
 # A parameter that is in no module is named by its position in an optimizer. One that was in a
 # module earlier, as the weight of a replaced layer was, has a second prefix before that name.
@@ -19,12 +20,23 @@ _FORMER = "former parameter in "
 
 
 class TrainingState:
-    """`parts` are the optimizers, schedulers and other objects that belong to `model`."""
+    """`others` are further optimizers, schedulers and any other objects that belong to `model`."""
 
-    def __init__(self, model: nn.Module, parts: Sequence[Stateful]) -> None:
+    def __init__(self, model: nn.Module, optimizer: object, others: Sequence[object]) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if not is_optimizer(optimizer):
+            raise TypeError(f"optimizer must be an optimizer, not a {type(optimizer).__name__}")
+        for position, other in enumerate(others):
+            check_restorable(f"others[{position}]", other)
         self._model = model
-        self.optimizers: list[Any] = [part for part in parts if hasattr(part, "param_groups")]
-        self._others = [part for part in parts if not hasattr(part, "param_groups")]
+        self.optimizers: list[Any] = [optimizer, *filter(is_optimizer, others)]
+        self._others = [other for other in others if not is_optimizer(other)]
+        if any(map(is_partitioned, self.optimizers)):
+            raise TypeError(
+                "a ZeroRedundancyOptimizer keeps each part of its state on one rank, and so would "
+                "lose it with that rank: use ringmend.torch.elastic for it"
+            )
         self._parameters: dict[str, Tensor] = {}
         self.is_sharded = False
         self.is_sharded = any(map(is_sharded, self.parameters().values()))
@@ -64,6 +76,14 @@ class TrainingState:
     def _buffers(self) -> dict[str, Tensor]:
         return {name: x for name, x in self._model.named_buffers() if not is_lazy(x)}
 
+    def _with_extra_state(self) -> dict[str, nn.Module]:
+        named = self._model.named_modules()
+        return {k: x for k, x in named if type(x).get_extra_state is not nn.Module.get_extra_state}
+
+    def object_ids(self) -> set[int]:
+        """Those of the model's modules and the optimizers, which other objects may refer to."""
+        return {*map(id, self._model.modules()), *map(id, self.optimizers)}
+
     def _classes(self) -> dict[str, str]:
         return {name: type(module).__name__ for name, module in self._model.named_modules()}
 
@@ -80,7 +100,7 @@ class TrainingState:
         for other in self._others:
             if isinstance(other, torch.amp.GradScaler):
                 devices = (x.device for x in self.parameters().values())
-                device = next((x for x in devices if x.type == other._device), "cpu")
+                device = next((x for x in devices if x.type == device_type_of(other)), "cpu")
                 other.scale(torch.zeros((), device=device))
 
     def capture_identical(self) -> dict[str, Any]:
@@ -106,23 +126,32 @@ class TrainingState:
                 [[names.get(id(x)) for x in group["params"]] for group in optimizer.param_groups]
                 for optimizer in self.optimizers
             ],
-            "others": [other.state_dict() for other in self._others],
+            "extra": {name: x.get_extra_state() for name, x in self._with_extra_state().items()},
+            "others": self._others,
         }
 
-    def install(self, identical: Encoded, rest: Encoded) -> dict[str, Any]:
-        """Takes on the state that other ranks have captured, and returns it."""
+    def pack_identical(self) -> Packed:
+        return Packed.of(self.capture_identical(), self.object_ids())
+
+    def pack_all(self, **more: object) -> Packed:
+        return Packed.of(
+            {**self.capture_identical(), **self.capture_rest(), **more}, self.object_ids()
+        )
+
+    def install(self, packed: Packed) -> dict[str, Any]:
+        """Takes on the state that another rank has packed, and returns it."""
         _reset_fsdp(self._model)
-        sharded = [x for x in self.parameters().values() if is_sharded(x)]
-        state: dict[str, Any] = {
-            **identical.decode(self.capture_identical(), sharded),
-            **rest.decode(self.capture_rest(), sharded),
-        }
+        own = {**self.capture_identical(), **self.capture_rest()}
+        decode = packed.decoder(own, self.object_ids()).decode
+        nodes = dict(packed.root["dict"])
         for part in ("optimizers", "others"):
-            own = len(self.optimizers if part == "optimizers" else self._others)
-            check_equal(f"the number of {part}", own, len(state[part]))
+            check_equal(f"the number of {part}", len(own[part]), len(nodes[part]))
         # These come first, so that one of them can rebuild a model that has grown.
-        for other, other_state in zip(self._others, state["others"], strict=True):
-            restore(other, other_state)
+        for i, (other, node) in enumerate(zip(self._others, nodes.pop("others"), strict=True)):
+            check_in_place(
+                f"others[{i}]", other, decode(node, other, f"others[{i}]", in_place=True)
+            )
+        state = {name: decode(node, own.get(name), name) for name, node in nodes.items()}
         classes = self._classes()
         for name in {**state["classes"], **classes}:
             check_equal(f"module {name!r}", classes.get(name), state["classes"].get(name))
@@ -144,7 +173,9 @@ class TrainingState:
             self.optimizers, state["groups"], state["optimizers"], strict=True
         ):
             grouped = [[parameters[name] for name in group] for group in groups]
-            install_optimizer(optimizer, grouped, optimizer_state)
+            load_optimizer(optimizer, grouped, optimizer_state)
+        for name, module in self._with_extra_state().items():
+            module.set_extra_state(state["extra"][name])
 
         # Buckets are made in this order, so it must be the job's too.
         for own_name, name in zip([*self.parameters(), None], [*parameters, None], strict=False):
@@ -157,18 +188,18 @@ class TrainingState:
         """Returns this rank's tensor of that name, which is made or resized if need be."""
         if name.startswith(_FORMER):
             return nn.Parameter(value, requires_grad=False)
-        layout = None if own is None else layout_of(own)
+        layout = None if own is None else layout_text(own)
         if self.is_sharded and not is_buffer and own is not value:  # It was not filled in place.
-            check_equal(repr(name), layout, layout_of(value))
+            check_equal(repr(name), layout, layout_text(value))
             raise ringmend.MismatchError(f"{name!r} is sharded otherwise than in the job")
         if layout != self._initial_layouts.get(name):
-            check_equal(repr(name), layout, layout_of(value))
+            check_equal(repr(name), layout, layout_text(value))
         if own is not None:
             if own is not value:
                 own.data = value.detach()
             return own
         if name.startswith((_POSITIONAL, "others[")):  # There is no module to put it in.
-            check_equal(repr(name), None, layout_of(value))
+            check_equal(repr(name), None, layout_text(value))
         path, _, attribute = name.rpartition(".")
         owner = self._model.get_submodule(path)
         if is_buffer:
@@ -188,18 +219,8 @@ def _reset_fsdp(model: Any) -> None:
     """FSDP may hold whole parameters from before, or be in a pass that raised."""
     for module in model.modules():
         # A module becomes a root in its first forward pass, and cannot be reset before that.
-        if hasattr(module, "reset_iter_state") and module._get_fsdp_state()._is_root:
+        if hasattr(module, "reset_iter_state") and is_fsdp_root(module):
             module.reset_iter_state()
-
-
-def install_optimizer(optimizer: Any, groups: list[list[Tensor]], state: dict[str, Any]) -> None:
-    optimizer.param_groups[:] = [{"params": parameters} for parameters in groups]
-    optimizer.load_state_dict(state)
-    # load_state_dict converts state to the type of its parameter, which may round it.
-    parameters = [parameter for group in groups for parameter in group]
-    for key, values in state.get("state", {}).items():
-        if isinstance(key, int):
-            optimizer.state[parameters[key]] = values
 
 
 def check_equal(subject: str, own: object, theirs: object) -> None:
@@ -211,7 +232,7 @@ def check_equal(subject: str, own: object, theirs: object) -> None:
 
 
 def _layouts(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    return {name: layout_of(tensor) for name, tensor in tensors.items()}
+    return {name: layout_text(tensor) for name, tensor in tensors.items()}
 
 
 def _names_by_id(tensors: Mapping[str, Tensor]) -> dict[int, str]:

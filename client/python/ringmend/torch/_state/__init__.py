@@ -1,1 +1,15 @@
-"""The program's objects as named tensors, and back."""
+"""The program's objects as JSON and named tensors, and back, for Replica, DiLoCo and elastic.
+
+| File | Job |
+|---|---|
+| `objects` | Which objects can be state |
+| `encoder`, `decoder`, `classes` | Any value as JSON and tensors, without pickle, and back |
+| `generators` | The state of random generators |
+| `targets` | Which tensor of this rank takes the values of a stored one |
+| `packing` | An encoded value as bytes, to be sent whole |
+| `shards`, `chunks` | Which blocks of a tensor a rank holds, and which stored ones overlap |
+| `modules`, `optimizers`, `optimizer_resharding` | Those two, by names that all ranks share |
+| `registry`, `job_state` | All objects of a job, and one rank's capture of them |
+| `restorer`, `reader` | Restoring those at any number of ranks |
+| `plain` | What was captured, as torch.distributed.checkpoint would have it |
+"""

@@ -7,7 +7,7 @@ would change with the number of ranks. Here both stay as they were at the job's 
 |---|---|
 | `entry` | The decorator, and the job of the function that is running |
 | `slices` | Cuts an epoch into global batches, and each of those into the ranks' slices |
-| `loader` | The training data, which resumes in mid-epoch and makes the recovery points |
+| `loader` | The training data, which resumes in mid-epoch and makes the snapshots |
 """
 
 from ringmend.torch._trainers.entry import current_job, elastic

@@ -1,7 +1,7 @@
-"""The training data of a framework, which resumes in mid-epoch and makes the recovery points.
+"""The training data of a framework, which resumes in mid-epoch and makes the snapshots.
 
-A point is made when the first batch after an update is taken. So what follows an update, such as an
-evaluation or a checkpoint that rank 0 writes, runs again together with it if a rank is lost there.
+A snapshot is made when the first batch after an update is taken. So what follows an update, such
+as an evaluation or a file that rank 0 writes, runs again together with it if a rank is lost there.
 """
 
 import copy
@@ -110,6 +110,15 @@ class TrainingLoader:
             self._is_tracking = True
             yield epoch
         self._is_tracking = False
+        if first[0] < count:
+            self._position.epoch, self._position.batch, self._position.generator = count, 0, None
+        self.finish()
+
+    def finish(self) -> None:
+        """Writes the last checkpoint, if the job has a directory."""
+        if self._job._checkpointer.options.directory is not None:
+            self._take_snapshot()
+            self._job._finish()
 
     @property
     def first_batch(self) -> int:
@@ -137,14 +146,15 @@ class TrainingLoader:
         for number, batch in enumerate(self._inner, self._first_batch):
             if is_training:
                 self._position.batch = number
-                self._make_point()
+                self._take_snapshot()
+                self._position.batch = number + 1  # For a checkpoint after `break`.
             self.weight = self._slices.weight(number)
             yield batch
 
     def _note_update(self, *_: object) -> None:
         self._has_updated = True
 
-    def _make_point(self) -> None:
+    def _take_snapshot(self) -> None:
         if not self._has_begun:
             self._job._begin()
         elif self._has_updated:

@@ -1,4 +1,4 @@
-"""A part is what one rank contributes to a recovery point, packed into one buffer in host memory.
+"""What one rank contributes to a snapshot, packed into one buffer in host memory.
 
 The buffer has the length of a JSON header in 8 bytes, that header, and then the chunks' elements.
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 from ringmend.torch._state.chunks import Chunk, first_aliases
 
 _ALIGNMENT = 64
-# A part's length varies a little from step to step, with the state that is not tensors.
+# A buffer's length varies a little from step to step, with the state that is not tensors.
 _SLACK = 1 << 16
 _MADV_WIPEONFORK = 18  # Python's mmap module lacks it.
 
@@ -57,33 +57,35 @@ class Packer:
         self._header = len(header).to_bytes(8, "little") + header
         self.length = _aligned(len(self._header)) + end
 
-    def copy_into(self, part: RankBuffer) -> None:
-        part.memory[: len(self._header)] = self._header
+    def copy_into(self, buffer: RankBuffer) -> None:
+        buffer.memory[: len(self._header)] = self._header
         base = _aligned(len(self._header))
         for chunk, start in self._starts.items():
-            part.tensor(chunk, base + start).copy_(self._chunks[chunk])
+            buffer.tensor(chunk, base + start).copy_(self._chunks[chunk])
 
 
 class BufferPool:
-    """Reuses the buffers of dropped parts, since faulting in new pages costs more than the copy."""
+    """Reuses dropped buffers, since faulting in new pages costs more than the copy."""
 
     def __init__(self) -> None:
         self._free: list[mmap.mmap] = []
 
-    def release(self, part: RankBuffer) -> None:
-        if not part.is_being_saved:
-            self._free.append(part.memory)
+    def release(self, buffer: RankBuffer) -> None:
+        if not buffer.is_being_saved:
+            self._free.append(buffer.memory)
 
     def take(self, lengths: list[int]) -> list[RankBuffer]:
-        """A part of each length. The buffers that are left over go back to the system."""
-        parts = []
+        """A buffer of each length. The memory that is left over goes back to the system."""
+        buffers = []
         for length in lengths:
             fitting = [x for x in self._free if length <= len(x) <= length + 2 * _SLACK]
             if fitting:
                 self._free.remove(fitting[0])
-            parts.append(RankBuffer(fitting[0] if fitting else _allocate(length + _SLACK), length))
+            buffers.append(
+                RankBuffer(fitting[0] if fitting else _allocate(length + _SLACK), length)
+            )
         self._free.clear()
-        return parts
+        return buffers
 
 
 def _allocate(length: int) -> mmap.mmap:

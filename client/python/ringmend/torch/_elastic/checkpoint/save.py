@@ -1,0 +1,236 @@
+"""One save of a snapshot, which all ranks run on a thread beside the training."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import ringmend
+from ringmend.torch._backend.exchange import on_any_rank
+from ringmend.torch._elastic.checkpoint import folders
+from ringmend.torch._elastic.checkpoint.checksums import DamageError
+from ringmend.torch._elastic.checkpoint.folders import Folder
+from ringmend.torch._elastic.checkpoint.formats import is_unfinished, open_checkpoint
+from ringmend.torch._elastic.checkpoint.lease import Lease
+from ringmend.torch._elastic.checkpoint.storage import Storage
+from ringmend.torch._elastic.checkpoint.together import (
+    StorageFailure,
+    by_leader,
+    together,
+)
+from ringmend.torch._elastic.checkpoint.writer import write_index, write_rank_file
+from ringmend.torch._elastic.snapshot.buffers import RankBuffer
+from ringmend.torch._state.encoder import Json
+
+_LEAST_TRIES = 3
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
+
+
+@dataclass
+class Destination:
+    """A directory that the job has tested and leased, and how its saves have gone."""
+
+    storage: Storage
+    lease: Lease
+    job: str
+    keep: int
+    stored_step: int = -1
+    failing_since: float | None = None
+
+
+class Save:
+    """Each member of `group` brings some ranks' buffers. The lowest, the *leader*, does the rest.
+
+    It tries again until saves have failed for `patience` seconds, and then sets `error`. That is a
+    PeerLostError if a worker is lost, and the next attempt then saves anew.
+    """
+
+    def __init__(
+        self,
+        group: ringmend.Group,
+        destination: Destination,
+        step: int,
+        buffers: dict[int, RankBuffer],
+        patience: float,
+        on_stored: Callable[[int], None],
+    ) -> None:
+        self.step = step
+        self.error: ringmend.Error | None = None
+        self.has_failed_once = False
+        self.first_try_ended = threading.Event()
+        self._group, self._to, self._buffers, self._on_stored = (
+            group,
+            destination,
+            buffers,
+            on_stored,
+        )
+        self._storage, self._patience = destination.storage, patience
+        self._is_cancelled = False
+        self._hurried = threading.Event()
+        for buffer in buffers.values():
+            buffer.is_being_saved = True
+        self._thread = threading.Thread(target=self._run, name="ringmend-save", daemon=True)
+        self._thread.start()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def limit_patience(self, seconds: float) -> None:
+        self._patience = min(self._patience, seconds)
+        self._hurried.set()
+
+    def cancel_retries(self) -> None:
+        self._is_cancelled = True
+        self._hurried.set()
+
+    def _run(self) -> None:
+        try:
+            self._save_with_retries()
+        except ringmend.TimeoutError as error:
+            self._give_up(str(error))
+        except ringmend.Error as error:
+            self.error = error
+        finally:
+            while self._buffers:
+                self._buffers.popitem()[1].is_being_saved = False
+            self.first_try_ended.set()
+            self._group.close()
+
+    def _save_with_retries(self) -> None:
+        for tries in itertools.count(1):  # It ends with `patience`.
+            try:
+                self._try()
+                self._to.failing_since = None
+                return
+            except StorageFailure as failure:
+                kind, reason = failure.kind, f"rank {failure.rank}: {failure}"
+            self._to.failing_since = self._to.failing_since or time.monotonic()
+            if kind == "final":
+                self._give_up(reason)
+                return
+            clean_up = functools.partial(self._clean_up, makes_room=kind == "full")
+            with contextlib.suppress(StorageFailure):
+                if kind != "passing" and by_leader(self._group, self._storage, clean_up):
+                    continue  # It has made room, which it can do only so often.
+            if not self.has_failed_once and self._group.index == 0:
+                message = f"step {self.step} was not saved in {self._storage.label} yet: {reason}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            self.has_failed_once = True
+            self.first_try_ended.set()
+            is_late = (
+                tries >= _LEAST_TRIES
+                and time.monotonic() - self._to.failing_since >= self._patience
+            )
+            if on_any_rank(self._group, is_late or self._is_cancelled):
+                self._give_up(reason)
+                return
+            pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(tries - 1, 10), _LONGEST_PAUSE_SECONDS)
+            self._hurried.wait(min(pause, max(self._patience / 4, _FIRST_PAUSE_SECONDS)))
+            self._hurried.clear()
+
+    def _give_up(self, reason: str) -> None:
+        self.error = ringmend.Error(
+            f"step {self.step} could not be saved in {self._storage.label}: {reason}"
+        )
+
+    def _try(self) -> None:
+        group, storage = self._group, self._storage
+        lengths = together(group, storage, lambda: sum(x.length for x in self._buffers.values()))
+        token = by_leader(group, storage, lambda: self._prepare(sum(lengths)))
+        if token is not None:
+            reports = together(group, storage, lambda: self._write(token))
+            by_leader(
+                group, storage, lambda: self._commit(token, [x for each in reports for x in each])
+            )
+        self._on_stored(self.step)
+        if group.index == 0:
+            try:
+                self._remove_older(self.step, self._to.keep - 1)
+            except (OSError, ringmend.Error) as error:
+                message = f"old checkpoints in {storage.label} were not removed: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _write(self, token: str) -> list[Json]:
+        buffers = self._buffers.items()
+        return [write_rank_file(self._storage, self.step, token, *each) for each in buffers]
+
+    # The leader's part. It lists files before it checks the lease and removes them afterwards, so a
+    # leader that was paused in between cannot remove what a later writer has made.
+
+    def _prepare(self, length: int) -> str | None:
+        """Returns the token of this try, or None if an earlier one has stored the step."""
+        storage = self._storage
+        self._to.lease.renew()
+        self._clean_up(makes_room=False)
+        folder = Folder.read(storage, self.step)
+        if folder.own_files:
+            with contextlib.suppress(DamageError):
+                source = open_checkpoint(storage, folder)
+                if source is not None and source.job == self._to.job:
+                    source.verify()
+                    return None
+            self._to.lease.check()
+            folders.set_aside(storage, folder)
+        # Filling the disk would also fail the script's own writes.
+        while (free := storage.free_bytes()) is not None and free < length and self._make_room():
+            pass
+        token = folders.new_token()
+        storage.make_folder(folder.name)
+        storage.create(f"{folder.name}/{folders.marker_file(token)}", b"")
+        storage.sync_folder(folder.name)
+        return token
+
+    def _commit(self, token: str, reports: list[Json]) -> None:
+        folder = Folder.read(self._storage, self.step)
+        for name, (size, _) in (report["file"] for report in reports):
+            # A network file system may show a size from before, but reads what was written.
+            with contextlib.suppress(FileNotFoundError):
+                if folder.sizes.get(name) == size or self._storage.read(
+                    f"{folder.name}/{name}", size - 1, size
+                ):
+                    continue
+            raise OSError(f"it cannot see {name}, so the ranks do not share that directory")
+        write_index(self._storage, folder, self._to.job, reports, self._check_lease)
+        self._storage.remove(f"{folder.name}/{folders.marker_file(token)}")
+
+    def _check_lease(self) -> None:
+        self._to.lease.check()
+
+    def _clean_up(self, makes_room: bool) -> bool:
+        """Removes what unfinished saves have left. Returns whether it has made room besides."""
+        marked = [folder for folder in folders.list_folders(self._storage) if folder.markers]
+        self._check_lease()
+        for folder in marked:
+            if is_unfinished(self._storage, folder):
+                folders.remove(self._storage, folder)
+            else:
+                for name in folder.markers:
+                    self._storage.remove(f"{folder.name}/{name}")
+        folders.remove_unfinished_format_1(self._storage)
+        return makes_room and self._make_room()
+
+    def _make_room(self) -> bool:
+        """Removes the oldest checkpoint, if a later one is good."""
+        complete = self._complete_before(self.step)
+        for folder in reversed(complete[1:]):
+            with contextlib.suppress(DamageError):
+                if (source := open_checkpoint(self._storage, folder)) is not None:
+                    source.verify()
+                    self._check_lease()
+                    folders.remove(self._storage, complete[0])
+                    return True
+        return False
+
+    def _remove_older(self, step: int, kept: int) -> None:
+        for folder in self._complete_before(step)[: -kept or None]:
+            self._check_lease()
+            folders.remove(self._storage, folder)
+
+    def _complete_before(self, step: int) -> list[Folder]:
+        listed = folders.list_folders(self._storage)
+        return [folder for folder in listed if folder.step < step and folders.INDEX in folder.sizes]

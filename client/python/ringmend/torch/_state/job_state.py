@@ -1,0 +1,111 @@
+"""All state of a job, captured on each rank and restored at any world size.
+
+Modules, optimizers, tensors and DTensors are *shared*: a name stands for one thing in the whole
+job, which ranks may shard, replicate or lack. All else is each rank's *own*, and so is a buffer or
+a plain tensor whose values differ between ranks. What is not a tensor goes into two JSON
+*documents* for each rank, one of either kind, which are stored as tensors of bytes.
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import ringmend
+from ringmend.torch._compat.tensors import is_sharded
+from ringmend.torch._state import generators
+from ringmend.torch._state.chunks import Chunk, chunks_of
+from ringmend.torch._state.encoder import Encoder, Json, memory_of, tensor_nodes
+from ringmend.torch._state.modules import is_dense
+from ringmend.torch._state.optimizers import parameters_of
+from ringmend.torch._state.reader import OWN, SHARED, Source, own_key
+from ringmend.torch._state.registry import GLOBAL_GENERATOR, Registry
+from ringmend.torch._state.restorer import Restorer
+
+
+@dataclass
+class Capture:
+    """One rank's state. The tensors are the program's own memory, not copies."""
+
+    shared: dict[Chunk, Tensor]  # Ranks that hold the same chunk hold the same values.
+    parameters: set[str]  # The keys in `shared` that are parameters.
+    comparable: dict[str, Tensor]  # Each is shared if all ranks have the same values.
+    own: dict[Chunk, Tensor]  # With the two documents.
+
+
+class JobState:
+    def __init__(self, registry: Registry, group: ringmend.Group) -> None:
+        self.notes: Json = None  # The caller's own, which are kept with the objects.
+        self.registry, self._group = registry, group
+        self._generators: dict[str, Json] = {}  # Those that were restored.
+        self._may_borrow: set[str] | None = None
+        # A checkpoint restores only the switches that training has changed, so that it does not
+        # undo an edit of the script.
+        self._switches, self._changed_switches = registry.current_switches(), set[str]()
+
+    def capture(self, keeps_modes: bool = False) -> Capture:
+        """With `keeps_modes`, the modules' training flags count as those of the last call."""
+        encoder, shared, own = self.registry.encode()
+        if self._may_borrow is None:
+            self._may_borrow = set(encoder.borrowed)
+        for key in sorted(encoder.borrowed.keys() - self._may_borrow)[:1]:
+            raise TypeError(
+                f"{encoder.borrowed[key]}, which it was not before the first step, so it could not "
+                "be restored: only the program itself can make one, before it registers its state"
+            )
+        switches = self.registry.current_switches()
+        if keeps_modes:
+            switches ^= {each for each in switches ^ self._switches if each.startswith("eval ")}
+        self._changed_switches |= switches ^ self._switches
+        self._switches = switches
+        shared |= {"switches": sorted(switches), "changed": sorted(self._changed_switches)}
+        capture = self._classify(encoder, shared, own)
+        for key, document in ((SHARED, {**shared, "notes": self.notes}), (OWN, own)):
+            data = np.frombuffer(bytearray(json.dumps(document).encode()), np.uint8)
+            capture.own |= chunks_of(key.format(self._group.index), torch.from_numpy(data))
+        return capture
+
+    def _classify(self, encoder: Encoder, shared: Json, own: Json) -> Capture:
+        trained = {id(x) for each in self.registry.optimizers.values() for x in parameters_of(each)}
+        parameters = {
+            memory_of(x)
+            for x in self.registry.parameters().values()
+            if (isinstance(x, nn.Parameter) or id(x) in trained) and is_dense(x)
+        }
+        moments = _names_in([each["by_parameter"] for _, each in shared["optimizers"]])
+        private = _names_in(own["objects"])
+        capture = Capture({}, set(), {}, {})
+        for name, tensor in encoder.tensors.items():
+            if name in private and not is_sharded(tensor):
+                capture.own |= chunks_of(own_key(self._group.index, name), tensor)
+            elif name not in moments and memory_of(tensor) in parameters:
+                capture.parameters.add(name)
+                capture.shared |= chunks_of(name, tensor)
+            elif name in moments or type(tensor) is not Tensor:
+                capture.shared |= chunks_of(name, tensor)
+            else:
+                capture.comparable[name] = tensor
+        return capture
+
+    def restore(self, source: Source) -> None:
+        local, _, _ = self.registry.encode()
+        self._may_borrow = set(local.borrowed)
+        restorer = Restorer(self.registry, self._group)
+        restorer.restore(source, local)
+        self.notes, self._generators = restorer.notes, restorer.generators
+        self._switches = self.registry.current_switches()
+        self._changed_switches = restorer.changed_switches
+        self.restore_generators()
+
+    def restore_generators(self) -> None:
+        if GLOBAL_GENERATOR.format("cuda") in self._generators and torch.cuda.is_available():
+            torch.cuda.init()
+        for name, generator in generators.global_generators().items():
+            if stored := self._generators.get(GLOBAL_GENERATOR.format(name)):
+                generators.restore(generator, stored)
+
+
+def _names_in(node: Json) -> set[str]:
+    return {each["tensor"] for each in tensor_nodes(node)}

@@ -1,0 +1,60 @@
+"""What is not a tensor in a rank's documents, as torch.distributed.checkpoint would store it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+import ringmend
+from ringmend.torch._state.decoder import Decoder
+from ringmend.torch._state.encoder import Json
+
+
+def plain_values(shared: Json, own: Json) -> dict[str, Any]:
+    """By the keys that torch's loader asks for. What only the program can make is None."""
+    state = {name: _plain(node) for name, node in own["objects"]}
+    for name, module in shared["modules"]:
+        state[name] = _plain({"dict": module["entries"]})
+    for name, optimizer in shared["optimizers"]:
+        state[name] = rest = _plain(optimizer["rest"])
+        rest["state"].update({key: _plain(node) for key, node, _ in optimizer["by_parameter"]})
+        for group in optimizer["groups"]:
+            lists = {key: group[key] for key in ("params", "param_names") if group[key] is not None}
+            rest["param_groups"].append({**_plain(group["settings"]), **lists})
+    return dict(pair for name, value in state.items() for pair in _flattened(name, value))
+
+
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if _is_one_value(value):
+        yield key, value
+    elif not isinstance(value, torch.Tensor):
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(f"{key}.{name}", child)
+
+
+def _is_one_value(value: Any) -> bool:
+    """torch stores a list whole, unless it has a dict or a tensor in it."""
+    if isinstance(value, list):
+        return all(map(_is_one_value, value))
+    return not isinstance(value, dict | torch.Tensor)
+
+
+def _plain(node: Json) -> Any:
+    """An empty tensor stands for each tensor and array."""
+    match node:
+        case list():
+            return [*map(_plain, node)]
+        case {"dict": pairs}:
+            return {_decoded(key): _plain(child) for key, child in pairs}
+        case {"state": inner} | {"record": inner}:
+            return _plain(inner)
+        case {"tensor": _} | {"array": _} | {"composite": _}:
+            return torch.empty(0, device="cpu")
+    return _decoded(node)
+
+
+def _decoded(node: Json) -> Any:
+    with contextlib.suppress(ringmend.MismatchError, KeyError):  # The latter is for a tensor.
+        return Decoder({}, {}, {}).decode(node)
+    return None

@@ -1,0 +1,140 @@
+"""The objects that a job has registered, by kind, and the names that all ranks agree on."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ringmend.torch._state import generators
+from ringmend.torch._state.encoder import Encoder, Json
+from ringmend.torch._state.modules import ModuleState, is_dense
+from ringmend.torch._state.objects import check_restorable, is_optimizer
+from ringmend.torch._state.optimizers import encode_optimizer, local_state_dict, parameters_of
+
+GLOBAL_GENERATOR = "ringmend.{}"
+_RESERVED_NAMES = ("ringmend", "step")
+
+
+class Registry:
+    """`objects` that are None are neither kept nor restored.
+
+    `first_seeds` outlives this object. It tells how the process's generators began.
+    """
+
+    def __init__(self, objects: Mapping[str, object], first_seeds: dict[str, int]) -> None:
+        self.names, self.first_seeds = list(objects), first_seeds
+        self.left_out = [name for name, value in objects.items() if value is None]
+        self.modules: dict[str, ModuleState] = {}
+        self.optimizers: dict[str, Any] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.others: dict[str, Any] = {}
+        for name, value in objects.items():
+            if name in _RESERVED_NAMES or "." in name:
+                raise ValueError(f"{name!r} cannot be the name of a piece of state")
+            if value is not None:
+                check_restorable(name, value)
+                self._register(name, value, is_nested=False)
+
+    def _register(self, name: str, value: Any, is_nested: bool) -> None:
+        stages = list(value) if isinstance(value, list | tuple) and not is_nested else [value]
+        if stages and all(isinstance(stage, nn.Module) for stage in stages):
+            self.modules[name] = ModuleState(name, stages)
+        elif is_optimizer(value) and {"state", "param_groups"} <= local_state_dict(value).keys():
+            self.optimizers[name] = value
+        elif isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and not is_nested):
+            self.tensors[name] = value
+        else:
+            if not is_nested:
+                self.others[name] = value
+            if type(value) in (dict, list, tuple) and name.count(".") < 2:
+                for key, child in value.items() if type(value) is dict else enumerate(value):
+                    if not isinstance(child, int | float | str):
+                        self._register(f"{name}.{key}", child, is_nested=True)
+
+    def parameters(self) -> dict[str, Tensor]:
+        """By their names in the whole state. A tied parameter has only its first name."""
+        named: list[tuple[str, Tensor]] = [(f"{k}.{k}", x) for k, x in self.tensors.items()]
+        for name, module in self.modules.items():
+            named += [(f"{name}.{key}", parameter) for key, parameter in module.parameters()]
+        return dict(reversed({id(x): (name, x) for name, x in reversed(named)}.values()))
+
+    def trained_tensors(self) -> list[Tensor]:
+        """The parameters of each module that an optimizer updates, or all if there is none."""
+        updated = {id(x) for each in self.optimizers.values() for x in parameters_of(each)}
+        owners: list[list[Tensor]] = [
+            [x for _, x in module.parameters()] for module in self.modules.values()
+        ]
+        owners += [[tensor] for tensor in self.tensors.values()]
+        chosen = [each for each in owners if not updated or not updated.isdisjoint(map(id, each))]
+        return [x for each in chosen for x in each if is_dense(x)]
+
+    def keys_in(self, name: str, names: Mapping[int, str]) -> list[str]:
+        parameters = parameters_of(self.optimizers[name])
+        if not all(id(x) in names for x in parameters):
+            raise ValueError(
+                f"{name} updates a parameter that is in no module of the state: pass that module, "
+                "or the parameter itself, to job.steps"
+            )
+        keys = [names[id(x)] for x in parameters]
+        if len(set(keys)) < len(keys):
+            raise ValueError(f"{name} has two parameters of the same name")
+        return keys
+
+    def common_prefix(self, keys: list[str]) -> str:
+        """torch names an optimizer's parameters without their module, if that is the only one."""
+        owners = sorted((*self.modules, *self.tensors), key=len, reverse=True)
+        return next((f"{x}." for x in owners if all(k.startswith(f"{x}.") for k in keys)), "")
+
+    def current_switches(self) -> set[str]:
+        """The frozen parameters, those in each optimizer, and the modules in evaluation mode."""
+        parameters = self.parameters()
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        switches = {f"frozen {name}" for name, x in parameters.items() if not x.requires_grad}
+        switches |= {
+            f"eval {name}" for name, x in dict(self.submodules()).items() if not x.training
+        }
+        for name, optimizer in self.optimizers.items():
+            switches |= {f"in {name} {names.get(id(x))}" for x in parameters_of(optimizer)}
+        return switches
+
+    def submodules(self) -> Iterator[tuple[str, nn.Module]]:
+        for name, module in self.modules.items():
+            yield from ((f"{name}.{key}", each) for key, each in module.submodules())
+
+    def encode(self) -> tuple[Encoder, Json, Json]:
+        """Returns the encoder, and the shared and the own document."""
+        elsewhere = {id(x) for _, x in self.submodules()} | set(map(id, self.optimizers.values()))
+        encoder = Encoder(elsewhere)
+        # This comes first, because it makes FSDP put the sharded parameters back into the modules.
+        modules = {name: module.encode(encoder) for name, module in self.modules.items()}
+        tensors = [[name, encoder.encode(x, name)] for name, x in self.tensors.items()]
+        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        optimizers = {}
+        for name, optimizer in self.optimizers.items():
+            keys = self.keys_in(name, names)
+            prefix = self.common_prefix(keys)
+            keys = [key.removeprefix(prefix) for key in keys]
+            state, parameters = local_state_dict(optimizer), parameters_of(optimizer)
+            optimizers[name] = encode_optimizer(encoder, name, state, keys, parameters)
+            optimizers[name]["prefix"] = prefix
+        objects = [[name, encoder.encode(x, name)] for name, x in self.others.items()]
+        for name, generator in generators.global_generators().items():
+            encoder.encode(generator, GLOBAL_GENERATOR.format(name))
+        for name, generator in encoder.generator_objects.items():
+            self.first_seeds.setdefault(name, _seed_of(generator, encoder.generators[name]))
+        shared: Json = {
+            "modules": [*modules.items()],
+            "optimizers": [*optimizers.items()],
+            "tensors": tensors,
+        }
+        shared["names"] = [*self.others]
+        return encoder, shared, {"objects": objects, "generators": encoder.generators}
+
+
+def _seed_of(generator: Any, state: Json) -> int:
+    """What torch's generator has drawn may depend on the world size, but its seed does not."""
+    origin = generator.initial_seed() if isinstance(generator, torch.Generator) else state
+    return zlib.crc32(json.dumps(origin).encode())
