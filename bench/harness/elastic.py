@@ -11,6 +11,7 @@ from pathlib import Path
 from support.processes import JobError
 
 from harness.checks import Checks
+from harness.comparisons.versus_dcp import check_checkpoint
 from harness.text import MIB, print_table
 from harness.training import elastic_example
 
@@ -69,6 +70,7 @@ def main() -> None:
     add(check_faults, kills=20, freezes=2, seed=1)
     add(check_hosts)
     add(check_leaks, recoveries=50)
+    add(check_checkpoint, rounds=5, mebibytes=1024)
     add(elastic_example.check_recovery, batch=8, length=32)
     add(elastic_example.check_overhead, steps=4, batch=12, length=128)
     curve = add(elastic_example.check_curve, steps=40, batch=8, length=32)

@@ -1,4 +1,4 @@
-"""The data and the recovery points of the frameworks' modules, without any framework.
+"""The data and the snapshots of the frameworks' modules, without any framework.
 
 scripts/test-trainers runs the frameworks themselves.
 """

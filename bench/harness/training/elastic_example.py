@@ -110,7 +110,7 @@ def check_recovery(batch: int, length: int) -> None:
 
 def check_overhead(steps: int, batch: int, length: int) -> None:
     """The example's step and memory with `every=1`, beside the same loop under plain `abort`."""
-    warm_up = 2  # The optimizer's state and the recovery points' buffers are made in these.
+    warm_up = 2  # The optimizer's state and the snapshots' buffers are made in these.
     flags = {"steps": warm_up + steps + 1, "batch": batch, "length": length}
     modes = {"abort": "ringmend", "continue": "elastic"}
     ends: dict[str, list[Event]] = {name: [] for name in modes}

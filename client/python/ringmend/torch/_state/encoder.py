@@ -1,4 +1,4 @@
-"""Turns a value into JSON and named tensors. docs/checkpoints.md lists the forms of the JSON."""
+"""Turns a value into JSON and named tensors. docs/state.md lists the forms of the JSON."""
 
 import collections
 import copyreg
