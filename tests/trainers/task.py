@@ -36,7 +36,10 @@ def load_data(count=EXAMPLES):
 
 
 class Model(torch.nn.Module):
-    """Records each batch that it trains on. With TASK_KILL="RANK BATCH", that rank dies there."""
+    """Records each batch that it trains on. With TASK_KILL="RANK BATCH", that rank dies there.
+
+    RANK may be "all".
+    """
 
     def __init__(self):
         super().__init__()
@@ -57,6 +60,8 @@ class Model(torch.nn.Module):
             self.batches += 1
             if os.environ.get("TASK_KILL") == f"{rank} {batch}":
                 die_once()
+            if os.environ.get("TASK_KILL") == f"all {batch}":
+                os.kill(os.getpid(), signal.SIGKILL)
             size, loss = dist.get_world_size(), result.loss.item()
             record(batch=batch, rank=rank, size=size, examples=index.tolist(), loss=loss)
         return {"loss": result.loss, "logits": result.logits}

@@ -71,12 +71,13 @@ state.AcceleratorState.__init__ = initialize
 
 
 class Run:
-    def __init__(self, variant, backend, **variables):
+    def __init__(self, variant, backend, options="", **variables):
         name, _, fsdp = variant.partition("-")
         script = (HERE / f"with_{name}.py").read_text()
         for old, new in CHANGES[name] if backend == "ringmend" else []:
             assert script.count(old) == 1
             script = script.replace(old, new)
+        script = script.replace("@elastic", f"@elastic({options})") if options else script
         launcher = {
             "gloo": [
                 sys.executable,
@@ -94,6 +95,7 @@ class Run:
             variables["PYTHONPATH"] = f"{HERE}:{os.environ['PYTHONPATH']}"
             command = [*([] if name == "ray" else launcher), sys.executable, output / "train.py"]
             subprocess.run(command, env=os.environ | variables, check=True, timeout=600)
+            (output / "events").touch()
             self.events = [json.loads(x) for x in (output / "events").read_text().splitlines()]
             self.victim = int((output / "killed").read_text()) if "TASK_KILL" in variables else None
             self.weights = load_weights(output / "final")
@@ -176,3 +178,17 @@ def test_a_kill_changes_nothing(variant, rank, batch):
 
 def test_ray_does_not_hang_if_a_worker_is_replaced_before_the_others_report():
     assert_same_training(Run("ray", "ringmend", TASK_KILL="1 alone"), on_gloo("ray"))
+
+
+@pytest.mark.parametrize("variant", ["transformers", "accelerate", "lightning", "fabric"])
+def test_a_job_that_is_killed_whole_resumes_from_its_directory(variant, tmp_path):
+    options = f"directory={str(tmp_path)!r}, save_every=1, keep=1"
+    with pytest.raises(subprocess.CalledProcessError):
+        Run(variant, "ringmend", options, TASK_KILL="all 4")
+    resumed = Run(variant, "ringmend", options)
+    finished = Run(variant, "ringmend", options)
+    assert 0 < min(event["batch"] for event in resumed.batches) <= 4
+    assert finished.batches == []
+    for run in (resumed, finished):
+        torch.testing.assert_close(run.weights, on_gloo(variant).weights, atol=1e-5, rtol=0)
+    assert len(os.listdir(tmp_path)) == 1
