@@ -265,7 +265,7 @@ def test_a_job_that_was_paused_past_its_lease_cannot_touch_its_successors_checkp
         os.waitid(os.P_PID, job.pids[0], os.WSTOPPED | os.WNOWAIT)
         result = run(directory, 3, size=2, **options)
         os.kill(job.pids[0], signal.SIGCONT)
-        assert "step 2 could not be saved" in job.outcomes(may_raise=[0])[0]
+        assert f"could not be saved in {directory}: rank 0: the job's lease" in job.outcomes([0])[0]
     assert result[:2] == ([1, 2], WEIGHTS[3])
     assert "waiting up to 1 s to see whether that has ended" in result.messages[0]
     assert in_child(lambda: files_in(directory)) == {"step-3": 4}

@@ -34,6 +34,7 @@ class Attempt:
     holders: list[list[int]]  # For each rank of the world, who holds its buffers.
     snapshot: Snapshot | None  # The one to restore.
     has_state: bool
+    first_size: int  # See Snapshot.
     recovery: RecoveryTimer
     first_seeds: dict[str, int]  # See Registry.
     # Takes part in a round. It raises, to leave the function, unless the steps go on.
@@ -45,6 +46,7 @@ class Checkpointer:
         self.step: int | None = None  # Known once the state is registered.
         self.schedules = Schedules(self.log)
         self.options = CheckpointOptions()
+        self.first_size = (attempt.snapshot or attempt).first_size
         self._attempt, self._group = attempt, attempt.control
         self._store, self._saver = store, saver
         self._state = JobState(Registry({}, {}), self._group)
@@ -77,6 +79,8 @@ class Checkpointer:
             self._saver.open(self._group, self.options.directory, needs_test=needs_checkpoint)
             if needs_checkpoint:
                 self._checkpoint = self._saver.newest_checkpoint(self._group)
+                if self._checkpoint is not None and self._checkpoint.first_size is not None:
+                    self.first_size = self._checkpoint.first_size
 
     def _check_ranks_agree(self) -> None:
         own = {"every": self._every, **self.options._asdict()}
@@ -196,7 +200,9 @@ class Checkpointer:
     def _copy(self, capture: Capture | None = None) -> None:
         self._store.wait()
         chunks = self._owners.select(capture or self._capture())
-        snapshot = Snapshot(self._attempt.number, self._current_step(), self._attempt.holders)
+        snapshot = Snapshot(
+            self._attempt.number, self._current_step(), self.first_size, self._attempt.holders
+        )
         self._store.add(self._group, snapshot, Packer(chunks))
         self._copied_step = snapshot.step
 

@@ -266,7 +266,7 @@ class _Driver:
 
     def _call_function(self, checkpointer: Checkpointer) -> None:
         try:
-            self._result = self._function(ElasticJob(self._group, self._first_size, checkpointer))
+            self._result = self._function(ElasticJob(self._group, checkpointer))
         except SystemExit as error:
             if error.code:
                 raise
@@ -316,6 +316,7 @@ class _Driver:
             holders=choose_holders([[rank] for rank in world], world, locations),
             snapshot=snapshot,
             has_state=self._has_state,
+            first_size=self._first_size,
             recovery=self._recovery,
             first_seeds=self._first_seeds,
             report=self._report_from_function,

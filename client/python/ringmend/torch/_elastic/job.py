@@ -24,10 +24,10 @@ class ElasticJob:
 
     __module__ = "ringmend.torch"
 
-    def __init__(self, group: ringmend.Group, first_size: int, checkpointer: Checkpointer) -> None:
+    def __init__(self, group: ringmend.Group, checkpointer: Checkpointer) -> None:
         self.group = group
         self.has_state = checkpointer.has_state
-        self._first_size = first_size  # The world size at which the job first ran.
+        self._first_size = checkpointer.first_size
         self._checkpointer = checkpointer
 
     @property

@@ -24,6 +24,7 @@ _KEPT_ARGUMENTS = """
 
 @dataclass
 class _Position:
+    global_batch: int = 0
     epoch: int = 0
     batch: int = 0  # The next one.
     generator: torch.Tensor | None = None  # The state from which the epoch's order was drawn.
@@ -32,6 +33,11 @@ class _Position:
         return dict(vars(self))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["global_batch"] != self.global_batch:
+            raise ValueError(
+                f"the global batch is {self.global_batch} now, but {state['global_batch']} in the "
+                "checkpoint, whose position is counted in batches: use the earlier batch size"
+            )
         vars(self).update(state)
 
 
@@ -94,7 +100,7 @@ class TrainingLoader:
             raise ValueError("the state has no optimizer, so no step could be told from the next")
         for optimizer in optimizers:
             optimizer.register_step_post_hook(self._note_update)
-        self._position = _Position()
+        self._position = _Position(self._slices.global_batch)
         self._is_tracking = True
         return self._job._restore({**state, "position": self._position})
 
@@ -163,7 +169,7 @@ class TrainingLoader:
 
     def _start_epoch(self) -> tuple[list[int], int]:
         """The order is rank 0's, and is drawn again from the same state after a recovery."""
-        position = self._position if self._is_training else _Position(self._position.epoch)
+        position = self._position if self._is_training else _Position(epoch=self._position.epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(position.epoch)
         generator = getattr(self.sampler, "generator", None) or torch.default_generator

@@ -23,7 +23,7 @@ from ringmend.torch._elastic.checkpoint.together import (
     together,
 )
 from ringmend.torch._elastic.checkpoint.writer import write_index, write_rank_file
-from ringmend.torch._elastic.snapshot.buffers import RankBuffer
+from ringmend.torch._elastic.snapshot.store import Snapshot
 from ringmend.torch._state.encoder import Json
 
 _LEAST_TRIES = 3
@@ -43,7 +43,7 @@ class Destination:
 
 
 class Save:
-    """Each member of `group` brings some ranks' buffers. The lowest, the *leader*, does the rest.
+    """The first holder of each buffer writes it. The lowest member, the *leader*, does the rest.
 
     It tries again until saves have failed for `patience` seconds, and then sets `error`. That is a
     PeerLostError if a worker is lost, and the next attempt then saves anew.
@@ -53,12 +53,15 @@ class Save:
         self,
         group: ringmend.Group,
         destination: Destination,
-        step: int,
-        buffers: dict[int, RankBuffer],
+        snapshot: Snapshot,
         patience: float,
         on_stored: Callable[[int], None],
     ) -> None:
-        self.step = step
+        self.step, self._first_size = snapshot.step, snapshot.first_size
+        holders = snapshot.holders
+        buffers = {
+            rank: x for rank, x in snapshot.buffers.items() if holders[rank][0] == group.rank
+        }
         self.error: ringmend.Error | None = None
         self.has_failed_once = False
         self.first_try_ended = threading.Event()
@@ -195,7 +198,8 @@ class Save:
                 ):
                     continue
             raise OSError(f"it cannot see {name}, so the ranks do not share that directory")
-        write_index(self._storage, folder, self._to.job, reports, self._check_lease)
+        origin = {"job": self._to.job, "first_size": self._first_size}
+        write_index(self._storage, folder, origin, reports, self._check_lease)
         self._storage.remove(f"{folder.name}/{folders.marker_file(token)}")
 
     def _check_lease(self) -> None:

@@ -223,13 +223,7 @@ class Saver:
         assert self.destination is not None
         if self._save is not None:
             self._save.wait()
-        holders = snapshot.holders
-        buffers = {
-            rank: x for rank, x in snapshot.buffers.items() if holders[rank][0] == group.rank
-        }
-        self._save = Save(
-            group, self.destination, snapshot.step, buffers, self._patience, self._on_stored
-        )
+        self._save = Save(group, self.destination, snapshot, self._patience, self._on_stored)
 
     def wait(self, patience: float | None = None) -> ringmend.Error | None:
         """Waits for the latest save, which is the last, and returns its error."""

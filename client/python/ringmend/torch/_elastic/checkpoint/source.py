@@ -30,6 +30,7 @@ class CheckpointSource(Source):
     def __init__(self, storage: Storage, folder: Folder, index: dict[str, Any]) -> None:
         self.step, self.size, self.version = index["step"], index["ranks"], index["version"]
         self.job: str | None = index.get("job")
+        self.first_size: int | None = index.get("first_size")
         self.path = storage.describe(folder.name)
         self.label = f"the checkpoint {self.path}"
         self._storage, self._folder = storage, folder

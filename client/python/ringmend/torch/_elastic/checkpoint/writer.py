@@ -108,7 +108,7 @@ def _values_of(buffer: RankBuffer, starts: Mapping[Chunk, int], step: int) -> di
 def write_index(
     storage: Storage,
     folder: folders.Folder,
-    job: str,
+    origin: dict[str, Json],
     reports: list[Json],
     check: Callable[[], None],
 ) -> None:
@@ -123,7 +123,7 @@ def write_index(
         check()
         storage.create(f"{folder.name}/{folders.TORCH_INDEX}", stream.getvalue())
         CheckedFile(storage, f"{folder.name}/{folders.TORCH_INDEX}", sums).verify()
-    index = {"version": VERSION, "step": folder.step, "ranks": len(reports), "job": job}
+    index = {"version": VERSION, "step": folder.step, "ranks": len(reports), **origin}
     data = seal(json.dumps({**index, "files": files, "chunks": rows}).encode())
     storage.sync_folder(folder.name)
     check()

@@ -54,6 +54,7 @@ class Snapshot:
 
     attempt: int
     step: int
+    first_size: int  # The world size at which the training began, perhaps in an earlier job.
     holders: list[list[int]]  # For each buffer, the ranks that hold it or are being sent it.
     buffers: dict[int, RankBuffer] = field(
         default_factory=dict
@@ -119,7 +120,13 @@ class SnapshotStore:
 
     def inventory(self) -> list[Any]:
         return [
-            [x.attempt, x.step, x.holders, [[n, p.length] for n, p in x.buffers.items()]]
+            [
+                x.attempt,
+                x.step,
+                x.first_size,
+                x.holders,
+                [[n, p.length] for n, p in x.buffers.items()],
+            ]
             for x in self.snapshots
         ]
 
@@ -138,8 +145,8 @@ class SnapshotStore:
         found: dict[tuple[int, int], dict[int, list[int]]] = {}
         lengths = {}
         for rank, inventory in inventories.items():
-            for attempt, step, holders, buffers in inventory:
-                snapshots.setdefault((attempt, step), Snapshot(attempt, step, holders))
+            for attempt, step, first_size, holders, buffers in inventory:
+                snapshots.setdefault((attempt, step), Snapshot(attempt, step, first_size, holders))
                 for number, length in buffers:
                     found.setdefault((attempt, step), {}).setdefault(number, []).append(rank)
                     lengths[attempt, step, number] = length
