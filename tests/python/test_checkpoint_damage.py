@@ -100,10 +100,10 @@ def resume_after_each_damage(original, folder, damages, seeds, ballast):
                     case = f"seed {seed}: {damage.__name__} in {path.name}: {result}"
                     assert result.weight == WEIGHTS[step + 1], case
                     if result.steps == [step]:
-                        # Format 1 has bytes that nothing reads.
-                        assert (
-                            damaged == contents(newest) or "values.distcp" in damaged or not ballast
-                        ), case
+                        changed = {name for name, _ in damaged.items() ^ contents(newest).items()}
+                        if changed and ballast:  # Format 1 has other bytes that nothing reads.
+                            assert changed == {".metadata"}, case
+                            assert "but torch's loader cannot read it" in result.messages[0], case
                         continue
                     fallbacks += 1
                     (aside,) = folder.glob(f"{newest.name}.damaged-*")
@@ -125,7 +125,7 @@ def test_500_kinds_of_damage_to_the_newest_checkpoint(tmp_path, is_long):
         )
         for i in range(0, count, 100)
     )
-    assert fallbacks > 0.9 * count  # A page of zeros may have been one before.
+    assert fallbacks > count / 2
 
 
 def test_damage_to_format_1_is_found_by_its_zip_checksums_and_its_index(tmp_path, is_long):

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,7 @@ def directory(request, tmp_path):
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(saver, "SHORT_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(saver, "_SHORT_PATIENCE_SECONDS", 0.1)
     monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.5)
 
 
@@ -328,6 +329,47 @@ def test_a_job_whose_saves_keep_failing_ends_after_patience(tmp_path):
     assert names_in(tmp_path) == ["step-1"]
 
 
+def test_a_job_that_waits_for_workers_saves_once_its_directory_is_back(tmp_path):
+    run_folder, away = tmp_path / "run", tmp_path / "away"
+
+    def lose_both(job, step):
+        if (step, dist.get_rank()) == (3, 1):
+            job._checkpointer._store.wait()
+            run_folder.rename(away)
+            die()
+
+    def main(emit):
+        saver.announce = lambda _job, text: emit("logged", text)
+        return train(run_folder, 9, lose_both, outer={"sizes": [3]})
+
+    with ForkedJob(main, 3) as job:
+        job.fork_all()
+        assert "could not be saved" in job.wait_for(lambda event: event.name == "logged").value
+        away.rename(run_folder)
+        deadline = time.monotonic() + PATIENCE
+        while not any(run_folder.glob("step-*/ringmend.json")):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+def test_a_write_may_take_longer_than_the_jobs_timeout(tmp_path):
+    def slow_down(job, step):
+        if dist.get_rank() == 1:
+            finish = SummingStream.finish
+            SummingStream.finish = lambda self: time.sleep(4) or finish(self)
+
+    outcomes = run_job(lambda: train(tmp_path, 1, slow_down), 2, timeout="3s")
+    assert (outcomes[0].messages, names_in(tmp_path)) == ([], ["step-1"])
+
+
+def test_a_failed_save_fails_the_job_where_warnings_are_errors(tmp_path):
+    def fail_writes(job, step):
+        warnings.simplefilter("error", RuntimeWarning)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    assert "File too large" in errors_of(tmp_path, 1, 1, fail_writes)[0]
+
+
 def test_the_scripts_own_files_in_a_checkpoints_folder_are_kept(tmp_path):
     def write_own_files(job, step):
         folder = tmp_path / f"step-{step + 1}"
@@ -344,6 +386,8 @@ def test_the_scripts_own_files_in_a_checkpoints_folder_are_kept(tmp_path):
         "tokenizer.json",
     ]
     assert names_in(tmp_path / "step-2") == ["samples", "tokenizer.json"]
+    for name in (".metadata", "__0_0.distcp"):  # As if the script had saved there afterwards.
+        (tmp_path / "step-3" / name).write_text("own")
     assert run(tmp_path, 4, size=2) == ([3], WEIGHTS[4], [])
 
 

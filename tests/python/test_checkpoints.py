@@ -4,11 +4,14 @@ tests/recovery_points has one of each format, which every later release must rea
 this file writes one into the folder that it is given.
 """
 
+import copy
+import functools
 import json
 import os
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import conftest  # noqa: F401  Prepares the process when this file is run as a program.
@@ -27,7 +30,7 @@ from checkpoint_jobs import (
     run_job,
     train_step,
 )
-from jobs import run_command, run_script
+from jobs import die, run_command, run_script
 from support.elastic_faults import Program, final_difference, wait_for_steps
 from support.forked_job import ForkedJob, in_child
 from torch import nn
@@ -35,6 +38,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 from ringmend.torch import elastic
 from ringmend.torch._elastic.checkpoint.checksums import seal
+from ringmend.torch._elastic.checkpoint.saver import Saver
 
 
 def load_with_torch(path):
@@ -118,6 +122,55 @@ def test_the_last_finished_step_is_saved_however_the_loop_ends(
         assert job._checkpointer._state.registry.modules["model"].stages[0].training
 
     assert run(tmp_path, 5, 1, is_training)[:2] == (list(range(saved, 5)), WEIGHTS[5])
+
+
+def test_a_rank_that_is_lost_while_the_job_saves_after_break_does_not_undo_the_break(tmp_path):
+    @elastic(directory=tmp_path)
+    def train(job):
+        if job.group.rank == 2:
+            Saver.start = lambda *_: die()
+        state = build()
+        for step in job.steps(9, **state):
+            train_step(**state)
+            if step == 3:
+                break
+        return step
+
+    assert run_job(train, 3) == {0: 3, 1: 3}
+    assert run(tmp_path, 5, size=1)[:2] == ([4], WEIGHTS[5])
+
+
+def test_work_on_one_rank_after_break_has_no_timeout(tmp_path):
+    @elastic(directory=tmp_path)
+    def train(job):
+        next(job.steps(9))
+        time.sleep(8 if dist.get_rank() == 0 else 0)
+        return job.group.members
+
+    assert run_job(train, 2, timeout="2s") == {0: [0, 1], 1: [0, 1]}
+
+
+def test_a_break_saves_neither_half_a_step_nor_weights_that_were_loaded_after_it(tmp_path):
+    def train(job, way):
+        model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(32)))
+        for layer in model:
+            layer.weight.requires_grad_(False)
+        optimizer, position = torch.optim.SGD(model.parameters(), 0.1), {"batch": 0}
+        best = copy.deepcopy(model.state_dict())
+        for step in job.steps(9, every=2, model=model, optimizer=optimizer, position=position):
+            position["batch"] += 1
+            if (step, way) == (3, "half"):
+                break
+            sum(layer.bias for layer in model).backward()
+            optimizer.step()
+            if step == 3:
+                break
+        if way == "loaded":
+            model.load_state_dict(best)
+
+    for way in ("half", "loaded"):
+        run_job(functools.partial(elastic(train, directory=tmp_path / way), way), 1)
+        assert names_in(tmp_path / way) == ["step-2"]
 
 
 def test_a_job_that_loses_both_copies_goes_on_from_the_checkpoint(tmp_path):

@@ -257,3 +257,15 @@ def test_an_outer_optimizer_of_the_models_own_parameters_is_refused():
     rank = Rank()
     with pytest.raises(ValueError, match="outer_optimizer must make an optimizer of exactly the"):
         rank.diloco(sync_every=2, outer_optimizer=lambda _: torch.optim.SGD(rank.parameters))
+
+
+def test_ranks_that_load_states_of_different_steps_get_an_error():
+    def main(group):
+        diloco = Rank().diloco(sync_every=2, group=group)
+        diloco.load_state_dict({**diloco.state_dict(), "step": 2 * group.rank})
+        with pytest.raises(
+            ringmend.MismatchError, match="start is 0 on one rank, but 2 on another"
+        ):
+            next(diloco.steps(9, 2 * group.rank))
+
+    run_ranks(main, size=2)

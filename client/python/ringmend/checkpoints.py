@@ -25,6 +25,8 @@ def _examine(storage: Storage, folder: Folder) -> tuple[str, str]:
         if source is None:
             return "unfinished", "it is being written, or its job was killed"
         source.verify()
+        if damage := source.damage_to_torch_index():
+            raise DamageError(f"{damage}, so Ringmend can read it but torch's loader cannot")
     except (DamageError, FileNotFoundError) as error:
         if Folder.read(storage, folder.step) != folder:
             return "unfinished", "a job is changing it"

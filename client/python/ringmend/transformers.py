@@ -12,6 +12,12 @@ from ringmend.torch._trainers import TrainingLoader, current_job
 
 __all__ = ["Trainer", "elastic"]
 
+# The fields of TrainerState that follow from the rank or the arguments, which a resume may change.
+_NOT_PROGRESS = (
+    *("is_local_process_zero", "is_world_process_zero"),
+    *("max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"),
+)
+
 
 class Trainer(transformers.Trainer):
     """For another trainer, derive from both: `class Own(Trainer, Seq2SeqTrainer)`."""
@@ -36,11 +42,11 @@ class Trainer(transformers.Trainer):
                 "an elastic function trains once: no second train(), and no auto_find_batch_size"
             )
         self._loader = _training_loader(self.accelerator, super().get_train_dataloader())
-        self._loader.locate = self._locate
+        self._loader.locate = self._locate_start
         return self._loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # It starts where `_locate` says.
+        return dataloader  # It starts where `_locate_start` says.
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         """The last documented method that runs before the training loop reads `state`."""
@@ -65,6 +71,12 @@ class Trainer(transformers.Trainer):
             return super().training_step(*args, **kwargs)
         finally:
             self.current_gradient_accumulation_steps = steps
+
+    def _locate_start(self) -> tuple[int, int]:
+        """The loop takes a step before it looks at `max_steps`, so a finished job gets no batch."""
+        assert self._loader is not None
+        epoch, batch = self._locate()
+        return epoch, batch if self.state.global_step < self.state.max_steps else len(self._loader)
 
     def _locate(self) -> tuple[int, int]:
         assert self._loader is not None
@@ -94,7 +106,7 @@ class _Progress:
 
     def state_dict(self) -> dict[str, str]:
         names = [field.name for field in dataclasses.fields(self._state)]
-        own = {name: getattr(self._state, name) for name in names if "process_zero" not in name}
+        own = {name: getattr(self._state, name) for name in names if name not in _NOT_PROGRESS}
         return {"json": json.dumps([own, *(x.state()["attributes"] for x in self._callbacks)])}
 
     def load_state_dict(self, state: dict[str, str]) -> None:

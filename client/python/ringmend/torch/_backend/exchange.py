@@ -35,14 +35,16 @@ def on_any_rank(group: ringmend.Group, flag: bool) -> bool:
     return bool(flags[0])
 
 
-def all_gather_bytes(group: ringmend.Group, data: bytes) -> dict[int, bytes]:
+def all_gather_bytes(
+    group: ringmend.Group, data: bytes, timeout: float | None = None
+) -> dict[int, bytes]:
     """Each member's `data`, by rank. The lengths may differ.
 
     It is made of all-reduces, which unlike an all-gather finish when a member is lost.
     """
     lengths = np.zeros(group.members[-1] + 1, np.int64)
     lengths[group.rank] = len(data)
-    members = group.all_reduce(lengths).members
+    members = group.all_reduce(lengths, timeout=timeout).members
     ends = np.cumsum(lengths).tolist()
     starts = [0, *ends]
     whole = bytearray(ends[-1])
@@ -52,6 +54,6 @@ def all_gather_bytes(group: ringmend.Group, data: bytes) -> dict[int, bytes]:
     return {rank: bytes(whole[starts[rank] : ends[rank]]) for rank in members}
 
 
-def all_gather_json(group: ringmend.Group, value: Any) -> list[Any]:
+def all_gather_json(group: ringmend.Group, value: Any, timeout: float | None = None) -> list[Any]:
     """Each member's `value`, in the order of `group.members`."""
-    return [*map(json.loads, all_gather_bytes(group, json.dumps(value).encode()).values())]
+    return [*map(json.loads, all_gather_bytes(group, json.dumps(value).encode(), timeout).values())]

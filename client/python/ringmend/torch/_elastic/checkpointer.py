@@ -1,8 +1,8 @@
 """Restores the state before an attempt's first step, and makes snapshots and checkpoints."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_json, on_any_rank
@@ -17,7 +17,6 @@ from ringmend.torch._elastic.snapshot.buffers import Packer
 from ringmend.torch._elastic.snapshot.owners import Owners
 from ringmend.torch._elastic.snapshot.source import SnapshotSource
 from ringmend.torch._elastic.snapshot.store import Snapshot, SnapshotStore
-from ringmend.torch._state import generators
 from ringmend.torch._state.job_state import Capture, JobState
 from ringmend.torch._state.reader import Source
 from ringmend.torch._state.registry import Registry
@@ -56,7 +55,6 @@ class Checkpointer:
         self._promised_step: int | None = None
         self._copied_step = self._saving_step = -1
         self._watcher: UpdateWatcher | None = None  # Inside the loop, if there is a directory.
-        self._generators_at_exit: list[tuple[Any, Any]] = []
 
     def close(self) -> None:
         if self._watcher is not None:
@@ -186,7 +184,7 @@ class Checkpointer:
         if saves:
             self._start_save()
         if self._watcher is not None:
-            self._watcher.begin_step()
+            self._watcher.begin_step(has_snapshot=self._copied_step == step)
 
     def _current_step(self) -> int:
         if self.step is None:
@@ -197,12 +195,13 @@ class Checkpointer:
         self._state.notes = self.schedules.to_json()
         return self._state.capture(keeps_modes)
 
-    def _copy(self, capture: Capture | None = None) -> None:
+    def _copy(self, capture: Capture | None = None, serves_recovery: bool = True) -> None:
         self._store.wait()
         chunks = self._owners.select(capture or self._capture())
         snapshot = Snapshot(
             self._attempt.number, self._current_step(), self.first_size, self._attempt.holders
         )
+        snapshot.serves_recovery = serves_recovery
         self._store.add(self._group, snapshot, Packer(chunks))
         self._copied_step = snapshot.step
 
@@ -234,36 +233,27 @@ class Checkpointer:
         """The loop's iterator was dropped, by `break` or by an exception. This makes no call."""
         if self._watcher is not None:
             self._watcher.leave_loop()
-            everyone = generators.global_generators().values()
-            self._generators_at_exit = [(x, generators.get_state(x)) for x in everyone]
 
     def finish_after_break(self) -> None:
         """Call it when the function has returned. It saves the last step that made its update."""
-        if self._watcher is None:
+        watcher = self._watcher
+        if watcher is None:
             return
-        self._attempt.report(Status.OUTSIDE_LOOP)
+        self._attempt.report(Status.LEFT_EARLY)
         # A rank without shards of the watched tensors, or one whose scaler skipped, may not know.
-        step = self._current_step() + on_any_rank(self._group, self._watcher.has_updated)
+        step = self._current_step() + on_any_rank(self._group, watcher.has_updated)
         if step > self._copied_step:
-            capture = None if self._watcher.has_changed() else self._capture_as_at_exit()
+            capture = None
+            # These errors show that the program has taken its model apart.
+            with contextlib.suppress(TypeError, ValueError), watcher.earlier_generators():
+                capture = None if watcher.has_changed() else self._capture(keeps_modes=True)
             if on_any_rank(self._group, capture is None):
                 self.log(
-                    "the loop was left early, and the model has changed since its last update, so "
+                    "the loop was left early, and the state has changed since its last update, so "
                     f"the last checkpoint is the snapshot of step {self._copied_step}"
                 )
             else:
                 self.step = step
-                self._copy(capture)
+                # A recovery from this snapshot would go on past the `break`.
+                self._copy(capture, serves_recovery=False)
         self._save_last()
-
-    def _capture_as_at_exit(self) -> Capture | None:
-        now = [(x, generators.get_state(x)) for x, _ in self._generators_at_exit]
-        try:
-            for generator, state in self._generators_at_exit:
-                generators.set_state(generator, state)
-            return self._capture(keeps_modes=True)
-        except (TypeError, ValueError):  # The program has taken its model apart.
-            return None
-        finally:
-            for generator, state in now:
-                generators.set_state(generator, state)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_json
-from ringmend.torch._elastic.checkpoint.saver import SHORT_PATIENCE_SECONDS, Saver
+from ringmend.torch._elastic.checkpoint.saver import Saver
 from ringmend.torch._elastic.checkpointer import Attempt, Checkpointer
 from ringmend.torch._elastic.groups import AttemptGroups
 from ringmend.torch._elastic.job import ElasticJob
@@ -141,7 +141,8 @@ class _Driver:
                 continue
             # This worker is a spare, or there are too few for any size.
             leaves = round.reports[self._group.rank].got_sigterm
-            if not self._size and self._needs_new_holders(round):
+            wants_save = any(report.wants_save for report in round.reports.values())
+            if not self._size and (wants_save or self._needs_new_holders(round)):
                 round = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
             elif leaves:
                 self._has_job_ended = not round.staying
@@ -176,7 +177,7 @@ class _Driver:
 
     def _round(self, status: Status) -> Round:
         timeout = None
-        if status in (Status.IDLE, Status.RETURNED):
+        if status in (Status.IDLE, Status.LEFT_EARLY, Status.RETURNED):
             timeout = NO_TIMEOUT
         elif status is Status.TIMED_OUT:
             timeout = min(_GRACE_SECONDS, max(time.monotonic() - self._last_round, 1))
@@ -186,7 +187,8 @@ class _Driver:
         if status is Status.STEP and self._step > self._failed_step:
             self._retries = 0
         own = (self._number, self._size, bool(self._world), self.got_sigterm, self._has_state)
-        report = Report(status, *own, self._first_size, self._step, self._retries)
+        wants_save = self._saver.wants_another_try(self.got_sigterm)
+        report = Report(status, *own, self._first_size, self._step, self._retries, wants_save)
 
         def on_late(ranks: list[int]) -> tuple[Report, float | None]:
             nonlocal report
@@ -297,15 +299,16 @@ class _Driver:
             raise ringmend.MismatchError(f"the workers have different sizes: {list(sizes)}")
         self._recovery.merge(list(recoveries))
         candidates = [] if is_ending else world or previous.staying
+        is_keeper = job.rank == (candidates or members)[0]
         self._saver.begin_attempt(
-            self._number, list(savers), job.rank == (candidates or members)[0]
+            self._number, list(savers), is_keeper, is_spare=bool(world) and not self._world
         )
+        self._saver.has_given_up &= not world
         locations = dict(zip(members, places, strict=True))
         by_rank = dict(zip(members, inventories, strict=True))
         snapshot = self._store.recover(everyone, by_rank, candidates, locations)
         if saving is not None and snapshot is not None:
-            # Workers that wait for more must not be kept busy by a server that is down.
-            self._saver.save_now(saving, snapshot, SHORT_PATIENCE_SECONDS if candidates else None)
+            self._saver.save_now(saving, snapshot, is_last_chance=not candidates)
         if control is None or torch_world is None:
             return None
         return Attempt(

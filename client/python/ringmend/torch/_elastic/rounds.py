@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     OUTSIDE_LOOP = (
         enum.auto()
     )  # It is before the first step or after the last, where sizes do not change.
+    LEFT_EARLY = enum.auto()  # The function has returned after `break`, and is yet to save.
     RETURNED = enum.auto()
     BROKEN = enum.auto()  # A call raised PeerLostError.
     TIMED_OUT = enum.auto()
@@ -52,6 +53,7 @@ class Report(NamedTuple):
     first_size: int  # The world size at which the job first ran, or 0.
     step: int  # The number of steps that this worker has finished.
     retries: int  # How many attempts in a row have failed at one step, without a worker loss.
+    wants_save: int  # The job waits for workers, and it is time to try a failed save again.
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Round:
             return Decision.FAIL
         if statuses == {Status.RETURNED}:
             return Decision.FINISH
-        if statuses == {Status.OUTSIDE_LOOP} or self.next_world() == active:
+        if statuses in ({Status.OUTSIDE_LOOP}, {Status.LEFT_EARLY}) or self.next_world() == active:
             return Decision.PROCEED
         return Decision.COPY if statuses == {Status.STEP} else Decision.RESTART
 

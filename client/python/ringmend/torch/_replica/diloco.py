@@ -296,7 +296,10 @@ class DiLoCo(TrainingLoop):
 
     def _on_start(self) -> None:
         is_loaded = self._loaded_step is not None
-        compared = {**self._schedule, "the number of loaded states": int(is_loaded)}
+        compared = {**self._schedule, "start": self._step}
+        compared["the step of the loaded state, or -1 without one,"] = (
+            -1 if self._loaded_step is None else self._loaded_step
+        )
         values = torch.tensor(list(compared.values()), device="cpu")
         extremes = torch.stack([values, -values])
         self.group.all_reduce(extremes, "max")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ringmend.torch._state import generators
 from ringmend.torch._state.encoder import Encoder, Json
-from ringmend.torch._state.modules import ModuleState, is_dense
+from ringmend.torch._state.modules import ModuleState
 from ringmend.torch._state.objects import check_restorable, is_optimizer
 from ringmend.torch._state.optimizers import encode_optimizer, local_state_dict, parameters_of
 
@@ -61,15 +61,22 @@ class Registry:
             named += [(f"{name}.{key}", parameter) for key, parameter in module.parameters()]
         return dict(reversed({id(x): (name, x) for name, x in reversed(named)}.values()))
 
-    def trained_tensors(self) -> list[Tensor]:
-        """The parameters of each module that an optimizer updates, or all if there is none."""
+    def tensors_of_trained_modules(self) -> list[Tensor]:
+        """Those of each module that an optimizer updates, or all if there is no optimizer."""
         updated = {id(x) for each in self.optimizers.values() for x in parameters_of(each)}
-        owners: list[list[Tensor]] = [
-            [x for _, x in module.parameters()] for module in self.modules.values()
-        ]
+        stages = [stage for module in self.modules.values() for stage in module.stages]
+        owners: list[list[Tensor]] = [[*stage.parameters(), *stage.buffers()] for stage in stages]
         owners += [[tensor] for tensor in self.tensors.values()]
         chosen = [each for each in owners if not updated or not updated.isdisjoint(map(id, each))]
-        return [x for each in chosen for x in each if is_dense(x)]
+        return [tensor for each in chosen for tensor in each]
+
+    def describe_others(self) -> str:
+        """It changes when one of the other objects does, except in the elements of its tensors."""
+        encoder = Encoder(self._ids(), borrows_unknown=True)
+        return json.dumps([encoder.encode(self.others, ""), encoder.generators])
+
+    def _ids(self) -> set[int]:
+        return {id(x) for _, x in self.submodules()} | set(map(id, self.optimizers.values()))
 
     def keys_in(self, name: str, names: Mapping[int, str]) -> list[str]:
         parameters = parameters_of(self.optimizers[name])
@@ -106,8 +113,7 @@ class Registry:
 
     def encode(self) -> tuple[Encoder, Json, Json]:
         """Returns the encoder, and the shared and the own document."""
-        elsewhere = {id(x) for _, x in self.submodules()} | set(map(id, self.optimizers.values()))
-        encoder = Encoder(elsewhere)
+        encoder = Encoder(self._ids())
         # This comes first, because it makes FSDP put the sharded parameters back into the modules.
         modules = {name: module.encode(encoder) for name, module in self.modules.items()}
         tensors = [[name, encoder.encode(x, name)] for name, x in self.tensors.items()]

@@ -69,10 +69,16 @@ class Folder(NamedTuple):
         return [name for name in names if name in self.sizes] + self.markers
 
 
-def list_folders(storage: Storage) -> list[Folder]:
-    """Those that have files of Ringmend's, in ascending order."""
-    steps = sorted(int(found[1]) for found in map(_FOLDER.fullmatch, storage.list()) if found)
-    return [folder for step in steps if (folder := Folder.read(storage, step)).own_files]
+def list_folders(storage: Storage, foreign_steps: set[int] | None = None) -> list[Folder]:
+    """Those that have files of Ringmend's, in ascending order.
+
+    The others are added to `foreign_steps`, and those in it are not listed again.
+    """
+    foreign_steps = set() if foreign_steps is None else foreign_steps
+    steps = {int(found[1]) for found in map(_FOLDER.fullmatch, storage.list()) if found}
+    listed = [Folder.read(storage, step) for step in sorted(steps - foreign_steps)]
+    foreign_steps.update(folder.step for folder in listed if not folder.own_files)
+    return [folder for folder in listed if folder.own_files]
 
 
 def list_set_aside(storage: Storage) -> list[str]:

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import itertools
+import json
 import threading
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import ringmend
 from ringmend.torch._backend.exchange import on_any_rank
@@ -24,7 +25,6 @@ from ringmend.torch._elastic.checkpoint.together import (
 )
 from ringmend.torch._elastic.checkpoint.writer import write_index, write_rank_file
 from ringmend.torch._elastic.snapshot.store import Snapshot
-from ringmend.torch._state.encoder import Json
 
 _LEAST_TRIES = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 15.0
@@ -40,6 +40,7 @@ class Destination:
     keep: int
     stored_step: int = -1
     failing_since: float | None = None
+    foreign_steps: set[int] = field(default_factory=set)  # See `list_folders`.
 
 
 class Save:
@@ -98,6 +99,8 @@ class Save:
             self._give_up(str(error))
         except ringmend.Error as error:
             self.error = error
+        except BaseException as error:  # Or the job would take the save for a success.
+            self._give_up(f"{type(error).__name__}: {error}")
         finally:
             while self._buffers:
                 self._buffers.popitem()[1].is_being_saved = False
@@ -121,8 +124,7 @@ class Save:
                 if kind != "passing" and by_leader(self._group, self._storage, clean_up):
                     continue  # It has made room, which it can do only so often.
             if not self.has_failed_once and self._group.index == 0:
-                message = f"step {self.step} was not saved in {self._storage.label} yet: {reason}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                _warn(f"step {self.step} was not saved in {self._storage.label} yet: {reason}")
             self.has_failed_once = True
             self.first_try_ended.set()
             is_late = (
@@ -147,23 +149,21 @@ class Save:
         token = by_leader(group, storage, lambda: self._prepare(sum(lengths)))
         if token is not None:
             reports = together(group, storage, lambda: self._write(token))
-            by_leader(
-                group, storage, lambda: self._commit(token, [x for each in reports for x in each])
-            )
+            by_leader(group, storage, lambda: self._commit(token, reports))
         self._on_stored(self.step)
-        if group.index == 0:
-            try:
-                self._remove_older(self.step, self._to.keep - 1)
-            except (OSError, ringmend.Error) as error:
-                message = f"old checkpoints in {storage.label} were not removed: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+        try:
+            by_leader(group, storage, self._remove_older)
+        except StorageFailure as failure:
+            if group.index == 0:
+                _warn(f"old checkpoints in {storage.label} were not removed: {failure}")
 
-    def _write(self, token: str) -> list[Json]:
+    def _write(self, token: str) -> str:
+        """Returns its reports as text, which only the leader takes the time to parse."""
         buffers = self._buffers.items()
-        return [write_rank_file(self._storage, self.step, token, *each) for each in buffers]
+        return json.dumps([write_rank_file(self._storage, self.step, token, *x) for x in buffers])
 
     # The leader's part. It lists files before it checks the lease and removes them afterwards, so a
-    # leader that was paused in between cannot remove what a later writer has made.
+    # leader that was paused in between cannot remove the data that a later writer has made.
 
     def _prepare(self, length: int) -> str | None:
         """Returns the token of this try, or None if an earlier one has stored the step."""
@@ -183,12 +183,14 @@ class Save:
         while (free := storage.free_bytes()) is not None and free < length and self._make_room():
             pass
         token = folders.new_token()
+        self._to.foreign_steps.discard(self.step)
         storage.make_folder(folder.name)
         storage.create(f"{folder.name}/{folders.marker_file(token)}", b"")
         storage.sync_folder(folder.name)
         return token
 
-    def _commit(self, token: str, reports: list[Json]) -> None:
+    def _commit(self, token: str, texts: list[str]) -> None:
+        reports = [report for text in texts for report in json.loads(text)]
         folder = Folder.read(self._storage, self.step)
         for name, (size, _) in (report["file"] for report in reports):
             # A network file system may show a size from before, but reads what was written.
@@ -207,7 +209,7 @@ class Save:
 
     def _clean_up(self, makes_room: bool) -> bool:
         """Removes what unfinished saves have left. Returns whether it has made room besides."""
-        marked = [folder for folder in folders.list_folders(self._storage) if folder.markers]
+        marked = [folder for folder in self._list_folders() if folder.markers]
         self._check_lease()
         for folder in marked:
             if is_unfinished(self._storage, folder):
@@ -230,11 +232,21 @@ class Save:
                     return True
         return False
 
-    def _remove_older(self, step: int, kept: int) -> None:
-        for folder in self._complete_before(step)[: -kept or None]:
+    def _remove_older(self) -> None:
+        for folder in self._complete_before(self.step)[: 1 - self._to.keep or None]:
             self._check_lease()
             folders.remove(self._storage, folder)
 
     def _complete_before(self, step: int) -> list[Folder]:
-        listed = folders.list_folders(self._storage)
+        listed = self._list_folders()
         return [folder for folder in listed if folder.step < step and folders.INDEX in folder.sizes]
+
+    def _list_folders(self) -> list[Folder]:
+        return folders.list_folders(self._storage, self._to.foreign_steps)
+
+
+def _warn(message: str) -> None:
+    with contextlib.suppress(
+        RuntimeWarning
+    ):  # A filter that makes it an error must not end a save.
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -28,7 +28,8 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.5
 # How long the last save tries where waiting is unlikely to help, as on a full disk.
-SHORT_PATIENCE_SECONDS = 5.0
+_SHORT_PATIENCE_SECONDS = 5.0
+_WAITING_RETRY_SECONDS = 2.0
 _EXIT_WAIT_SECONDS = 10.0
 
 
@@ -43,6 +44,8 @@ class Saver:
         self._attempt, self._processes = 0, list[lease.Process]()
         self._is_keeper = False  # Whether this worker renews the lease.
         self._save: Save | None = None
+        self._next_try: float | None = None  # Set while a job that waits has not been able to save.
+        self._latest_failure = ""
 
     def report(self) -> Json:
         to = self.destination
@@ -50,10 +53,12 @@ class Saver:
         name = self._name or folders.new_token()
         return [self._attempt, name, lease.this_process(), self.has_given_up, known]
 
-    def begin_attempt(self, number: int, reports: list[Json], is_keeper: bool) -> None:
+    def begin_attempt(
+        self, number: int, reports: list[Json], is_keeper: bool, is_spare: bool
+    ) -> None:
         """Takes every worker's `report`, so that a newcomer learns the job's name and directory."""
         self._name = max(reports, key=lambda report: report[0])[1]
-        self._attempt, self._is_keeper = number, is_keeper
+        self._attempt, self._is_keeper, self._next_try = number, is_keeper, None
         self._processes = [process for _, _, process, _, _ in reports]
         self.has_given_up = any(has_given_up for _, _, _, has_given_up, _ in reports)
         known = [report[-1] for report in reports if report[-1]]
@@ -65,7 +70,8 @@ class Saver:
         self._set_destination(storage, self._lease_of(storage), keep)
         assert self.destination is not None
         self.destination.failing_since = None if before is None else before.failing_since
-        self._on_stored(max(step for _, _, step in known))
+        if not is_spare:  # A spare would not learn that this checkpoint has proved damaged.
+            self._on_stored(max(step for _, _, step in known))
 
     def end_attempt(self) -> None:
         if self._save is not None:
@@ -140,6 +146,11 @@ class Saver:
             if source is not None:
                 for each in damaged:
                     self._set_aside(group, *each, source.step)
+                if group.index == 0 and (damage := source.damage_to_torch_index()):
+                    announce(
+                        self._job,
+                        f"{source.label} is used, but torch's loader cannot read it: {damage}",
+                    )
                 to.stored_step = -1
                 self._on_stored(source.step)
                 return source
@@ -231,23 +242,33 @@ class Saver:
             return None
         if patience is None:
             is_local = self.destination.storage.is_local
-            patience = SHORT_PATIENCE_SECONDS if is_local else self._patience
+            patience = _SHORT_PATIENCE_SECONDS if is_local else self._patience
         self._save.limit_patience(patience)
         self._save.wait()
         return self._save.error
 
-    def save_now(self, group: ringmend.Group, snapshot: Snapshot, patience: float | None) -> None:
-        """For a job that is not training. Only the loss of a worker is an error."""
+    def save_now(self, group: ringmend.Group, snapshot: Snapshot, is_last_chance: bool) -> None:
+        """For a job that is not training. Only the loss of a worker is an error.
+
+        A job that waits for workers must stay ready for them, so it tries briefly and again later.
+        """
         if self.destination is None or self.has_given_up:
             return
         # The state before the first step is not saved, or it would override a corrected script's.
-        if snapshot.step > max(self.agree_on_stored_step(group), 0):
-            self.start(group, snapshot)
-            error = self.wait(patience)
-            if isinstance(error, ringmend.PeerLostError):
-                raise error
-            if error is not None and group.index == 0:
-                announce(self._job, str(error))
+        if snapshot.step <= max(self.agree_on_stored_step(group), 0):
+            return
+        self.start(group, snapshot)
+        error = self.wait(None if is_last_chance else 0)
+        if isinstance(error, ringmend.PeerLostError):
+            raise error
+        if error is not None and not is_last_chance:
+            self._next_try = time.monotonic() + _WAITING_RETRY_SECONDS
+        if error is not None and group.index == 0 and str(error) != self._latest_failure:
+            self._latest_failure = str(error)
+            announce(self._job, str(error))
+
+    def wants_another_try(self, is_leaving: bool) -> bool:
+        return self._next_try is not None and (is_leaving or time.monotonic() >= self._next_try)
 
     def supersede(self) -> None:
         """Waits for the try that is under way, but for no other, since a later save follows."""

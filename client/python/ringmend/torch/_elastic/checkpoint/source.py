@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ringmend.torch._elastic.checkpoint.checksums import CheckedFile, DamageError, FileSums
-from ringmend.torch._elastic.checkpoint.folders import Folder
+from ringmend.torch._elastic.checkpoint.folders import TORCH_INDEX, Folder
 from ringmend.torch._elastic.checkpoint.storage import Storage
 from ringmend.torch._state.chunks import Chunk, Piece, by_key, narrow, pieces_of
 from ringmend.torch._state.reader import Source
@@ -45,17 +45,29 @@ class CheckpointSource(Source):
         return Record(*place)
 
     def file_sizes(self) -> dict[str, int]:
-        return {name: sums.size for name, sums in self._sums.items()}
+        return {name: sums.size for name, sums in self._sums.items() if name != TORCH_INDEX}
 
     def verify(self, rank: int = 0, size: int = 1) -> None:
         """Raises DamageError. Each of `size` ranks checks its part of the files."""
         for name, expected in sorted(self.file_sizes().items())[rank::size]:
-            actual = self._folder.sizes.get(name)
-            if actual != expected:
-                found = "is missing" if actual is None else f"has {actual} bytes, not {expected}"
-                raise DamageError(f"{name} {found}")
-            self._verify_file(name)
+            self._verify(name, expected)
         self._open = None
+
+    def damage_to_torch_index(self) -> str | None:
+        """Only torch's loader needs that file. A script that saves here with torch replaces it."""
+        try:
+            if TORCH_INDEX in self._sums and not self._folder.has_foreign_save:
+                self._verify(TORCH_INDEX, self._sums[TORCH_INDEX].size)
+        except (DamageError, OSError) as error:
+            return str(error)
+        return None
+
+    def _verify(self, name: str, size: int) -> None:
+        actual = self._folder.sizes.get(name)
+        if actual != size:
+            found = "is missing" if actual is None else f"has {actual} bytes, not {size}"
+            raise DamageError(f"{name} {found}")
+        self._verify_file(name)
 
     def _verify_file(self, name: str) -> None:
         self._file(name).verify()

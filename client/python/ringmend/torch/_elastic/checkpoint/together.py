@@ -9,6 +9,9 @@ from ringmend.torch._backend.exchange import all_gather_json
 from ringmend.torch._elastic.checkpoint.checksums import DamageError
 from ringmend.torch._elastic.checkpoint.storage import Storage
 
+# The job's `timeout` is for steps. One rank's storage may rightly take much longer than another's.
+_SLOWEST_RANK_SECONDS = 3600.0
+
 
 class StorageFailure(Exception):
     """The first rank's error. Its `kind` is "passing", "lasting", "full", "damage" or "final"."""
@@ -32,7 +35,7 @@ def together(group: ringmend.Group, storage: Storage, action: Callable[[], Any])
         failure = ["final", str(error)]
     except Exception as error:  # The other ranks must not be left waiting, even for a defect.
         failure = ["lasting", f"{type(error).__name__}: {error}"]
-    outcomes = all_gather_json(group, [result, failure])
+    outcomes = all_gather_json(group, [result, failure], _SLOWEST_RANK_SECONDS)
     for rank, (_, failure) in zip(group.members, outcomes, strict=True):
         if failure is not None:
             raise StorageFailure(failure[0], failure[1], rank)

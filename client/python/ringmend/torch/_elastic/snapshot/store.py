@@ -59,6 +59,7 @@ class Snapshot:
     buffers: dict[int, RankBuffer] = field(
         default_factory=dict
     )  # Those that this worker has in full.
+    serves_recovery: bool = True  # Otherwise it was made only to be saved.
 
 
 class SnapshotStore:
@@ -128,6 +129,7 @@ class SnapshotStore:
                 [[n, p.length] for n, p in x.buffers.items()],
             ]
             for x in self.snapshots
+            if x.serves_recovery
         ]
 
     def recover(
