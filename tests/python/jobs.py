@@ -147,6 +147,20 @@ def run_script(source, *flags, size=2):
     return run_command("ringmend", "run", "-n", size, *flags, "--", sys.executable, "-c", script)
 
 
+def status(*flags):
+    """That of rank 0, from inside a job of run_ranks."""
+    address = os.environ["RINGMEND_PEERS"].split(",")[0]
+    return run_command("ringmend", "status", address, *flags).stdout
+
+
+def eventually(read, text):
+    deadline = time.monotonic() + PATIENCE / 4
+    while text not in (found := read()):
+        assert time.monotonic() < deadline, found
+        time.sleep(0.05)
+    return found
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -168,7 +168,7 @@ class RandomState:
             [
                 torch.optim.AdamW,
                 torch.optim.RMSprop,
-                torch.optim.Adagrad,
+                torch.optim.Adamax,
                 torch.optim.Adafactor,
                 torch.optim.Rprop,
             ]

@@ -30,13 +30,14 @@ from checkpoint_jobs import (
     run_job,
     train_step,
 )
-from jobs import die, run_command, run_script
+from jobs import die, eventually, run_command, run_ranks, run_script, status
 from support.elastic_faults import Program, final_difference, wait_for_steps
 from support.forked_job import ForkedJob, in_child
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from ringmend.torch import elastic
+from ringmend.torch._compat import TORCH_VERSION
 from ringmend.torch._elastic.checkpoint.checksums import seal
 from ringmend.torch._elastic.checkpoint.saver import Saver
 
@@ -65,7 +66,8 @@ def test_a_new_job_resumes_at_another_size_and_torch_reads_the_same_checkpoint(t
 @pytest.mark.parametrize("stored", ["format-1", "format-2"])
 def test_the_checkpoints_of_every_format_are_read(stored, tmp_path):
     shutil.copytree(STORED / stored, tmp_path, dirs_exist_ok=True)
-    assert in_child(lambda: load_with_torch(tmp_path / "step-2")) == (2, WEIGHTS[3])
+    if stored != "format-1" or TORCH_VERSION >= (2, 16):  # torch cannot read a later torch's index.
+        assert in_child(lambda: load_with_torch(tmp_path / "step-2")) == (2, WEIGHTS[3])
     assert run(tmp_path, 3, size=1) == ([2], WEIGHTS[3], [])
     assert run(tmp_path, 4, size=3) == ([3], WEIGHTS[4], [])
     assert names_in(tmp_path) == ["step-3", "step-4"]
@@ -306,31 +308,27 @@ def test_a_script_learns_the_step_of_a_checkpoint_before_it_builds_its_model(tmp
     )
 
 
-def test_the_status_and_the_launcher_give_the_step_that_is_stored(tmp_path, daemons):
+def test_the_status_gives_the_step_that_is_stored(tmp_path, daemons):
+    def main(group):
+        elastic(lambda job: list(job.steps(3)), group=group, directory=tmp_path)()
+        text = eventually(status, "safely stored"), json.loads(status("--json"))["checkpoint"]
+        group.barrier()
+        return text
+
+    text, document = run_ranks(main, 2, daemons, on_failure="continue")[1]
+    assert f"step 3 is safely stored in {tmp_path}/step-3" in text
+    assert document == {"step": 3, "path": f"{tmp_path}/step-3"}
+
+
+def test_the_launchers_last_line_gives_the_step_that_is_stored(tmp_path):
     script = f"""
-        import os, subprocess, time, ringmend.torch
+        import ringmend.torch
 
-        @ringmend.torch.elastic(directory={str(tmp_path)!r})
-        def train(job):
-            list(job.steps(3))
-            command = ["ringmend", "status", os.environ["RINGMEND_PEERS"].split(",")[1]]
-            for _ in range(600):  # A daemon is told without being waited for.
-                if b"safely" in subprocess.check_output(command):
-                    break
-                time.sleep(0.1)
-            if job.group.rank == 0:
-                subprocess.run(command)
-                print(subprocess.check_output([*command, "--json"], text=True).replace("\\n", ""))
-
-        train()
+        ringmend.torch.elastic(lambda job: list(job.steps(3)), directory={str(tmp_path)!r})()
     """
-    result = run_script(script, "--on-failure", "continue", *([] if daemons else ["--embedded"]))
-    lines, expected = result.stdout.splitlines(), f"step 3 is safely stored in {tmp_path}/step-3"
+    result = run_script(script, "--on-failure", "continue", size=1)
     assert result.returncode == 0
-    assert lines[-1] == f"ringmend run: {expected}"
-    assert any(line.endswith(expected) for line in lines[:-1])
-    (document,) = (json.loads(line[line.index("{") :]) for line in lines if '"members"' in line)
-    assert document["checkpoint"] == {"step": 3, "path": f"{tmp_path}/step-3"}
+    assert result.stdout.endswith(f"ringmend run: step 3 is safely stored in {tmp_path}/step-3\n")
 
 
 def test_one_command_lists_and_verifies_a_directory(tmp_path):

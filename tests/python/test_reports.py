@@ -1,13 +1,19 @@
 """What the log, `ringmend status`, the metrics and the launcher say about a trainer."""
 
 import json
-import os
 import re
-import time
 import urllib.request
 
 import pytest
-from jobs import PATIENCE, free_port, processes, run_command, run_ranks, run_script
+from jobs import (
+    PATIENCE,
+    eventually,
+    free_port,
+    processes,
+    run_ranks,
+    run_script,
+    status,
+)
 
 import ringmend
 
@@ -15,20 +21,6 @@ import ringmend
 @pytest.fixture
 def hosting(daemons):
     return [] if daemons else ["--embedded"]
-
-
-def status(*flags):
-    """That of rank 0, from inside a job of run_ranks."""
-    address = os.environ["RINGMEND_PEERS"].split(",")[0]
-    return run_command("ringmend", "status", address, *flags).stdout
-
-
-def eventually(read, text):
-    deadline = time.monotonic() + PATIENCE / 4
-    while text not in (found := read()):
-        assert time.monotonic() < deadline, found
-        time.sleep(0.05)
-    return found
 
 
 def test_the_stack_of_a_stuck_rank_is_in_status(daemons):

@@ -80,7 +80,7 @@ class Training:
             for block in set(range(BLOCKS)) - {*batch_slice(BLOCKS, rank, size)}:
                 del network[str(block)]
             stage = PipelineStage(network, rank, size, torch.device("cpu"))
-            self._schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+            self._schedule = ScheduleGPipe(stage, BATCH // 2, loss_fn=nn.functional.mse_loss)
             return network
         if self.kind == "hsdp":
             shape = (2, size // 2) if size % 2 == 0 else (1, size)

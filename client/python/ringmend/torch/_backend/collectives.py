@@ -127,7 +127,9 @@ class Collectives(dist.ProcessGroup):
 
     def _transfer(self, verb: Verb, tensors: Tensors, peer: int, tag: int) -> Work:
         start = profiled(self._start) if is_profiling() else self._start
-        return start(verb, (), tensors, (), "sum", peer, tag, self._timeout, True)
+        # The pipeline schedules of torch 2.10 send a scalar, and receive it with the shape [1].
+        moved = [x if x.ndim else x.detach().view(1) for x in tensors]
+        return start(verb, (), moved, tensors, "sum", peer, tag, self._timeout, True)
 
     def _start(
         self,
