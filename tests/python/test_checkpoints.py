@@ -35,6 +35,7 @@ from support.elastic_faults import Program, final_difference, wait_for_steps
 from support.forked_job import ForkedJob, in_child
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.nn.utils import prune
 
 from ringmend.torch import elastic
 from ringmend.torch._compat import TORCH_VERSION
@@ -175,6 +176,56 @@ def test_a_break_saves_neither_half_a_step_nor_weights_that_were_loaded_after_it
         assert names_in(tmp_path / way) == ["step-2"]
 
 
+@pytest.mark.parametrize(
+    ("change", "saved", "saved_if_held"),
+    [
+        (lambda model, optimizer, progress: progress.update(total=0), 4, None),
+        (lambda model, optimizer, progress: model.requires_grad_(False), 4, 3),
+        (lambda model, optimizer, progress: optimizer.state.clear(), 4, 3),
+        (lambda model, optimizer, progress: prune.l1_unstructured(model, "weight", 0.5), 4, 3),
+        (lambda model, optimizer, progress: optimizer.step(), 3, 3),
+        (lambda model, optimizer, progress: model.weight.data[7, 1].zero_(), 3, None),
+    ],
+    ids=["progress", "freeze", "clear", "prune", "update", "one element"],
+)
+def test_what_follows_a_break_stays_out_of_the_checkpoint(tmp_path, change, saved, saved_if_held):
+    def train(job, stop, is_held=False):
+        torch.manual_seed(0)
+        model, progress = nn.Linear(30, 30), {"total": 0}
+        state = {
+            "model": model,
+            "optimizer": torch.optim.Adam(model.parameters()),
+            "progress": progress,
+        }
+        held = [job.steps(6, **state)]
+        for step in held[0] if is_held else held.pop():
+            model.zero_grad()
+            model(torch.randn(30)).square().sum().backward()
+            state["optimizer"].step()
+            progress["total"] += 1
+            if step == stop:
+                break
+        result = model.weight.tolist(), progress["total"]
+        change(**state)
+        return result
+
+    expected = run_job(lambda: elastic(train)(None), 1)
+    for is_held, step in [(False, saved), (True, saved_if_held)][: 1 + bool(saved_if_held)]:
+        function = elastic(train, directory=tmp_path / str(is_held))
+        run_job(functools.partial(function, 3, is_held), 1)
+        assert names_in(tmp_path / str(is_held)) == [f"step-{step}"]
+        assert run_job(functools.partial(function, None), 1) == expected
+
+
+def test_a_job_that_branches_off_by_a_link_leaves_the_other_jobs_checkpoint(tmp_path):
+    run(tmp_path / "first", 2, size=1)
+    assert "is one checkpoint, but `directory` is" in errors_of(tmp_path / "first/step-2", 3, 1)[0]
+    (tmp_path / "second").mkdir()
+    (tmp_path / "second/step-2").symlink_to(tmp_path / "first/step-2")
+    assert run(tmp_path / "second", 4, size=1, save_every=1, keep=1).steps == [2, 3]
+    assert run(tmp_path / "first", 3, size=1) == ([2], WEIGHTS[3], [])
+
+
 def test_a_job_that_loses_both_copies_goes_on_from_the_checkpoint(tmp_path):
     program = Program("fsdp", directory=tmp_path, save_every=3)
     with ForkedJob(program, 4) as job:
@@ -266,6 +317,9 @@ def test_state_that_a_resume_would_drop_or_override_is_an_error(tmp_path, stored
         "was not given it: pass it, or pass optimizer=None to go on without that state"
     )
     assert outcome(lambda state: state | {"optimizer": None}) == []
+    assert stored == "format-1" or "optimizer is Adam here, but SGD in" in outcome(
+        lambda state: state | {"optimizer": torch.optim.Adam(state["model"].parameters())}
+    )
     assert "has no state called more" in outcome(lambda state: state | {"more": {}})
     assert "has model.bias, but no rank does" in outcome(
         lambda _: {"model": nn.Linear(2, 3, False).double(), "optimizer": None, "scheduler": None}

@@ -214,6 +214,21 @@ def test_containers_generators_and_the_functions_own_classes_are_filled_in_place
     assert with_a_replacement(function, 2) == {0: expected, 1: expected}
 
 
+def test_containers_are_one_object_after_a_recovery_only_if_they_were_before():
+    def function(job, kill):
+        zeros, current = np.zeros(1), {"count": 0}
+        values = {"sum": zeros, "latest": zeros, "history": [], "current": current}
+        for step in job.steps(5, values=values):
+            if step == 3:
+                kill()
+            values["sum"], values["latest"] = values["sum"] + step, np.full(1, float(step))
+            values["history"] += [current] * (step == 0)
+            current["count"] += 1
+        return values["sum"].item(), values["history"]
+
+    assert with_a_replacement(function, 2) == dict.fromkeys(range(2), (10, [{"count": 5}]))
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [

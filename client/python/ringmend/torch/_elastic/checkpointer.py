@@ -1,6 +1,5 @@
 """Restores the state before an attempt's first step, and makes snapshots and checkpoints."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import ringmend
 from ringmend.torch._backend.exchange import all_gather_json, on_any_rank
 from ringmend.torch._elastic.checkpoint.saver import Saver
 from ringmend.torch._elastic.checkpoint.source import CheckpointSource
-from ringmend.torch._elastic.early_exit import UpdateWatcher
+from ringmend.torch._elastic.early_exit import EarlyExit
 from ringmend.torch._elastic.options import DEFAULT_KEEP, CheckpointOptions
 from ringmend.torch._elastic.recovery_timer import RecoveryTimer, announce, name_ranks
 from ringmend.torch._elastic.rounds import Decision, Status
@@ -54,12 +53,12 @@ class Checkpointer:
         self._checkpoint: CheckpointSource | None = None  # The one to restore.
         self._promised_step: int | None = None
         self._copied_step = self._saving_step = -1
-        self._watcher: UpdateWatcher | None = None  # Inside the loop, if there is a directory.
+        self._early_exit: EarlyExit | None = None  # Inside the loop, if there is a directory.
 
     def close(self) -> None:
-        if self._watcher is not None:
-            self._watcher.close()
-        self._watcher = None
+        if self._early_exit is not None:
+            self._early_exit.close()
+        self._early_exit = None
 
     def log(self, text: str) -> None:
         if self._group.index == 0:
@@ -162,7 +161,9 @@ class Checkpointer:
             self._attempt.report(Status.OUTSIDE_LOOP)
             self._attempt.has_state = True
         if self.options.directory is not None:
-            self._watcher = UpdateWatcher(self._state.registry)
+            self._early_exit = EarlyExit(
+                self._state.registry, lambda: self._capture(is_after_break=True)
+            )
         self._attempt.recovery.finish(self._group, self._current_step())
 
     # Between steps
@@ -183,17 +184,17 @@ class Checkpointer:
             self._attempt.report(Status.COPIED)
         if saves:
             self._start_save()
-        if self._watcher is not None:
-            self._watcher.begin_step(has_snapshot=self._copied_step == step)
+        if self._early_exit is not None:
+            self._early_exit.begin_step(has_snapshot=self._copied_step == step)
 
     def _current_step(self) -> int:
         if self.step is None:
             raise RuntimeError("no state has been registered")
         return self.step
 
-    def _capture(self, keeps_modes: bool = False) -> Capture:
+    def _capture(self, is_after_break: bool = False) -> Capture:
         self._state.notes = self.schedules.to_json()
-        return self._state.capture(keeps_modes)
+        return self._state.capture(is_after_break)
 
     def _copy(self, capture: Capture | None = None, serves_recovery: bool = True) -> None:
         self._store.wait()
@@ -231,25 +232,22 @@ class Checkpointer:
 
     def leave_loop(self) -> None:
         """The loop's iterator was dropped, by `break` or by an exception. This makes no call."""
-        if self._watcher is not None:
-            self._watcher.leave_loop()
+        if self._early_exit is not None:
+            self._early_exit.leave_loop()
 
     def finish_after_break(self) -> None:
         """Call it when the function has returned. It saves the last step that made its update."""
-        watcher = self._watcher
-        if watcher is None:
+        if self._early_exit is None:
             return
+        capture = self._early_exit.capture()
         self._attempt.report(Status.LEFT_EARLY)
-        # A rank without shards of the watched tensors, or one whose scaler skipped, may not know.
-        step = self._current_step() + on_any_rank(self._group, watcher.has_updated)
+        # A rank without shards of the sampled tensors may not know of the update.
+        has_updated = on_any_rank(self._group, self._early_exit.has_updated)
+        step = self._current_step() + has_updated
         if step > self._copied_step:
-            capture = None
-            # These errors show that the program has taken its model apart.
-            with contextlib.suppress(TypeError, ValueError), watcher.earlier_generators():
-                capture = None if watcher.has_changed() else self._capture(keeps_modes=True)
             if on_any_rank(self._group, capture is None):
                 self.log(
-                    "the loop was left early, and the state has changed since its last update, so "
+                    "the loop was left early, and the state is no longer that of a whole step, so "
                     f"the last checkpoint is the snapshot of step {self._copied_step}"
                 )
             else:

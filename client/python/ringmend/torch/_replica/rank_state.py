@@ -5,6 +5,7 @@ from typing import Any
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_bytes
+from ringmend.torch._state.encoder import KeepingIdentity
 from ringmend.torch._state.generators import global_generators
 from ringmend.torch._state.objects import check_in_place
 from ringmend.torch._state.packing import Packed
@@ -33,7 +34,10 @@ class RankState:
 
     def _pack(self) -> dict[str, bytes]:
         elsewhere = self._elsewhere() if self._declared else ()
-        return {name: Packed.of(x, elsewhere).to_bytes() for name, x in self._parts().items()}
+        return {
+            name: Packed.of(KeepingIdentity(x), elsewhere).to_bytes()
+            for name, x in self._parts().items()
+        }
 
     def changes(self) -> bytes:
         """This rank's parts that have changed since the last `exchange`. Empty if none has."""

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 import ringmend
 from ringmend.torch._compat.tensors import device_type_of, is_fsdp_root, is_sharded, local_part
+from ringmend.torch._state.encoder import KeepingIdentity
 from ringmend.torch._state.objects import check_in_place, check_restorable, is_optimizer
 from ringmend.torch._state.optimizers import is_partitioned, load_optimizer
 from ringmend.torch._state.packing import Packed, layout_text
@@ -127,7 +128,7 @@ class TrainingState:
                 for optimizer in self.optimizers
             ],
             "extra": {name: x.get_extra_state() for name, x in self._with_extra_state().items()},
-            "others": self._others,
+            "others": [*map(KeepingIdentity, self._others)],
         }
 
     def pack_identical(self) -> Packed:

@@ -13,8 +13,8 @@ from torch import Tensor
 import ringmend
 from ringmend.torch._compat.tensors import quantized_tensor
 from ringmend.torch._state import classes, generators
-from ringmend.torch._state.encoder import Json
-from ringmend.torch._state.objects import fields_of, is_stateful, load_state
+from ringmend.torch._state.encoder import Encoder, Json
+from ringmend.torch._state.objects import CONTAINERS, fields_of, is_record, is_stateful, load_state
 
 ABSENT: Any = object()
 
@@ -30,16 +30,42 @@ class Decoder:
         self,
         tensors: Mapping[str, Tensor],
         states: Mapping[str, Json],
-        local_classes: Mapping[str, type],
+        local: Encoder,
     ) -> None:
-        self._tensors, self._states, self._local_classes = tensors, states, local_classes
+        """`local` has encoded this process's own version of the values."""
+        self._tensors, self._states, self._local = tensors, states, local
+        self._repeated: dict[str, Any] = {}
+        self._filled: dict[int, object] = {}
 
     def decode(self, node: Json, own: Any = ABSENT, path: str = "", in_place: bool = False) -> Any:
         """`own` is this process's version of the value, which supplies what was borrowed.
 
         With `in_place` its containers are filled, since the program may hold references to them.
         """
+        paths = node.get("paths", ()) if isinstance(node, dict) else ()
+        if in_place and own is ABSENT:
+            own = next(
+                (self._local.containers[x] for x in paths if x in self._local.containers), own
+            )
+        if (
+            in_place
+            and (isinstance(own, CONTAINERS) or is_record(own))
+            and not _is_repetition(node)
+        ):
+            # Two values that began as one object cannot both be filled into it.
+            in_place = id(own) not in self._filled
+            self._filled[id(own)] = own
+        value = self._value(node, own, path, in_place)
+        if paths:
+            self._repeated[paths[0]] = value
+        return value
+
+    def _value(self, node: Json, own: Any, path: str, in_place: bool) -> Any:
         match node:
+            case {"again": name}:
+                if name not in self._repeated:
+                    raise _lacking(f"the same object as {name.rpartition('#')[0]}", path)
+                return self._repeated[name]
             case list():
                 return self._collection(list, {"items": node}, own, path, in_place)
             case {"tensor": name}:
@@ -89,7 +115,7 @@ class Decoder:
         raise _lacking(f"a {kind.__name__} that was passed to add_safe_globals", path)
 
     def _class(self, name: str, base: type, path: str) -> Any:
-        kind = self._local_classes.get(name) or classes.find_class(name)
+        kind = self._local.local_classes.get(name) or classes.find_class(name)
         if kind is None or not issubclass(kind, base):
             module, _, qualified_name = name.partition(":")
             raise _lacking(f"a {qualified_name} of the module {module}", path)
@@ -97,8 +123,10 @@ class Decoder:
 
     def _set_fields(self, value: Any, node: Json, own: Any, path: str, in_place: bool) -> None:
         before = {} if own is ABSENT else fields_of(own)
-        fields = self.decode(node, before, path, in_place)
-        for name in fields_of(value).keys() - fields.keys():
+        fields = self._value(node, before, path, in_place)
+        # The script may have given a dataclass another field since the checkpoint.
+        declared = getattr(value, "__dataclass_fields__", {})
+        for name in fields_of(value).keys() - fields.keys() - declared.keys():
             object.__delattr__(value, name)
         for name, field in fields.items():
             object.__setattr__(value, name, field)  # The dataclass may be frozen.
@@ -174,6 +202,10 @@ class Decoder:
             own[...] = array
             return own
         return array
+
+
+def _is_repetition(node: Json) -> bool:
+    return isinstance(node, dict) and "again" in node
 
 
 def _composite(node: Json, parts: list[Any]) -> Tensor:

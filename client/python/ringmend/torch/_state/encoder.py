@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from ringmend.torch._compat.tensors import is_sharded, local_part, sparse_coo_parts
 from ringmend.torch._state import classes, generators
-from ringmend.torch._state.objects import fields_of, is_record, is_stateful
+from ringmend.torch._state.objects import CONTAINERS, fields_of, is_record, is_stateful
 
 Json = Any
 _JSON_TYPES = {type(None), bool, int, float, str}
@@ -26,6 +26,16 @@ _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 @dataclass
 class AlreadyEncoded:
     node: Json
+
+
+@dataclass
+class KeepingIdentity:
+    """Containers that are one object, within all such values of an Encoder, come back as one.
+
+    These values must be decoded in order, by one Decoder.
+    """
+
+    value: Any
 
 
 class Encoder:
@@ -43,10 +53,12 @@ class Encoder:
         self.generator_objects: dict[str, Any] = {}
         self.borrowed: dict[str, str] = {}  # A description, by what identifies each.
         self.local_classes: dict[str, type] = {}
+        self.containers: dict[str, Any] = {}  # Those that can be filled, within KeepingIdentity.
         self._elsewhere, self._borrows_unknown = elsewhere, borrows_unknown
         self._first_names: dict[object, str] = {}
         self._class_names: dict[type, str] = {}
-        self._in_state_dict = False
+        self._in_state_dict = self._keeps_identity = False
+        self._encoded: dict[int, tuple[object, str, Json]] = {}  # The object keeps its id in use.
 
     def encode(self, value: Any, path: str) -> Json:
         try:
@@ -60,7 +72,26 @@ class Encoder:
             return value
         if isinstance(value, Tensor):
             return self._tensor(value, path)
-        if kind is list:
+        if kind is KeepingIdentity:
+            self._keeps_identity = True
+            node = self._node(value.value, path)
+            self._keeps_identity = False
+            return node
+        if not self._keeps_identity or not (isinstance(value, CONTAINERS) or is_record(value)):
+            return self._new_node(value, path, has_factory)
+        if not self._in_state_dict:
+            self.containers[path] = value
+        if id(value) in self._encoded:
+            _, name, node = self._encoded[id(value)]
+            node.setdefault("paths", [name]).append(path)
+            return {"again": name}
+        node = self._new_node(value, path, has_factory)
+        self._encoded[id(value)] = value, f"{path}#{len(self._encoded)}", node
+        return node
+
+    def _new_node(self, value: Any, path: str, has_factory: bool) -> Json:
+        kind = type(value)
+        if kind is list and not self._keeps_identity:  # Otherwise it may need "paths".
             return self._items(value, path)
         if kind is dict:
             return self._dict(value, path, has_factory)

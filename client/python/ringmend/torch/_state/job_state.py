@@ -41,12 +41,16 @@ class JobState:
         self.registry, self._group = registry, group
         self._generators: dict[str, Json] = {}  # Those that were restored.
         self._may_borrow: set[str] | None = None
+        self._shared_names: set[str] = set()  # Those of the tensors in the latest capture.
         # A checkpoint restores only the switches that training has changed, so that it does not
         # undo an edit of the script.
         self._switches, self._changed_switches = registry.current_switches(), set[str]()
 
-    def capture(self, keeps_modes: bool = False) -> Capture:
-        """With `keeps_modes`, the modules' training flags count as those of the last call."""
+    def capture(self, is_after_break: bool = False) -> Capture:
+        """With `is_after_break`, code that follows the loop may have run since the last call.
+
+        The modules' training flags then count as unchanged, and other changes of structure raise.
+        """
         encoder, shared, own = self.registry.encode()
         if self._may_borrow is None:
             self._may_borrow = set(encoder.borrowed)
@@ -56,8 +60,11 @@ class JobState:
                 "be restored: only the program itself can make one, before it registers its state"
             )
         switches = self.registry.current_switches()
-        if keeps_modes:
+        if is_after_break:
             switches ^= {each for each in switches ^ self._switches if each.startswith("eval ")}
+            if switches != self._switches or not self._shared_names <= encoder.tensors.keys():
+                raise ValueError("the model or an optimizer has been changed")
+        self._shared_names = encoder.tensors.keys() - _names_in(own["objects"])
         self._changed_switches |= switches ^ self._switches
         self._switches = switches
         shared |= {"switches": sorted(switches), "changed": sorted(self._changed_switches)}

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import ringmend
 from ringmend.torch._state.generators import is_generator
 
-_CONTAINERS = (dict, list, set, collections.deque, bytearray, Tensor, np.ndarray)
+CONTAINERS = (dict, list, set, collections.deque, bytearray, Tensor, np.ndarray)
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 
 
@@ -49,7 +49,7 @@ def check_restorable(name: str, value: object) -> None:
             check_restorable(f"{name}[{position}]", item)
     elif not (
         is_stateful(value)
-        or isinstance(value, _CONTAINERS)
+        or isinstance(value, CONTAINERS)
         or is_record(value)
         or is_generator(value)
     ):

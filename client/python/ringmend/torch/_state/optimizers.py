@@ -19,6 +19,10 @@ def is_partitioned(optimizer: object) -> bool:
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
+def kind_of(optimizer: Any) -> str:
+    return type(optimizer.optim if is_partitioned(optimizer) else optimizer).__name__
+
+
 def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

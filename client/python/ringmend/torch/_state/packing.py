@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ringmend.torch._compat.tensors import local_part
 from ringmend.torch._state.decoder import Decoder
-from ringmend.torch._state.encoder import Encoder, Json, tensor_nodes
+from ringmend.torch._state.encoder import Encoder, Json, KeepingIdentity, tensor_nodes
 from ringmend.torch._state.targets import Targets, is_placed_alike
 
 
@@ -62,7 +62,9 @@ class Packed:
 
     def decode(self, own: Any, elsewhere: Collection[int] = ()) -> Any:
         """The value, in `own` as far as that can be filled in place."""
-        return self.decoder(own, elsewhere).decode(self.root, own, "state", in_place=True)
+        return self.decoder(KeepingIdentity(own), elsewhere).decode(
+            self.root, own, "state", in_place=True
+        )
 
     def decoder(self, own: Any, elsewhere: Collection[int] = ()) -> Decoder:
         """Moves `tensors` into those of `own`, this rank's version of the value, where they fit."""
@@ -77,7 +79,7 @@ class Packed:
             shape = node.get("shape", received.shape)
             if targets.add(node, received.dtype, shape, counterpart, name in local.fillable):
                 local_part(targets.tensors[name]).detach().copy_(received)
-        return Decoder(targets.tensors, self.generators, local.local_classes)
+        return Decoder(targets.tensors, self.generators, local)
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

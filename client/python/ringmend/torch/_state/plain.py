@@ -1,6 +1,7 @@
 """What is not a tensor in a rank's documents, as torch.distributed.checkpoint would store it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,20 +9,21 @@ import torch
 
 import ringmend
 from ringmend.torch._state.decoder import Decoder
-from ringmend.torch._state.encoder import Json
+from ringmend.torch._state.encoder import Encoder, Json
 
 
 def plain_values(shared: Json, own: Json) -> dict[str, Any]:
     """By the keys that torch's loader asks for. What only the program can make is None."""
-    state = {name: _plain(node) for name, node in own["objects"]}
+    plain = functools.partial(_plain, repeated={})
+    state = {name: plain(node) for name, node in own["objects"]}
     for name, module in shared["modules"]:
-        state[name] = _plain({"dict": module["entries"]})
+        state[name] = plain({"dict": module["entries"]})
     for name, optimizer in shared["optimizers"]:
-        state[name] = rest = _plain(optimizer["rest"])
-        rest["state"].update({key: _plain(node) for key, node, _ in optimizer["by_parameter"]})
+        state[name] = rest = plain(optimizer["rest"])
+        rest["state"].update({key: plain(node) for key, node, _ in optimizer["by_parameter"]})
         for group in optimizer["groups"]:
             lists = {key: group[key] for key in ("params", "param_names") if group[key] is not None}
-            rest["param_groups"].append({**_plain(group["settings"]), **lists})
+            rest["param_groups"].append({**plain(group["settings"]), **lists})
     return dict(pair for name, value in state.items() for pair in _flattened(name, value))
 
 
@@ -40,21 +42,28 @@ def _is_one_value(value: Any) -> bool:
     return not isinstance(value, dict | torch.Tensor)
 
 
-def _plain(node: Json) -> Any:
+def _plain(node: Json, repeated: dict[str, Any]) -> Any:
     """An empty tensor stands for each tensor and array."""
+    value: Any
     match node:
-        case list():
-            return [*map(_plain, node)]
+        case {"again": name}:
+            return repeated.get(name)
+        case list(items) | {"class": "builtins:list", "items": items}:
+            value = [_plain(item, repeated) for item in items]
         case {"dict": pairs}:
-            return {_decoded(key): _plain(child) for key, child in pairs}
+            value = {_decoded(key): _plain(child, repeated) for key, child in pairs}
         case {"state": inner} | {"record": inner}:
-            return _plain(inner)
+            value = _plain(inner, repeated)
         case {"tensor": _} | {"array": _} | {"composite": _}:
-            return torch.empty(0, device="cpu")
-    return _decoded(node)
+            value = torch.empty(0, device="cpu")
+        case _:
+            value = _decoded(node)
+    if isinstance(node, dict) and "paths" in node:
+        repeated[node["paths"][0]] = value
+    return value
 
 
 def _decoded(node: Json) -> Any:
     with contextlib.suppress(ringmend.MismatchError, KeyError):  # The latter is for a tensor.
-        return Decoder({}, {}, {}).decode(node)
+        return Decoder({}, {}, Encoder()).decode(node)
     return None

@@ -73,7 +73,7 @@ class Reader:
         self.predecessor = group.index % source.size
         self._group = group
         self._targets = Targets(local.tensors.values())
-        self.decode = Decoder(self._targets.tensors, states, local.local_classes).decode
+        self.decode = Decoder(self._targets.tensors, states, local).decode
         self._wanted: dict[Chunk, Tensor] = {}
         self._unreduced: list[tuple[Tensor, Tensor, str, int | None]] = []
 

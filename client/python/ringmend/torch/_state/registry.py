@@ -9,10 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ringmend.torch._state import generators
-from ringmend.torch._state.encoder import Encoder, Json
+from ringmend.torch._state.encoder import Encoder, Json, KeepingIdentity
 from ringmend.torch._state.modules import ModuleState
 from ringmend.torch._state.objects import check_restorable, is_optimizer
-from ringmend.torch._state.optimizers import encode_optimizer, local_state_dict, parameters_of
+from ringmend.torch._state.optimizers import (
+    encode_optimizer,
+    kind_of,
+    local_state_dict,
+    parameters_of,
+)
 
 GLOBAL_GENERATOR = "ringmend.{}"
 _RESERVED_NAMES = ("ringmend", "step")
@@ -125,8 +130,10 @@ class Registry:
             keys = [key.removeprefix(prefix) for key in keys]
             state, parameters = local_state_dict(optimizer), parameters_of(optimizer)
             optimizers[name] = encode_optimizer(encoder, name, state, keys, parameters)
-            optimizers[name]["prefix"] = prefix
-        objects = [[name, encoder.encode(x, name)] for name, x in self.others.items()]
+            optimizers[name] |= {"prefix": prefix, "kind": kind_of(optimizer)}
+        objects = [
+            [name, encoder.encode(KeepingIdentity(x), name)] for name, x in self.others.items()
+        ]
         for name, generator in generators.global_generators().items():
             encoder.encode(generator, GLOBAL_GENERATOR.format(name))
         for name, generator in encoder.generator_objects.items():

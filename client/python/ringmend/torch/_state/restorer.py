@@ -9,6 +9,7 @@ import ringmend
 from ringmend.torch._state.encoder import Encoder, Json
 from ringmend.torch._state.objects import check_in_place
 from ringmend.torch._state.optimizer_resharding import StoredOptimizer
+from ringmend.torch._state.optimizers import kind_of
 from ringmend.torch._state.reader import OWN, SHARED, Reader, Source, which_differ
 from ringmend.torch._state.registry import Registry
 
@@ -137,6 +138,12 @@ class Restorer:
         for name, optimizer in self._registry.optimizers.items():
             keys = self._registry.keys_in(name, names)
             documents = [x for each in shared for key, x in each["optimizers"] if key == name]
+            kind = documents[0].get("kind", kind_of(optimizer))  # Format 1 does not record it.
+            if kind != kind_of(optimizer) and not reader.source.is_from_this_job:
+                raise ValueError(
+                    f"{name} is {kind_of(optimizer)} here, but {kind} in {reader.source.label}: "
+                    f"pass it under another name, and {name}=None, to start it anew"
+                )
             full_name = functools.partial(self._full_name, keys, parameters)
             stored = StoredOptimizer(documents, full_name)
             self._check_members(reader.source, name, stored, keys, parameters)

@@ -108,6 +108,9 @@ def remove_unfinished_format_1(storage: Storage) -> None:
 def set_aside(storage: Storage, folder: Folder) -> str:
     """Moves a damaged checkpoint to a folder that is never read or removed, and returns that."""
     target = f"{folder.name}.damaged-{secrets.token_hex(4)}"
+    if storage.is_link(folder.name):  # Its files are another job's.
+        storage.move(folder.name, target)
+        return target
     storage.make_folder(target)
     for name in folder.own_files:
         storage.move(f"{folder.name}/{name}", f"{target}/{name}")

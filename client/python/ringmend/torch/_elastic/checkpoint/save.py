@@ -242,7 +242,9 @@ class Save:
         return [folder for folder in listed if folder.step < step and folders.INDEX in folder.sizes]
 
     def _list_folders(self) -> list[Folder]:
-        return folders.list_folders(self._storage, self._to.foreign_steps)
+        """Those that this job may change. A link leads to another job's checkpoint."""
+        listed = folders.list_folders(self._storage, self._to.foreign_steps)
+        return [folder for folder in listed if not self._storage.is_link(folder.name)]
 
 
 def _warn(message: str) -> None:

@@ -113,6 +113,11 @@ class Saver:
         if not on_any_rank(group, needs_test or to is None or to.storage.url != url):
             return
         storage = Storage(url)
+        self._retrying(
+            group,
+            storage,
+            lambda: by_leader(group, storage, lambda: _check_is_no_checkpoint(storage)),
+        )
         held = self._lease_of(storage)
         is_logged = False
         while holder := self._retrying(
@@ -282,6 +287,14 @@ class Saver:
             error, self._save.error = self._save.error, None
             self.has_given_up = type(error) is ringmend.Error
             raise error
+
+
+def _check_is_no_checkpoint(storage: Storage) -> None:
+    if folders.INDEX in storage.list():
+        raise ringmend.Error(
+            f"{storage.label} is one checkpoint, but `directory` is the folder that holds them: "
+            "pass its parent, or a new folder with a copy of it or a link to it"
+        )
 
 
 def _probe(group: ringmend.Group, storage: Storage) -> None:

@@ -57,6 +57,9 @@ class Storage:
         """Whether waiting is unlikely to help, as it does while a server is down."""
         return self.is_local or isinstance(error, PermissionError | FileNotFoundError)
 
+    def is_link(self, name: str) -> bool:
+        return self.is_local and os.path.islink(self._path(name))
+
     def make_folder(self, name: str) -> None:
         """An object store has no folders, and fsspec would try to create the bucket."""
         if self.is_local:
