@@ -5,6 +5,7 @@
 | `objects` | Which objects can be state |
 | `encoder`, `decoder`, `classes` | Any value as JSON and tensors, without pickle, and back |
 | `generators` | The state of random generators |
+| `aliases` | Which tensors are the same memory |
 | `targets` | Which tensor of this rank takes the values of a stored one |
 | `packing` | An encoded value as bytes, to be sent whole |
 | `shards`, `chunks` | Which blocks of a tensor a rank holds, and which stored ones overlap |

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ringmend.torch._compat.tensors import local_part
-from ringmend.torch._state.encoder import memory_of
+from ringmend.torch._state.aliases import Aliases
 from ringmend.torch._state.packing import dtype_name
 from ringmend.torch._state.shards import Shape, layout_of
 
@@ -53,7 +53,7 @@ def chunks_of(key: str, tensor: Tensor, with_terms: bool = True) -> dict[Chunk, 
     """
     local, shape = local_part(tensor).detach(), tuple(tensor.shape)
     whole = Chunk(key, dtype_name(tensor), shape, (0,) * len(shape), shape)
-    if not isinstance(tensor, DTensor):
+    if type(tensor) is Tensor or not isinstance(tensor, DTensor):
         return {whole: local}
     layout = layout_of(shape, tensor.device_mesh, tensor.placements)
     if layout.boxes and layout.local_shape != local.shape:
@@ -82,10 +82,9 @@ def stacked(chunk: Chunk, terms: int, first: int, count: int) -> Chunk:
 
 def first_aliases(chunks: Mapping[Chunk, Tensor]) -> dict[Chunk, Chunk]:
     """For each chunk, the first that is the very same memory. That is usually itself."""
-    first: dict[object, Chunk] = {}
-    return {
-        chunk: first.setdefault((memory_of(x), chunk[1:]), chunk) for chunk, x in chunks.items()
-    }
+    aliases = Aliases[Chunk]()
+    firsts = {chunk: aliases.first_name(chunk, tensor) for chunk, tensor in chunks.items()}
+    return {x: first if first is x or first[1:] == x[1:] else x for x, first in firsts.items()}
 
 
 def by_key(chunks: Iterable[Chunk]) -> dict[str, list[Chunk]]:

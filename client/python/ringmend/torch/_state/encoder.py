@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ringmend.torch._compat.tensors import is_sharded, local_part, sparse_coo_parts
+from ringmend.torch._compat.tensors import is_sharded, sparse_coo_parts
 from ringmend.torch._state import classes, generators
+from ringmend.torch._state.aliases import Aliases
 from ringmend.torch._state.objects import CONTAINERS, fields_of, is_record, is_stateful
 
 Json = Any
@@ -55,7 +56,7 @@ class Encoder:
         self.local_classes: dict[str, type] = {}
         self.containers: dict[str, Any] = {}  # Those that can be filled, within KeepingIdentity.
         self._elsewhere, self._borrows_unknown = elsewhere, borrows_unknown
-        self._first_names: dict[object, str] = {}
+        self._aliases = Aliases[str]()
         self._class_names: dict[type, str] = {}
         self._in_state_dict = self._keeps_identity = False
         self._encoded: dict[int, tuple[object, str, Json]] = {}  # The object keeps its id in use.
@@ -216,10 +217,10 @@ class Encoder:
         return {**node, "array": {"tensor": name}}
 
     def _tensor(self, tensor: Any, path: str) -> Json:
-        if is_lazy(tensor):
+        if type(tensor) is not Tensor and is_lazy(tensor):
             return self._borrow("a tensor that is not initialized", path)
-        if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
-            kind = "on the meta device" if tensor.is_meta else "a nested or an MKL-DNN tensor"
+        if tensor.is_meta or tensor.is_nested:
+            kind = "on the meta device" if tensor.is_meta else "a nested tensor"
             raise TypeError(f"{path} is {kind}, and cannot be kept as state")
         if tensor.layout != torch.strided or tensor.is_quantized:
             return self._composite(tensor.detach(), path)
@@ -228,12 +229,14 @@ class Encoder:
         if not self._in_state_dict:
             self.fillable.add(name)
         node: dict[str, Json] = {"tensor": name}
-        if (first := self._first_names.setdefault(memory_of(tensor), name)) != name:
+        if (first := self._aliases.first_name(name, tensor)) != name:
             node["same_as"] = first
         if not tensor.is_cpu:
             node["device"] = tensor.device.type  # Without its index: each rank has its own GPU.
         if tensor.requires_grad:
             node["requires_grad"] = True
+        if type(tensor) is Tensor:
+            return node
         if isinstance(tensor, nn.Parameter):
             node["parameter"] = True
         if is_sharded(tensor):
@@ -280,15 +283,6 @@ def _arguments_to_rebuild(value: Any) -> list[Any] | None:
 def _unused(name: str, taken: Mapping[str, object]) -> str:
     """Paths can coincide, as those of the keys 1 and "1" do."""
     return f"{name}#{len(taken)}" if name in taken else name
-
-
-def memory_of(tensor: Tensor) -> object:
-    """Equal for tensors that are the very same elements."""
-    local = local_part(tensor)
-    # Empty tensors and some subclasses have no address.
-    address = local.data_ptr() or ("object", id(local))
-    flags = (local.is_conj(), local.is_neg())
-    return address, local.device, local.dtype, local.shape, local.stride(), flags
 
 
 def sharding_of(tensor: Any) -> Json:

@@ -6,6 +6,7 @@ a plain tensor whose values differ between ranks. What is not a tensor goes into
 *documents* for each rank, one of either kind, which are stored as tensors of bytes.
 """
 
+import itertools
 import json
 from dataclasses import dataclass
 
@@ -16,12 +17,13 @@ from torch import Tensor, nn
 import ringmend
 from ringmend.torch._compat.tensors import is_sharded
 from ringmend.torch._state import generators
+from ringmend.torch._state.aliases import address_of
 from ringmend.torch._state.chunks import Chunk, chunks_of
-from ringmend.torch._state.encoder import Encoder, Json, memory_of, tensor_nodes
+from ringmend.torch._state.encoder import Json
 from ringmend.torch._state.modules import is_dense
 from ringmend.torch._state.optimizers import parameters_of
 from ringmend.torch._state.reader import OWN, SHARED, Source, own_key
-from ringmend.torch._state.registry import GLOBAL_GENERATOR, Registry
+from ringmend.torch._state.registry import GLOBAL_GENERATOR, Encoded, Registry
 from ringmend.torch._state.restorer import Restorer
 
 
@@ -44,14 +46,16 @@ class JobState:
         self._shared_names: set[str] = set()  # Those of the tensors in the latest capture.
         # A checkpoint restores only the switches that training has changed, so that it does not
         # undo an edit of the script.
-        self._switches, self._changed_switches = registry.current_switches(), set[str]()
+        self._switches = registry.current_switches(registry.parameters())
+        self._changed_switches: set[str] = set()
 
     def capture(self, is_after_break: bool = False) -> Capture:
         """With `is_after_break`, code that follows the loop may have run since the last call.
 
         The modules' training flags then count as unchanged, and other changes of structure raise.
         """
-        encoder, shared, own = self.registry.encode()
+        encoded = self.registry.encode()
+        encoder, shared, own = encoded.encoder, encoded.shared, encoded.own
         if self._may_borrow is None:
             self._may_borrow = set(encoder.borrowed)
         for key in sorted(encoder.borrowed.keys() - self._may_borrow)[:1]:
@@ -59,50 +63,49 @@ class JobState:
                 f"{encoder.borrowed[key]}, which it was not before the first step, so it could not "
                 "be restored: only the program itself can make one, before it registers its state"
             )
-        switches = self.registry.current_switches()
+        switches = self.registry.current_switches(encoded.parameters)
         if is_after_break:
             switches ^= {each for each in switches ^ self._switches if each.startswith("eval ")}
             if switches != self._switches or not self._shared_names <= encoder.tensors.keys():
                 raise ValueError("the model or an optimizer has been changed")
-        self._shared_names = encoder.tensors.keys() - _names_in(own["objects"])
+        self._shared_names = set(itertools.islice(encoder.tensors, encoded.first_of_others))
         self._changed_switches |= switches ^ self._switches
         self._switches = switches
         shared |= {"switches": sorted(switches), "changed": sorted(self._changed_switches)}
-        capture = self._classify(encoder, shared, own)
+        capture = self._classify(encoded)
         for key, document in ((SHARED, {**shared, "notes": self.notes}), (OWN, own)):
             data = np.frombuffer(bytearray(json.dumps(document).encode()), np.uint8)
             capture.own |= chunks_of(key.format(self._group.index), torch.from_numpy(data))
         return capture
 
-    def _classify(self, encoder: Encoder, shared: Json, own: Json) -> Capture:
+    def _classify(self, encoded: Encoded) -> Capture:
         trained = {id(x) for each in self.registry.optimizers.values() for x in parameters_of(each)}
+        # A `state_dict` has other objects with the same memory.
         parameters = {
-            memory_of(x)
-            for x in self.registry.parameters().values()
+            address_of(x)
+            for x in encoded.parameters.values()
             if (isinstance(x, nn.Parameter) or id(x) in trained) and is_dense(x)
         }
-        moments = _names_in([each["by_parameter"] for _, each in shared["optimizers"]])
-        private = _names_in(own["objects"])
         capture = Capture({}, set(), {}, {})
-        for name, tensor in encoder.tensors.items():
-            if name in private and not is_sharded(tensor):
+        for position, (name, tensor) in enumerate(encoded.encoder.tensors.items()):
+            if position >= encoded.first_of_others and not is_sharded(tensor):
                 capture.own |= chunks_of(own_key(self._group.index, name), tensor)
-            elif name not in moments and memory_of(tensor) in parameters:
-                capture.parameters.add(name)
+            elif position >= encoded.first_of_optimizers:
                 capture.shared |= chunks_of(name, tensor)
-            elif name in moments or type(tensor) is not Tensor:
+            elif (is_parameter := address_of(tensor) in parameters) or type(tensor) is not Tensor:
                 capture.shared |= chunks_of(name, tensor)
+                capture.parameters.update([name] if is_parameter else [])
             else:
                 capture.comparable[name] = tensor
         return capture
 
     def restore(self, source: Source) -> None:
-        local, _, _ = self.registry.encode()
+        local = self.registry.encode().encoder
         self._may_borrow = set(local.borrowed)
         restorer = Restorer(self.registry, self._group)
         restorer.restore(source, local)
         self.notes, self._generators = restorer.notes, restorer.generators
-        self._switches = self.registry.current_switches()
+        self._switches = self.registry.current_switches(self.registry.parameters())
         self._changed_switches = restorer.changed_switches
         self.restore_generators()
 
@@ -112,7 +115,3 @@ class JobState:
         for name, generator in generators.global_generators().items():
             if stored := self._generators.get(GLOBAL_GENERATOR.format(name)):
                 generators.restore(generator, stored)
-
-
-def _names_in(node: Json) -> set[str]:
-    return {each["tensor"] for each in tensor_nodes(node)}

@@ -13,7 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from ringmend.torch._compat.state import WRAPPER_ATTRIBUTES
 from ringmend.torch._compat.tensors import is_sharded
-from ringmend.torch._state.encoder import Encoder, Json, memory_of
+from ringmend.torch._state.aliases import memory_of
+from ringmend.torch._state.encoder import Encoder, Json
 from ringmend.torch._state.packing import dtype_name
 from ringmend.torch._state.reader import Reader
 

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,17 @@ from ringmend.torch._state.optimizers import (
 
 GLOBAL_GENERATOR = "ringmend.{}"
 _RESERVED_NAMES = ("ringmend", "step")
+
+
+class Encoded(NamedTuple):
+    """The two numbers are positions among the tensors of the encoder."""
+
+    encoder: Encoder
+    shared: Json
+    own: Json
+    parameters: dict[str, Tensor]
+    first_of_optimizers: int
+    first_of_others: int
 
 
 class Registry:
@@ -100,9 +111,8 @@ class Registry:
         owners = sorted((*self.modules, *self.tensors), key=len, reverse=True)
         return next((f"{x}." for x in owners if all(k.startswith(f"{x}.") for k in keys)), "")
 
-    def current_switches(self) -> set[str]:
+    def current_switches(self, parameters: Mapping[str, Tensor]) -> set[str]:
         """The frozen parameters, those in each optimizer, and the modules in evaluation mode."""
-        parameters = self.parameters()
         names = {id(parameter): name for name, parameter in parameters.items()}
         switches = {f"frozen {name}" for name, x in parameters.items() if not x.requires_grad}
         switches |= {
@@ -116,13 +126,13 @@ class Registry:
         for name, module in self.modules.items():
             yield from ((f"{name}.{key}", each) for key, each in module.submodules())
 
-    def encode(self) -> tuple[Encoder, Json, Json]:
-        """Returns the encoder, and the shared and the own document."""
+    def encode(self) -> Encoded:
         encoder = Encoder(self._ids())
         # This comes first, because it makes FSDP put the sharded parameters back into the modules.
         modules = {name: module.encode(encoder) for name, module in self.modules.items()}
         tensors = [[name, encoder.encode(x, name)] for name, x in self.tensors.items()]
-        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        named, first_of_optimizers = self.parameters(), len(encoder.tensors)
+        names = {id(parameter): name for name, parameter in named.items()}
         optimizers = {}
         for name, optimizer in self.optimizers.items():
             keys = self.keys_in(name, names)
@@ -131,20 +141,23 @@ class Registry:
             state, parameters = local_state_dict(optimizer), parameters_of(optimizer)
             optimizers[name] = encode_optimizer(encoder, name, state, keys, parameters)
             optimizers[name] |= {"prefix": prefix, "kind": kind_of(optimizer)}
+        first_of_others = len(encoder.tensors)
         objects = [
             [name, encoder.encode(KeepingIdentity(x), name)] for name, x in self.others.items()
         ]
         for name, generator in generators.global_generators().items():
             encoder.encode(generator, GLOBAL_GENERATOR.format(name))
         for name, generator in encoder.generator_objects.items():
-            self.first_seeds.setdefault(name, _seed_of(generator, encoder.generators[name]))
+            if name not in self.first_seeds:
+                self.first_seeds[name] = _seed_of(generator, encoder.generators[name])
         shared: Json = {
             "modules": [*modules.items()],
             "optimizers": [*optimizers.items()],
             "tensors": tensors,
+            "names": [*self.others],
         }
-        shared["names"] = [*self.others]
-        return encoder, shared, {"objects": objects, "generators": encoder.generators}
+        own = {"objects": objects, "generators": encoder.generators}
+        return Encoded(encoder, shared, own, named, first_of_optimizers, first_of_others)
 
 
 def _seed_of(generator: Any, state: Json) -> int:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 import ringmend
 from ringmend.torch._compat.tensors import is_sharded, local_part
-from ringmend.torch._state.encoder import Json, memory_of, sharding_of
+from ringmend.torch._state.aliases import memory_of
+from ringmend.torch._state.encoder import Json, sharding_of
 
 
 class Targets:

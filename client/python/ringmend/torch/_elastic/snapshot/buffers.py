@@ -52,7 +52,7 @@ class Packer:
         aliases, end = first_aliases(chunks), 0
         for chunk in dict.fromkeys(aliases.values()):
             self._starts[chunk] = end
-            end += _aligned(chunk.nbytes)
+            end += _aligned(chunks[chunk].nbytes)
         header = json.dumps([[chunk, self._starts[aliases[chunk]]] for chunk in chunks]).encode()
         self._header = len(header).to_bytes(8, "little") + header
         self.length = _aligned(len(self._header)) + end
@@ -61,7 +61,12 @@ class Packer:
         buffer.memory[: len(self._header)] = self._header
         base = _aligned(len(self._header))
         for chunk, start in self._starts.items():
-            buffer.tensor(chunk, base + start).copy_(self._chunks[chunk])
+            source = self._chunks[chunk]
+            if count := source.numel():
+                flat = torch.frombuffer(
+                    buffer.memory, dtype=source.dtype, count=count, offset=base + start
+                )
+                (flat if source.ndim == 1 else flat.view(chunk.sizes)).copy_(source)
 
 
 class BufferPool:
