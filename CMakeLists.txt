@@ -8,6 +8,7 @@ set(RINGMEND_SANITIZE "" CACHE STRING "Sanitizers: address,undefined or thread")
 include(cmake/Toolchain.cmake)
 
 find_package(absl CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 find_package(Threads REQUIRED)
 
 # Generated code comes before the sanitizers' flags, so that builds share its objects through ccache.

@@ -16,6 +16,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 #include "cli/launch/process.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/fd.h"
@@ -25,12 +26,14 @@
 #include "server/config/address.h"
 #include "server/control/joiner.h"
 #include "server/rpc/access.h"
+#include "server/rpc/tls_diagnosis.h"
 
 namespace ringmend {
 namespace {
 
 constexpr std::chrono::seconds kAnswerTime(3);
 constexpr size_t kPeersAtOnce = 64;
+constexpr absl::Duration kExpiryWarning = absl::Hours(14 * 24);
 
 enum class Level : uint8_t { kOk, kNote, kProblem };
 
@@ -150,6 +153,10 @@ Finding JoinRequest(const Settings& settings, const std::string& address) {
     return {Level::kProblem, "a worker is running, and says: " + Explain(status),
             "use the same token on every host; if that is another job, choose other ports"};
   }
+  if (MayBeTlsFailure(status)) {
+    return {Level::kProblem, Diagnose(settings, address, status),
+            "give every host the same kind of tls settings, and a valid certificate that names it"};
+  }
   return {Level::kProblem, Explain(status),
           "see that the host is up, that no firewall drops this port and no other program has it"};
 }
@@ -207,6 +214,22 @@ Finding OwnAddress(const Settings& settings) {
   return status.ok() ? Finding{Level::kOk, "can listen on " + settings.listen} : Problem(status);
 }
 
+// `host` is the name by which peers know this host, or empty if that is not known.
+Finding OwnCertificate(const Settings& settings, const std::string& host) {
+  const absl::StatusOr<absl::Time> expiry = settings.tls->Current()->VerifyOwnCertificate(host);
+  if (!expiry.ok()) {
+    return {
+        Level::kProblem, std::string(expiry.status().message()),
+        "get a new certificate that names this host, from the authority of tls-ca if it is set"};
+  }
+  const std::string date = absl::FormatTime("%Y-%m-%d %H:%M UTC", *expiry, absl::UTCTimeZone());
+  if (*expiry - absl::Now() > kExpiryWarning) {
+    return {Level::kOk, "the certificate is valid until " + date};
+  }
+  return {Level::kNote, "the certificate or its authority's expires soon, at " + date,
+          "renew it in place; a running job uses the new files for its new connections"};
+}
+
 void CheckJob(SettingTexts texts, const LaunchInfo& place, Report& report) {
   const bool meets = !place.rendezvous.empty();
   const bool listens = meets ? place.rank == 0 : place.rank >= 0;
@@ -221,6 +244,11 @@ void CheckJob(SettingTexts texts, const LaunchInfo& place, Report& report) {
   }
   const absl::StatusOr<Settings> settings = ParseSettings(texts);
   if (!settings.ok()) return report.Add("settings", Problem(settings.status()));
+  if (settings->tls) {
+    const bool has_entry = !place.peers.empty() && place.rank >= 0;
+    const std::string own = has_entry ? settings->peers[settings->rank] : "";
+    report.Add("tls", OwnCertificate(*settings, ParseAddress(own).value_or(Address()).host));
+  }
   if (place.size == 0) {
     return report.Add("job", {Level::kNote, "none is described, so no network was checked",
                               "give --cluster or --peers, or run this under the job's launcher"});

@@ -19,6 +19,7 @@
 #include "server/bootstrap/cluster.h"
 #include "server/config/address.h"
 #include "server/rpc/access.h"
+#include "server/rpc/tls_diagnosis.h"
 
 namespace ringmend {
 namespace {
@@ -58,7 +59,8 @@ std::string AsJson(const v1::StatusResponse& status) {
          {"note", or_null(member.note())},
          {"round_trip_seconds",
           member.has_round_trip_seconds() ? Json(member.round_trip_seconds()) : Json()},
-         {"link", or_null(member.link())}});
+         {"link", or_null(member.link())},
+         {"encrypted", member.link().empty() ? Json() : Json(member.encrypted())}});
   }
   for (const Group& group : status.groups()) {
     json["groups"].push_back({{"id", absl::StrCat(absl::Hex(group.id()))},
@@ -132,12 +134,13 @@ class StatusFormatter {
                        : health == "silent" || health == "absent" ? kYellow
                                                                   : kGreen;
     const std::string row = absl::StrFormat(
-        "%4d  %-*s  %s  %10s  %-4s  %s", member.rank(), width, AddressAndTask(member),
+        "%4d  %-*s  %s  %10s  %-8s  %s", member.rank(), width, AddressAndTask(member),
         Colourize(colour, absl::StrFormat("%-8s", Printable(health))),
         member.has_round_trip_seconds()
             ? absl::StrFormat("%.2f ms", member.round_trip_seconds() * 1e3)
             : "-",
-        member.link().empty() ? "-" : Printable(member.link()), Printable(member.note()));
+        member.link().empty() ? "-" : Printable(member.link()) + (member.encrypted() ? "+tls" : ""),
+        Printable(member.note()));
     return absl::StrCat(absl::StripTrailingAsciiWhitespace(row), "\n");
   }
 
@@ -222,10 +225,10 @@ absl::Status CallFirstReachable(const Settings& settings, std::vector<std::strin
       address.swap(addresses.front());
       return absl::OkStatus();
     }
-    absl::StrAppend(&problems, problems.empty() ? "" : "; ", address, ": ", Explain(status),
-                    status.error_code() == grpc::UNAUTHENTICATED
-                        ? " (set RINGMEND_TOKEN or --token-file)"
-                        : "");
+    absl::StrAppend(
+        &problems, problems.empty() ? "" : "; ", address, ": ", Diagnose(settings, address, status),
+        status.error_code() == grpc::UNAUTHENTICATED ? " (set RINGMEND_TOKEN or --token-file)"
+                                                     : "");
   }
   return absl::UnavailableError(problems);
 }

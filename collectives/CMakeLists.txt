@@ -6,7 +6,8 @@ target_include_directories(ringmend_base PUBLIC include)
 ringmend_library(ringmend_collectives PUBLIC ringmend_base PRIVATE hwy::hwy)
 ringmend_library(ringmend_host FOLDER host PUBLIC ringmend_collectives)
 ringmend_library(ringmend_shm FOLDER shm PUBLIC ringmend_collectives)
-ringmend_library(ringmend_tcp FOLDER tcp PUBLIC ringmend_collectives)
+ringmend_library(ringmend_tls FOLDER tls PUBLIC ringmend_base OpenSSL::SSL)
+ringmend_library(ringmend_tcp FOLDER tcp PUBLIC ringmend_collectives ringmend_tls)
 
 # A fused multiply-add rounds once where other processors round twice. GCC 12's vectoriser fuses
 # complex products even when told not to, and the loops that matter are vectorised by hand.

@@ -11,10 +11,10 @@ namespace ringmend {
 // The limit on connections that have not sent a whole hello. Beyond it, the oldest is dropped.
 constexpr size_t kMaxPendingConnections = 128;
 
-Acceptor::Acceptor(Fd listener, const Secret& secret, Handler handler)
+Acceptor::Acceptor(Fd listener, const Secret& secret, CandidateFactory new_candidate)
     : listener_(std::move(listener)),
       secret_(secret),
-      handler_(std::move(handler)),
+      new_candidate_(std::move(new_candidate)),
       thread_([this] { Serve(); }) {}
 
 Acceptor::~Acceptor() {
@@ -26,12 +26,16 @@ Acceptor::~Acceptor() {
 void Acceptor::Serve() {
   for (std::vector<pollfd> fds;;) {
     fds.assign(1, {.fd = listener_.get(), .events = POLLIN});
-    for (const auto& connection : pending_) fds.push_back({connection.socket.get(), POLLIN});
+    for (const auto& connection : pending_) fds.push_back(connection.candidate->Awaited());
     // Calls poll() directly: the waiter wakes up periodically, which would be a large share of an
     // idle worker's CPU time.
     poll(fds.data(), fds.size(), -1);
     if (waiter_.aborted()) return;
-    pending_.remove_if([this](PendingConnection& connection) { return ReadHello(connection); });
+    auto connection = pending_.begin();
+    for (const pollfd& fd : std::span(fds).subspan(1)) {
+      const bool is_done = fd.revents != 0 && ReadHello(*connection);
+      connection = is_done ? pending_.erase(connection) : std::next(connection);
+    }
     if (fds[0].revents != 0) Accept();
   }
 }
@@ -45,20 +49,16 @@ void Acceptor::Accept() {
     return;
   }
   if (pending_.size() == kMaxPendingConnections) pending_.pop_front();
-  pending_.push_back({.socket = std::move(socket)});
+  pending_.push_back({.candidate = new_candidate_(std::move(socket))});
 }
 
 bool Acceptor::ReadHello(PendingConnection& connection) {
   const MutableBytes rest = WritableBytesIn(connection.hello).subspan(connection.received);
-  const std::optional<size_t> size =
-      ReceiveSome(connection.socket.get(), rest, &connection.attached);
-  if (!size || connection.attached.size() > 1) return true;
+  const std::optional<size_t> size = connection.candidate->Receive(rest);
+  if (!size) return true;
   connection.received += *size;
   if (*size < rest.size()) return false;
-  if (SecretsEqual(connection.hello.secret, secret_)) {
-    handler_(connection.hello, std::move(connection.socket),
-             connection.attached.empty() ? Fd() : std::move(connection.attached.front()));
-  }
+  if (SecretsEqual(connection.hello.secret, secret_)) connection.candidate->Admit(connection.hello);
   return true;
 }
 

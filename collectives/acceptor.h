@@ -1,10 +1,11 @@
-// A thread that accepts connections on a listening socket, reads each one's LinkHello, and passes
-// on those whose hello has the right secret.
+// A thread that accepts connections on a listening socket, reads each one's LinkHello, and admits
+// those whose hello has the right secret. No connection can hold up another.
 #pragma once
 
-#include <deque>
 #include <functional>
 #include <list>
+#include <memory>
+#include <optional>
 #include <thread>
 
 #include "collectives/base/fd.h"
@@ -15,28 +16,39 @@ namespace ringmend {
 
 class Acceptor {
  public:
-  // Runs on the acceptor's thread. `attached` is the file descriptor sent with the hello, if any.
-  using Handler = std::function<void(const LinkHello& hello, Fd socket, Fd attached)>;
+  // A transport's side of a connection that has not been admitted yet. Its methods run on the
+  // acceptor's thread, and must not block.
+  class Candidate {
+   public:
+    virtual ~Candidate() = default;
 
-  Acceptor(Fd listener, const Secret& secret, Handler handler);
+    // What Receive is waiting for.
+    virtual pollfd Awaited() const = 0;
+    // Like ReceiveSome. It is called only when what it awaits is ready.
+    virtual std::optional<size_t> Receive(MutableBytes out) = 0;
+    // Makes the connection a link. It is the last call.
+    virtual void Admit(const LinkHello& hello) = 0;
+  };
+  using CandidateFactory = std::function<std::unique_ptr<Candidate>(Fd socket)>;
+
+  Acceptor(Fd listener, const Secret& secret, CandidateFactory new_candidate);
   ~Acceptor();
 
  private:
   struct PendingConnection {
-    Fd socket;
+    std::unique_ptr<Candidate> candidate;
     LinkHello hello;
     size_t received = 0;
-    std::deque<Fd> attached;
   };
 
   void Serve();
   void Accept();
-  // Reads more of the hello. Returns true once the connection has been passed on or rejected.
+  // Reads more of the hello. Returns true once the connection has been admitted or rejected.
   bool ReadHello(PendingConnection& connection);
 
   const Fd listener_;
   const Secret secret_;
-  const Handler handler_;
+  const CandidateFactory new_candidate_;
   std::list<PendingConnection> pending_;
   Waiter waiter_;
   std::thread thread_;

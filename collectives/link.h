@@ -54,7 +54,8 @@ class Link {
  public:
   virtual ~Link() = default;
 
-  // Copies as many of `bytes` as there is space for, and returns their number.
+  // Copies as many of `bytes` as there is space for, and returns their number. On a tcp link, the
+  // next Write must start with the bytes that were left over, since TLS may have encrypted them.
   virtual size_t Write(Bytes bytes) = 0;
   // A zero-copy Write: where it can, the link "lends" the memory, which means that the peer reads
   // the bytes directly from it. Lent bytes must not change until the peer has read them, Flushed()

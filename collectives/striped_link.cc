@@ -39,6 +39,12 @@ class StripedLink final : public Link {
     return StreamAt(read_).Broken() || (write_is_blocked_ && StreamAt(written_).Broken());
   }
 
+  absl::Status Exhaustion() const override {
+    absl::Status first;
+    for (const std::unique_ptr<Link>& stream : streams_) first.Update(stream->Exhaustion());
+    return first;
+  }
+
   std::optional<pollfd> Arm(Interest interest) override {
     Link& reader = StreamAt(read_);
     Link& writer = StreamAt(written_);

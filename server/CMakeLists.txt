@@ -1,5 +1,4 @@
 find_package(nlohmann_json CONFIG REQUIRED)
-find_package(OpenSSL REQUIRED)
 # Debian's CMake package for it also asks for libraries that only its push client needs.
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull)
@@ -10,9 +9,9 @@ if(RINGMEND_SANITIZE)
 endif()
 
 # One library for each folder, which depends only on those before it.
-ringmend_library(ringmend_config FOLDER config PUBLIC ringmend_base)
+ringmend_library(ringmend_config FOLDER config PUBLIC ringmend_tls)
 ringmend_library(ringmend_rpc FOLDER rpc
-  PUBLIC ringmend_config ringmend_ipc PRIVATE ringmend_grpc ringmend_reflection OpenSSL::Crypto)
+  PUBLIC ringmend_config ringmend_ipc PRIVATE ringmend_grpc ringmend_reflection ringmend_tcp)
 ringmend_library(ringmend_bootstrap FOLDER bootstrap
   PUBLIC ringmend_rpc PRIVATE ringmend_proto nlohmann_json::nlohmann_json)
 ringmend_library(ringmend_control FOLDER control

@@ -37,6 +37,7 @@ LOWER_BOUNDS = ["pass", "copy", "socket"]
 MAIN = ["shm", "tcp", "mpi-shm", "mpi-tcp", "gloo"]
 BURSTY = ["shm", "shm-bound", "mpi-shm"]
 CONTINUE = ["shm", "continue", "shm-out", "continue-out"]
+TLS = ["tcp-tls", "grpc-tls", "tcp", "gloo"]
 COLLECTIVES = [
     "all-reduce",
     "all-gather",
@@ -62,6 +63,7 @@ PARTS = {
     "one-rank": Part([1], ["shm", "daemon", "torch"], [8], ["all-reduce"], ["float32"], rounds=7),
     "continue": Part([2], CONTINUE, SIZES[-2:], ["all-reduce"], ["float32"], rounds=15),
     "subgroup": Part([2], ["shm", "subgroup"], SIZES[-2:], ["all-reduce"], ["float32"], rounds=31),
+    "tls": Part([2], TLS, SIZES, ["all-reduce"], ["float32"], rounds=7, seconds=0.1),
     "ddp": Part([2], ["gloo", "torch", "torch-daemon"], [0], [DDP], ["float32"], seconds=1.5),
     "gpu": Part([2], ON_GPU, SIZES, ["all-reduce"], ["float32"], rounds=5, seconds=0.5),
 }

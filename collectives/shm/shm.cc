@@ -287,6 +287,33 @@ class ShmLink final : public Link, private RoundTripBuffers {
   std::array<std::shared_ptr<Region>, kMappings> mappings_;
 };
 
+// The file of the link's memory comes with the hello.
+class ShmCandidate final : public Acceptor::Candidate {
+ public:
+  ShmCandidate(Fd socket, LinkSink sink) : socket_(std::move(socket)), sink_(std::move(sink)) {}
+
+  pollfd Awaited() const override { return {.fd = socket_.get(), .events = POLLIN}; }
+
+  std::optional<size_t> Receive(MutableBytes out) override {
+    const std::optional<size_t> size = ReceiveSome(socket_.get(), out, &attached_);
+    return attached_.size() > 1 ? std::nullopt : size;
+  }
+
+  void Admit(const LinkHello& hello) override {
+    Fd file = attached_.empty() ? Fd() : std::move(attached_.front());
+    auto segment = Region::Adopt(std::move(file), Region::Use::kLink);
+    // The dialer does not try again, so a null link fails the call that waits for this one.
+    if (absl::IsResourceExhausted(segment.status())) return sink_(hello, nullptr);
+    if (!segment.ok() || (*segment)->size() != sizeof(Segment)) return;
+    sink_(hello, std::make_unique<ShmLink>(std::move(socket_), *std::move(segment), 1));
+  }
+
+ private:
+  Fd socket_;
+  const LinkSink sink_;
+  std::deque<Fd> attached_;
+};
+
 }  // namespace
 }  // namespace shm
 
@@ -302,13 +329,8 @@ absl::StatusOr<std::unique_ptr<Acceptor>> ListenShm(const std::string& name, con
                                                     LinkSink sink) {
   RINGMEND_ASSIGN(Fd listener, ListenUnix(name));
   return std::make_unique<Acceptor>(
-      std::move(listener), secret,
-      [sink = std::move(sink)](const LinkHello& hello, Fd socket, Fd file) {
-        auto segment = Region::Adopt(std::move(file), Region::Use::kLink);
-        // The dialer does not try again, so a null link fails the call that waits for this one.
-        if (absl::IsResourceExhausted(segment.status())) return sink(hello, nullptr);
-        if (!segment.ok() || (*segment)->size() != sizeof(shm::Segment)) return;
-        sink(hello, std::make_unique<shm::ShmLink>(std::move(socket), *std::move(segment), 1));
+      std::move(listener), secret, [sink = std::move(sink)](Fd socket) {
+        return std::make_unique<shm::ShmCandidate>(std::move(socket), sink);
       });
 }
 

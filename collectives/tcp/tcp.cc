@@ -1,105 +1,63 @@
 #include "collectives/tcp/tcp.h"
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
-#include <string_view>
 #include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
+#include "collectives/tcp/tcp_link.h"
 
 namespace ringmend {
 namespace {
 
-constexpr size_t kBufferBytes = size_t{128} << 10;
-constexpr size_t kMostDiscardedBytes = size_t{1} << 30;
-// A shorter read goes through the buffer, so that one system call fetches header and payload.
-constexpr size_t kShortestDirectRead = size_t{4} << 10;
 constexpr std::array<std::byte, 1> kHelloAck{std::byte{'R'}};
+// An acceptor that has too many pending connections drops the oldest. A TLS handshake is pending
+// for a whole round trip, so that can happen to a peer when hundreds dial at once.
+constexpr int kMostTlsAttempts = 6;
+constexpr absl::Duration kFirstTlsRetry = absl::Milliseconds(10);
 
-bool PeerIsOnThisHost(int socket) {
-  const std::string peer = NumericHost(socket, getpeername);
-  return peer == NumericHost(socket, getsockname) || IsLoopback(peer);
-}
-
-class TcpLink final : public Link {
+class TcpCandidate final : public Acceptor::Candidate {
  public:
-  explicit TcpLink(Fd socket) : socket_(std::move(socket)) {
-    const int on = 1;
-    setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-    // Loopback has no congestion, and where BBR is the default its pacing timers cost a third of
-    // the time. Reno is available on every kernel and to unprivileged users.
-    if (PeerIsOnThisHost(socket_.get())) {
-      constexpr std::string_view kReno = "reno";
-      setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kReno.data(), kReno.size());
+  TcpCandidate(Fd socket, LinkSink sink, TlsServer server)
+      : connection_{std::move(socket)}, sink_(std::move(sink)), server_(std::move(server)) {
+    TuneLinkSocket(connection_.socket.get());
+  }
+
+  pollfd Awaited() const override {
+    return {.fd = connection_.socket.get(),
+            .events = connection_.tls ? connection_.tls->handshake_events() : int16_t{POLLIN}};
+  }
+
+  std::optional<size_t> Receive(MutableBytes out) override {
+    if (!server_.context) return connection_.Receive(out);
+    // Not sooner, so that a silent connection takes no memory for TLS.
+    if (!connection_.tls) {
+      connection_.tls = TlsSession::Accept(*server_.context(), connection_.socket.get());
     }
-  }
-
-  // Discards unread bytes. Closing with any would reset the connection and drop unsent data.
-  ~TcpLink() override {
-    for (size_t discarded = 0; discarded < kMostDiscardedBytes; discarded += kBufferBytes) {
-      const ssize_t size =
-          recv(socket_.get(), buffer_->data(), kBufferBytes, MSG_TRUNC | MSG_DONTWAIT);
-      if (std::cmp_less(size, kBufferBytes)) break;
+    if (connection_.tls->Handshake()) return connection_.Receive(out);
+    const absl::Status& failure = connection_.tls->failure();
+    if (failure.ok()) return 0;
+    if (server_.on_refusal && !absl::IsUnavailable(failure)) {
+      server_.on_refusal(host_, failure);
     }
+    return std::nullopt;
   }
 
-  size_t Write(Bytes bytes) override { return CountOrMarkBroken(SendSome(socket_.get(), bytes)); }
-
-  Bytes Peek(size_t most) override {
-    if (unread_.empty()) {
-      const MutableBytes space(buffer_->data(), most <= kShortestDirectRead
-                                                    ? kBufferBytes
-                                                    : std::min(most, kBufferBytes));
-      unread_ = space.first(CountOrMarkBroken(ReceiveSome(socket_.get(), space)));
-    }
-    return unread_.first(std::min(most, unread_.size()));
-  }
-
-  bool Consume(size_t size) override {
-    unread_ = unread_.subspan(size);
-    return true;
-  }
-
-  size_t Read(MutableBytes out) override {
-    if (unread_.empty() && out.size() > kShortestDirectRead) {
-      return CountOrMarkBroken(ReceiveSome(socket_.get(), out));
-    }
-    const Bytes view = Peek(out.size());
-    CopyBytes(view, out.data());
-    Consume(view.size());
-    return view.size();
-  }
-
-  const char* kind() const override { return "tcp"; }
-
-  bool Broken() override { return broken_; }
-
-  std::optional<pollfd> Arm(Interest interest) override {
-    if (broken_ || (interest.read && !unread_.empty())) return std::nullopt;
-    const int events = (interest.read ? POLLIN : 0) | (interest.write ? POLLOUT : 0);
-    return pollfd{.fd = socket_.get(), .events = static_cast<int16_t>(events)};
+  void Admit(const LinkHello& hello) override {
+    connection_.Send(kHelloAck);
+    sink_(hello, NewTcpLink(std::move(connection_)));
   }
 
  private:
-  // At the offset that malloc would give it, the kernel's copy meets the slow case of CopyBytes.
-  struct alignas(kSmallPageBytes) Buffer : std::array<std::byte, kBufferBytes> {};
-
-  size_t CountOrMarkBroken(std::optional<size_t> result) {
-    if (!result) broken_ = true;
-    return result.value_or(0);
-  }
-
-  const Fd socket_;
-  const std::unique_ptr<Buffer> buffer_ = std::make_unique_for_overwrite<Buffer>();
-  Bytes unread_;
-  bool broken_ = false;
+  TcpConnection connection_;
+  const std::string host_ = NumericHost(connection_.socket.get(), getpeername);
+  const LinkSink sink_;
+  const TlsServer server_;
 };
 
 Fd NewSocket(const addrinfo& address) {
@@ -127,22 +85,75 @@ absl::Status Connect(int socket, const addrinfo& address, absl::Duration connect
   return error == 0 ? absl::OkStatus() : Unreachable(error);
 }
 
-// A frozen peer's kernel accepts the connection, but no answer comes. Only the waiter ends that
-// wait.
-absl::Status Handshake(int socket, const LinkHello& hello, Waiter& waiter) {
-  if (SendSome(socket, BytesIn(hello)) != sizeof hello) return Unreachable(ECONNRESET);
-  std::array<std::byte, 1> answer{};
-  while (ReceiveSome(socket, answer) == 0) {
-    pollfd fd{.fd = socket, .events = POLLIN};
+// The kernel repeats a lost SYN at growing intervals, and could miss the end of an outage. So the
+// last part of the time goes to a new socket.
+absl::StatusOr<TcpConnection> Open(const addrinfo& address, const TcpTarget& target,
+                                   absl::Duration connect_timeout, Waiter& waiter) {
+  TcpConnection connection;
+  absl::Status status;
+  for (const absl::Duration limit : {connect_timeout * 0.8, connect_timeout * 0.2}) {
+    connection.socket = NewSocket(address);
+    status = connection.socket ? Connect(connection.socket.get(), address, limit, waiter)
+                               : Unreachable(errno);
+    if (status != Unreachable(ETIMEDOUT)) break;
+  }
+  RINGMEND_TRY(status);
+  TuneLinkSocket(connection.socket.get());
+  if (target.tls) {
+    connection.tls = TlsSession::Connect(*target.tls, connection.socket.get(), target.host);
+  }
+  return connection;
+}
+
+// Returns once the TLS handshake is complete or has failed. An error is the waiter's.
+absl::Status AwaitHandshake(const TcpConnection& connection, Waiter& waiter) {
+  while (!connection.tls->Handshake() && connection.tls->failure().ok()) {
+    pollfd fd{.fd = connection.socket.get(), .events = connection.tls->handshake_events()};
     RINGMEND_TRY(waiter.Sleep({&fd, 1}));
   }
-  return answer == kHelloAck ? absl::OkStatus() : Unreachable(ECONNRESET);
+  return absl::OkStatus();
+}
+
+// A frozen peer's kernel accepts the connection, but no answer comes. Only the waiter ends that
+// wait.
+absl::Status SendHello(const TcpConnection& connection, const LinkHello& hello, Waiter& waiter) {
+  if (connection.tls) RINGMEND_TRY(AwaitHandshake(connection, waiter));
+  // If the peer has hung up, the alert that says why can still be received.
+  if (connection.Send(BytesIn(hello)).value_or(sizeof hello) != sizeof hello) {
+    return Unreachable(ECONNRESET);
+  }
+  std::array<std::byte, 1> answer{};
+  while (connection.Receive(answer) == 0) {
+    pollfd fd{.fd = connection.socket.get(), .events = POLLIN};
+    RINGMEND_TRY(waiter.Sleep({&fd, 1}));
+  }
+  if (answer == kHelloAck) return absl::OkStatus();
+  const absl::Status cause = connection.tls ? connection.tls->failure() : absl::OkStatus();
+  if (cause.ok() || absl::IsUnavailable(cause)) return Unreachable(ECONNRESET);
+  if (absl::IsUnauthenticated(cause) || absl::IsResourceExhausted(cause)) return cause;
+  return absl::NotFoundError(cause.message());
+}
+
+absl::StatusOr<std::unique_ptr<Link>> DialAddress(const addrinfo& address, const TcpTarget& target,
+                                                  const LinkHello& hello,
+                                                  absl::Duration connect_timeout, Waiter& waiter) {
+  absl::Duration pause = kFirstTlsRetry;
+  for (int attempt = 1;; ++attempt, pause *= 2) {
+    RINGMEND_ASSIGN(TcpConnection connection, Open(address, target, connect_timeout, waiter));
+    const absl::Status status = SendHello(connection, hello, waiter);
+    if (status.ok()) return NewTcpLink(std::move(connection));
+    if (!target.tls || status != Unreachable(ECONNRESET)) return status;
+    if (attempt == kMostTlsAttempts) {
+      return absl::NotFoundError("it closed the connection without an answer; does it use TLS?");
+    }
+    RINGMEND_TRY(waiter.Sleep({}, pause));
+  }
 }
 
 }  // namespace
 
 absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& secret,
-                                      const LinkSink& sink) {
+                                      const LinkSink& sink, const TlsServer& tls) {
   RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(host, 0));
   int error = 0;
   for (const addrinfo* address = addresses.get(); address; address = address->ai_next) {
@@ -155,35 +166,39 @@ absl::StatusOr<TcpListener> ListenTcp(const std::string& host, const Secret& sec
       error = errno;
       continue;
     }
-    const auto on_hello = [sink](const LinkHello& hello, Fd socket, Fd /*attached*/) {
-      SendSome(socket.get(), kHelloAck);
-      sink(hello, std::make_unique<TcpLink>(std::move(socket)));
+    const auto new_candidate = [sink, tls](Fd socket) {
+      return std::make_unique<TcpCandidate>(std::move(socket), sink, tls);
     };
-    return TcpListener{std::make_unique<Acceptor>(std::move(listener), secret, on_hello),
+    return TcpListener{std::make_unique<Acceptor>(std::move(listener), secret, new_candidate),
                        ntohs(bound.sin6_port)};
   }
   return absl::ErrnoToStatus(error, absl::StrCat("cannot listen on ", host));
 }
 
-absl::StatusOr<std::unique_ptr<Link>> DialTcp(const std::string& host, int port,
-                                              const LinkHello& hello,
+absl::StatusOr<std::unique_ptr<Link>> DialTcp(const TcpTarget& target, const LinkHello& hello,
                                               absl::Duration connect_timeout, Waiter& waiter) {
-  RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(host, port));
-  absl::Status status;
+  RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(target.host, target.port));
+  absl::StatusOr<std::unique_ptr<Link>> link;
   for (const addrinfo* address = addresses.get(); address; address = address->ai_next) {
-    // The kernel repeats a lost SYN at growing intervals, and could miss the end of an outage. So
-    // the last part of the time goes to a new socket.
-    Fd socket;
-    for (const absl::Duration limit : {connect_timeout * 0.8, connect_timeout * 0.2}) {
-      socket = NewSocket(*address);
-      status = socket ? Connect(socket.get(), *address, limit, waiter) : Unreachable(errno);
-      if (status != Unreachable(ETIMEDOUT)) break;
-    }
-    if (status.ok()) status = Handshake(socket.get(), hello, waiter);
-    if (status.ok()) return std::make_unique<TcpLink>(std::move(socket));
-    if (!absl::IsNotFound(status)) break;
+    link = DialAddress(*address, target, hello, connect_timeout, waiter);
+    if (!absl::IsNotFound(link.status())) break;
   }
-  return status;
+  return link;
+}
+
+absl::Status TryTlsHandshake(const TcpTarget& target, absl::Duration limit) {
+  RINGMEND_ASSIGN(const AddressList addresses, GetAddressList(target.host, target.port));
+  Waiter waiter([limit](absl::Duration waited) {
+    return waited < limit ? absl::OkStatus() : absl::DeadlineExceededError("no answer");
+  });
+  absl::StatusOr<TcpConnection> connection;
+  for (const addrinfo* address = addresses.get(); address; address = address->ai_next) {
+    connection = Open(*address, target, limit, waiter);
+    if (!absl::IsNotFound(connection.status())) break;
+  }
+  RINGMEND_TRY(connection.status());
+  RINGMEND_TRY(AwaitHandshake(*connection, waiter));
+  return connection->tls->failure();
 }
 
 }  // namespace ringmend

@@ -27,12 +27,6 @@ constexpr size_t kMaxNameBytes = 253;  // The limit of DNS.
 constexpr int kLastPort = 65535;
 constexpr int kFirstUnprivilegedPort = 1024;
 
-std::string Quoted(absl::string_view text) {
-  constexpr size_t kShown = 80;
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kShown)),
-                      text.size() > kShown ? "...\"" : "\"");
-}
-
 absl::Status TooManyRanks() { return Invalid("more than the limit of ", kMaxPeers, " ranks"); }
 
 absl::Status CheckSize(absl::string_view text) {

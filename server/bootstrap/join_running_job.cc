@@ -10,6 +10,7 @@
 #include "server/bootstrap/interface.h"
 #include "server/config/address.h"
 #include "server/rpc/interruptible_call.h"
+#include "server/rpc/tls_diagnosis.h"
 
 namespace ringmend {
 namespace {
@@ -39,9 +40,9 @@ absl::StatusOr<v1::AssignResponse> AskForRanks(const Settings& settings, const s
       address = response.redirect();
       continue;
     }
-    const std::string problem =
-        absl::StrCat("the worker at ", address, ": ",
-                     status->ok() ? "its members are changing" : Explain(*status));
+    const std::string problem = absl::StrCat(
+        "the worker at ", address, ": ",
+        status->ok() ? "its members are changing" : Diagnose(settings, address, *status));
     if (!status->ok() && status->error_code() != grpc::UNAVAILABLE &&
         status->error_code() != grpc::DEADLINE_EXCEEDED) {
       return absl::FailedPreconditionError("cannot join through " + problem);

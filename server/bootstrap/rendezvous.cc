@@ -17,6 +17,7 @@
 #include "server/bootstrap/interface.h"
 #include "server/config/address.h"
 #include "server/rpc/interruptible_call.h"
+#include "server/rpc/tls_diagnosis.h"
 
 namespace ringmend {
 namespace {
@@ -229,7 +230,7 @@ absl::Status Member::CallServer(v1::MeetReply& reply) {
                                                       options_.noun, ": ", Explain(status)));
   }
   stub_.reset();  // A failed channel backs off before it reconnects, so use a new one.
-  return absl::NotFoundError(Explain(status));
+  return absl::NotFoundError(Diagnose(settings_, server_address_.ToString(), status));
 }
 
 absl::StatusOr<AddressTable> Member::Step() {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <utility>
 
@@ -17,12 +15,12 @@
 #include "absl/strings/strip.h"
 #include "collectives/base/errors.h"
 #include "server/config/address.h"
+#include "server/config/file.h"
 
 namespace ringmend {
 namespace {
 
 constexpr size_t kLongestToken = 1024;
-constexpr size_t kLongestPem = size_t{1} << 20;
 constexpr size_t kLongestQuote = 200;
 constexpr absl::Duration kShortestDuration = absl::Milliseconds(1);
 constexpr absl::Duration kLongestDuration = absl::Hours(24 * 365);
@@ -31,10 +29,6 @@ constexpr std::array<absl::string_view, 2> kOnFailureNames = {"abort", "continue
 constexpr std::array<absl::string_view, 2> kOnTimeoutNames = {"fail", "evict"};
 constexpr std::array<absl::string_view, 2> kOnSigtermNames = {"default", "leave"};
 constexpr std::array<absl::string_view, 4> kTransportNames = {"auto", "shm", "tcp", "grpc"};
-
-std::string Quoted(absl::string_view text) {
-  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLongestQuote)), "\"");
-}
 
 // Reads one setting's text into its field, and writes the field in its canonical spelling.
 struct Codec {
@@ -128,36 +122,9 @@ absl::Status ParseToken(absl::string_view text, Settings& settings) {
   return absl::OkStatus();
 }
 
-// Returns the file's first `most` bytes, without a byte-order mark.
-absl::StatusOr<std::string> ReadFile(absl::string_view path, size_t most) {
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(std::string(path).c_str(), "re"),
-                                                   std::fclose);
-  std::string text(most, '\0');
-  if (file) text.resize(std::fread(text.data(), 1, text.size(), file.get()));
-  if (!file || std::ferror(file.get()) != 0) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", Quoted(path)));
-  }
-  return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
-}
-
 absl::Status ParseTokenFile(absl::string_view path, Settings& settings) {
-  const absl::StatusOr<std::string> text = ReadFile(path, 2 * kLongestToken);
+  const absl::StatusOr<std::string> text = ReadFileStart(path, 2 * kLongestToken);
   return text.ok() ? ParseToken(absl::StripAsciiWhitespace(*text), settings) : text.status();
-}
-
-template <std::string Settings::*kField>
-absl::Status ParsePemFile(absl::string_view path, Settings& settings) {
-  RINGMEND_ASSIGN(const std::string text, ReadFile(path, kLongestPem));
-  if (text.size() == kLongestPem) return Invalid(Quoted(path), " is a mebibyte or more");
-  const bool is_key = kField == &Settings::tls_key;
-  if (!absl::StrContains(text, is_key ? "PRIVATE KEY-----" : "CERTIFICATE-----")) {
-    return Invalid(Quoted(path), " holds no ", is_key ? "private key" : "certificate", " in PEM");
-  }
-  if (is_key && absl::StrContains(text, "ENCRYPTED")) {
-    return Invalid(Quoted(path), " has a passphrase; remove it with `openssl pkey`");
-  }
-  settings.*kField = text;
-  return absl::OkStatus();
 }
 
 template <std::string Settings::*kField>
@@ -165,8 +132,12 @@ std::string ShowText(const Settings& settings) {
   return settings.*kField;
 }
 
-template <std::string Settings::*kField>
-constexpr Codec kPemFile = {ParsePemFile<kField>, ShowText<kField>};
+template <PemFile Settings::*kField, PemFile::Kind kKind = PemFile::Kind::kCertificates>
+constexpr Codec kPemFile = {[](absl::string_view path, Settings& settings) {
+                              RINGMEND_ASSIGN(settings.*kField, PemFile::Read(path, kKind));
+                              return absl::OkStatus();
+                            },
+                            [](const Settings& settings) { return (settings.*kField).text; }};
 
 absl::Status ParseTraceDir(absl::string_view text, Settings& settings) {
   settings.trace_dir = std::string(text);
@@ -280,7 +251,7 @@ constexpr std::array kTable = {
           kPemFile<&Settings::tls_cert>},
     Entry{{"tls-key", "PATH", "", "The private key of tls-cert", false},
           Scope::kSecret,
-          kPemFile<&Settings::tls_key>},
+          kPemFile<&Settings::tls_key, PemFile::Kind::kKey>},
     Entry{{"tls-ca", "PATH", "", "Authority of all certificates, which makes TLS mutual", false},
           Scope::kSecret,
           kPemFile<&Settings::tls_ca>},
@@ -366,9 +337,6 @@ absl::Status CheckTogether(const Settings& settings) {
     return Invalid(settings.tls_cert.empty() ? "tls-cert" : "tls-key",
                    " is not set, and TLS needs both tls-cert and tls-key");
   }
-  if (!settings.tls_cert.empty() && settings.transport == Transport::kTcp) {
-    return Invalid("transport: tcp would send tensors in the clear; with TLS, use auto or grpc");
-  }
   if (2 * settings.probe_interval > settings.failure_timeout) {
     return Invalid("probe-interval: ", absl::FormatDuration(settings.probe_interval),
                    " is more than half of failure-timeout, which is ",
@@ -377,7 +345,25 @@ absl::Status CheckTogether(const Settings& settings) {
   return absl::OkStatus();
 }
 
+// Whether `client` has set a TLS file that its daemon reads too, or a copy of it. The file may have
+// been renewed since the daemon started.
+bool SharesTlsFile(const Settings& daemon, const Settings& client) {
+  if (!daemon.tls) return false;
+  const TlsPem now = daemon.tls->Current()->pem();
+  const auto same = [&](PemFile Settings::*field, const std::string& text) {
+    const PemFile& theirs = client.*field;
+    return !theirs.empty() && (theirs.path == (daemon.*field).path || theirs.text == text);
+  };
+  return same(&Settings::tls_cert, now.cert) || same(&Settings::tls_key, now.key) ||
+         same(&Settings::tls_ca, now.ca);
+}
+
 }  // namespace
+
+std::string Quoted(absl::string_view text) {
+  return absl::StrCat("\"", absl::CHexEscape(text.substr(0, kLongestQuote)),
+                      text.size() > kLongestQuote ? "...\"" : "\"");
+}
 
 absl::Span<const SettingSpec> SettingSpecs() {
   static constexpr auto kSpecs = [] {
@@ -440,6 +426,10 @@ absl::StatusOr<Settings> ParseCallerSettings(const SettingTexts& texts) {
   if (!texts.contains("probe-interval")) {
     settings.probe_interval = std::min(settings.probe_interval, settings.failure_timeout / 4);
   }
+  if (!settings.tls_cert.empty() || !settings.tls_ca.empty()) {
+    RINGMEND_ASSIGN(settings.tls, TlsFiles::Load(settings.tls_cert, settings.tls_key,
+                                                 settings.tls_ca, settings.rank));
+  }
   return settings;
 }
 
@@ -476,7 +466,9 @@ absl::Status CheckAgrees(const Settings& settings, const SettingTexts& texts) {
     const Entry& entry = *Find(name);
     const std::string ours = entry.codec.show(settings);
     const std::string theirs = entry.codec.show(wanted);
-    if (entry.scope == Scope::kProcess || ours == theirs) continue;
+    if (entry.scope == Scope::kProcess || ours == theirs || SharesTlsFile(settings, wanted)) {
+      continue;
+    }
     return absl::FailedPreconditionError(
         entry.scope == Scope::kSecret
             ? absl::StrCat(name, ": the client's is not its daemon's")

@@ -12,6 +12,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "server/config/tls_files.h"
 
 namespace ringmend {
 
@@ -54,10 +55,11 @@ struct Settings {
   int max_workers = 0;  // Zero if the job cannot grow.
   int domain_size = 1;
   std::string token;
-  // The PEM files' contents. TLS is on if there is a certificate, and mutual if there is a CA.
-  std::string tls_cert;
-  std::string tls_key;
-  std::string tls_ca;
+  // TLS is on if there is a certificate, and mutual if there is a CA.
+  PemFile tls_cert;
+  PemFile tls_key;
+  PemFile tls_ca;
+  std::shared_ptr<TlsFiles> tls;  // What those three hold now. Null without TLS.
   bool insecure = false;
   std::string metrics;  // HOST:PORT, or empty for none.
   std::string trace_dir;
@@ -69,6 +71,9 @@ template <typename... Pieces>
 absl::Status Invalid(const Pieces&... pieces) {
   return absl::InvalidArgumentError(absl::StrCat(pieces...));
 }
+
+// Returns the start of `text`, escaped and in quotes, for an error's message.
+std::string Quoted(absl::string_view text);
 
 struct SettingSpec {
   absl::string_view name;        // "failure-timeout", which is also the flag.

@@ -10,6 +10,7 @@
 #include "server/config/address.h"
 #include "server/control/peer_codec.h"
 #include "server/rpc/access.h"
+#include "server/rpc/tls_diagnosis.h"
 
 namespace ringmend {
 namespace {
@@ -104,6 +105,7 @@ absl::StatusOr<PeerTable> Joiner::Run(PeerServer& server, Waiter& waiter) {
     if (!pause) break;
     if (!woken.ok()) Fail(woken, !checking_own_address_);
     const absl::Duration waited = Uptime() - start;
+    if (waited >= std::min(next_report, settings_.join_timeout)) DiagnoseAbsent();
     if (Complete() || !failure_.ok()) continue;
     if (waited >= settings_.join_timeout) {
       const std::string text = absl::StrCat(NameRanks(Absent()), " did not join within ",
@@ -252,7 +254,7 @@ void Joiner::OnHelloError(int rank, const grpc::Status& status) {
   Neighbour& neighbour = neighbours_[rank];
   neighbour.incarnation = {};
   neighbour.received_up_to = 0;
-  neighbour.problem = Explain(status);
+  neighbour.error = status;
   neighbour.backoff = std::clamp(2 * neighbour.backoff, kFirstRetry, kLongestRetry);
   neighbour.due = Uptime() + neighbour.backoff;
   // Stop retrying once the job has formed. A live neighbour asks by itself, and probes report a
@@ -420,6 +422,21 @@ std::vector<int> Joiner::Absent() const {
     if (!latest_.contains(rank) && !settings_.peers[rank].empty()) absent.push_back(rank);
   }
   return absent;
+}
+
+void Joiner::DiagnoseAbsent() {
+  if (Complete() || !failure_.ok()) return;
+  std::vector<int> absent = Absent();
+  absent.resize(std::min(absent.size(), kMostAbsentDescribed));
+  for (const int rank : absent) {
+    const auto neighbour = neighbours_.find(rank);
+    if (neighbour == neighbours_.end() || neighbour->second.error.ok()) continue;
+    const grpc::Status error = neighbour->second.error;
+    mutex_.unlock();
+    std::string problem = Diagnose(settings_, settings_.peers[rank], error);
+    mutex_.lock();
+    neighbours_[rank].problem = std::move(problem);
+  }
 }
 
 std::string Joiner::DescribeAbsent() const {

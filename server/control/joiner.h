@@ -44,7 +44,8 @@ class Joiner {
     absl::Duration due;
     absl::Duration exchanged;  // When the two last swapped their news.
     absl::Duration backoff;
-    std::string problem = "no answer";
+    grpc::Status error;                 // Of the last hello that failed.
+    std::string problem = "no answer";  // That error in words, as of the last report.
   };
 
   // Returns how long to sleep, or nothing when it is done.
@@ -79,6 +80,8 @@ class Joiner {
   }
   bool OnFailureIsContinue() const { return settings_.on_failure == OnFailure::kContinue; }
   std::vector<int> Absent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Updates the `problem` of the ranks that DescribeAbsent names. It releases the lock meanwhile.
+  void DiagnoseAbsent() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string DescribeAbsent() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string Name(int rank) const;
 

@@ -1,6 +1,7 @@
 #include "server/group/match_links.h"
 
 #include <atomic>
+#include <string_view>
 
 #include "collectives/base/socket.h"
 #include "collectives/base/spinner.h"
@@ -23,7 +24,10 @@ class MatchLinks::Connection {
 
   // False if the link took none of it.
   bool Write(const Message& message) {
+    if (is_stalled_) return false;
     const size_t written = link_->Write(BytesIn(message));
+    // A tcp link would have to be given this message again, and it goes another way instead.
+    is_stalled_ = written == 0 && std::string_view(link_->kind()) == "tcp";
     // The few messages that can be pending never fill a socket.
     if (written > 0 && written < sizeof message) broken_ = true;
     return written > 0;
@@ -49,6 +53,7 @@ class MatchLinks::Connection {
   const Channel channel_;
   Message next_;
   size_t received_ = 0;  // Bytes of `next_`.
+  bool is_stalled_ = false;
   std::atomic<bool> broken_ = false;
 };
 

@@ -107,6 +107,7 @@ void InspectionService::Describe(v1::StatusResponse& response) const {
     member.set_note(entry.note);
     if (entry.round_trip) member.set_round_trip_seconds(absl::ToDoubleSeconds(*entry.round_trip));
     member.set_link(connections_.traffic(entry.rank).link.load());
+    member.set_encrypted(settings_.tls && (member.link() == "tcp" || member.link() == "grpc"));
     if (entry.state >= Health::kSilent) unresponsive.insert(entry.rank);
   }
   for (const std::shared_ptr<ProcessGroup>& process_group : worker_status.groups) {

@@ -2,11 +2,7 @@
 
 #include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
-#include <grpcpp/generic/async_generic_service.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
-#include <openssl/crypto.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 
@@ -22,6 +18,7 @@
 #include "collectives/base/errors.h"
 #include "collectives/base/socket.h"
 #include "server/config/address.h"
+#include "server/rpc/credentials.h"
 
 namespace ringmend {
 namespace {
@@ -31,47 +28,7 @@ constexpr absl::string_view kTokenPrefix = "Bearer ";
 constexpr size_t kLongestExplanation = 400;
 
 // gRPC tears itself down with its last object, which takes long and may wait for a frozen peer.
-// Its threads therefore outlive main, and OpenSSL's exit handler would free state that they use.
-void KeepGrpcRunning(const Settings& settings) {
-  if (!settings.tls_cert.empty() || !settings.tls_ca.empty()) {
-    OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
-  }
-  [[maybe_unused]] static const bool kStarted = (grpc_init(), true);
-}
-
-// Without an authority, a worker trusts the certificates in its own chain.
-std::shared_ptr<grpc::ChannelCredentials> CallerCredentials(const Settings& settings) {
-  const std::string& trusted = settings.tls_ca.empty() ? settings.tls_cert : settings.tls_ca;
-  if (trusted.empty()) return grpc::InsecureChannelCredentials();
-  return grpc::SslCredentials(
-      {trusted, settings.tls_key, settings.tls_key.empty() ? "" : settings.tls_cert});
-}
-
-std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const Settings& settings) {
-  if (settings.tls_cert.empty()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      settings.tls_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                              : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = settings.tls_ca;
-  options.pem_key_cert_pairs = {{settings.tls_key, settings.tls_cert}};
-  return grpc::SslServerCredentials(options);
-}
-
-// gRPC reports a key that does not fit its certificate only for ports that it binds itself, so the
-// credentials are tried on a server that has no services.
-bool CredentialsAreValid(const Settings& settings) {
-  if (settings.tls_cert.empty()) return true;
-  grpc::AsyncGenericService nothing;
-  grpc::ServerBuilder builder;
-  const std::unique_ptr<grpc::ServerCompletionQueue> queue = builder.AddCompletionQueue();
-  builder.RegisterAsyncGenericService(&nothing);
-  builder.AddListeningPort("127.0.0.1:0", ServerCredentials(settings));
-  const bool valid = builder.BuildAndStart() != nullptr;
-  queue->Shutdown();
-  void* tag = nullptr;
-  for (bool ok = false; queue->Next(&tag, &ok);) continue;
-  return valid;
-}
+void KeepGrpcRunning() { [[maybe_unused]] static const bool kStarted = (grpc_init(), true); }
 
 // In gRPC's naming syntax. One list has one family, so beside IPv6 addresses, IPv4 ones are mapped.
 std::string TargetOf(const std::string& address, const std::vector<std::string>& hosts) {
@@ -114,7 +71,7 @@ std::shared_ptr<grpc::Channel> MakeChannel(const Settings& settings, const std::
 std::shared_ptr<grpc::Channel> MakeChannelTo(const Settings& settings, const std::string& address,
                                              const std::vector<std::string>& hosts,
                                              Traffic traffic) {
-  KeepGrpcRunning(settings);
+  KeepGrpcRunning();
   grpc::ChannelArguments arguments;
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -148,12 +105,7 @@ absl::StatusOr<std::unique_ptr<TcpAcceptor>> Bind(const Settings& settings) {
 
 absl::Status StartServer(const Settings& settings, grpc::ServerBuilder& builder,
                          TcpAcceptor& acceptor, std::unique_ptr<grpc::Server>& server) {
-  KeepGrpcRunning(settings);
-  if (!CredentialsAreValid(settings)) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("cannot listen on ", settings.listen,
-                     "; is tls-key the key of tls-cert, and is tls-ca valid?"));
-  }
+  KeepGrpcRunning();
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // By default, a client that sends a keepalive ping more than once in five minutes is dropped.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
@@ -200,17 +152,21 @@ bool WasRefused(const grpc::Status& status) {
          absl::StrContains(status.error_message(), std::generic_category().message(ECONNREFUSED));
 }
 
+// A refused handshake looks like this from one side or the other.
+bool MayBeTlsFailure(const grpc::Status& status) {
+  const std::string text = absl::AsciiStrToLower(status.error_message());
+  const auto has = [&](const char* sign) { return absl::StrContains(text, sign); };
+  return status.error_code() == grpc::UNAVAILABLE && text.starts_with("failed to connect") &&
+         (has("handshake") || has("socket closed") || has("peer certificate") ||
+          has("reset by peer"));
+}
+
 std::string Explain(const grpc::Status& status) {
   if (WasRefused(status)) return "connection refused";
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) return "no answer";
   if (status.error_code() == grpc::UNIMPLEMENTED) return "another kind of gRPC server is there";
   const std::string text = status.error_message().substr(0, kLongestExplanation);
-  // A refused handshake looks like this from one side or the other.
-  const bool may_be_tls =
-      absl::StartsWith(text, "failed to connect") &&
-      (absl::StrContains(absl::AsciiStrToLower(text), "handshake") ||
-       absl::StrContains(text, "Socket closed") || absl::StrContains(text, "peer certificate"));
-  return may_be_tls
+  return MayBeTlsFailure(status)
              ? text +
                    "; do both sides' tls settings match, and does the certificate name this host?"
              : text;

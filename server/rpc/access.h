@@ -18,7 +18,7 @@
 namespace ringmend {
 
 // The version of peer.proto, and of what travels on links.
-inline constexpr uint32_t kPeerProtocol = 2;
+inline constexpr uint32_t kPeerProtocol = 3;
 
 enum class Traffic : uint8_t { kMessages, kTensors };
 
@@ -59,6 +59,8 @@ grpc::Status Authorize(const Settings& settings, const grpc::ServerContextBase& 
 
 // Whether a call failed because nothing listens on its port.
 bool WasRefused(const grpc::Status& status);
+// Whether a call failed as it does when the two sides' TLS settings do not fit.
+bool MayBeTlsFailure(const grpc::Status& status);
 // Why a call failed, in a few words.
 std::string Explain(const grpc::Status& status);
 

@@ -22,6 +22,7 @@ namespace {
 
 // A shorter shortage only delays the link.
 constexpr absl::Duration kLongestWithoutDescriptors = absl::Milliseconds(500);
+constexpr int kMostTlsRefusalsLogged = 10;
 // The first byte that the dialler receives on each stream of a link that has several.
 constexpr std::array<std::byte, 1> kStreamAck{};
 
@@ -55,7 +56,31 @@ absl::Status AwaitStreamAck(const Peer& stream, Waiter& waiter) {
   return engine.Run([&] { return engine.Read(stream, ack, received); });
 }
 
+TlsServer TlsServerOf(const Settings& settings) {
+  if (!settings.tls) return {};
+  return {.context = [files = settings.tls] { return files->Current(); },
+          .on_refusal =
+              [rank = settings.rank, logged = std::make_shared<int>(0)](const std::string& host,
+                                                                        const absl::Status& cause) {
+                if (*logged == kMostTlsRefusalsLogged) return;
+                ++*logged;
+                Log(rank,
+                    absl::StrCat("TLS failed on a tcp link from ", host, ": ", cause.message()));
+              }};
+}
+
 Address AddressOf(const std::string& text) { return ParseAddress(text).value_or(Address()); }
+
+// No one checks the name of a worker that only dials. So one with the wrong name could join, and
+// would be lost as soon as a peer had to reach it.
+absl::Status CheckCertificateName(const Settings& settings, const std::string& host) {
+  if (!settings.tls || settings.peers.size() == 1) return absl::OkStatus();
+  const std::shared_ptr<const TlsContext> context = settings.tls->Current();
+  const absl::Status named = context->VerifyOwnCertificate(host).status();
+  if (named.ok() || !context->VerifyOwnCertificate("").ok()) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      named.message(), ", by which peers know this worker; add it to the alternative names"));
+}
 
 }  // namespace
 
@@ -89,21 +114,20 @@ absl::Status ConnectionManager::Listen() {
   }
   // A replacement's streams must not complete a link that its predecessor had begun.
   next_dial_ = static_cast<uint32_t>(own_.incarnation) / 2;
+  RINGMEND_TRY(CheckCertificateName(settings_, AddressOf(own_.address).host));
   const LinkSink sink = [this](const LinkHello& hello, std::unique_ptr<Link> link) {
     AddIncoming(hello, std::move(link));
   };
   if (const absl::Status shm = UsesShm() ? ListenForShm(sink) : absl::OkStatus(); !shm.ok()) {
     if (settings_.transport == Transport::kShm) return shm;
     Log(settings_.rank,
-        absl::StrCat(shm.message(), "; this worker will use ",
-                     settings_.tls_cert.empty() ? "tcp" : "grpc", " instead of shared memory"));
+        absl::StrCat(shm.message(), "; this worker will use tcp instead of shared memory"));
     // Every worker then takes this one for a host of its own, and they agree on the algorithms.
     absl::StrAppend(&own_.host, "/", static_cast<uint64_t>(own_.incarnation));
   }
-  // A tcp link is not encrypted.
-  const bool prefers_tcp = settings_.transport == Transport::kAuto && settings_.tls_cert.empty();
-  if (prefers_tcp || settings_.transport == Transport::kTcp) {
-    auto listener = ListenTcp(AddressOf(settings_.listen).host, own_.secret, sink);
+  if (settings_.transport == Transport::kAuto || settings_.transport == Transport::kTcp) {
+    auto listener =
+        ListenTcp(AddressOf(settings_.listen).host, own_.secret, sink, TlsServerOf(settings_));
     if (absl::IsNotFound(listener.status()) && settings_.transport == Transport::kAuto) {
       Log(settings_.rank, absl::StrCat(listener.status().message(),
                                        "; other hosts will reach this worker over grpc"));
@@ -273,15 +297,19 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::DialStream(const PeerIn
   if (try_tcp) {
     const std::string host = AddressOf(peer.address).host;
     watchdog_.WatchOutgoing({host, peer.tcp_port});
-    auto link = DialTcp(host, peer.tcp_port, hello, settings_.failure_timeout, waiter);
-    if (!absl::IsNotFound(link.status())) return link;
+    const TcpTarget target{host, peer.tcp_port, settings_.tls ? settings_.tls->Current() : nullptr};
+    auto link = DialTcp(target, hello, settings_.failure_timeout, waiter);
+    const bool is_refused = absl::IsUnauthenticated(link.status());
+    if (!is_refused && !absl::IsNotFound(link.status())) return link;
     const std::string problem = absl::StrCat("cannot reach tcp port ", peer.tcp_port, " of ",
                                              NameWorker(settings_, ToInt(peer.rank), peer.address),
                                              ": ", link.status().message());
     if (settings_.transport == Transport::kTcp) return LinkFailure(ToInt(peer.rank), problem);
     Log(settings_.rank, problem + "; falling back to grpc, which is slower");
+    // Behind NAT, the certificate may be that of another server on that port. But it may also be
+    // about to be renewed, so the next link tries again.
     const MutexLock lock(mutex_);
-    without_tcp_.insert(peer.incarnation);
+    if (!is_refused) without_tcp_.insert(peer.incarnation);
   }
   watchdog_.WatchOutgoing(AddressOf(peer.address));
   return control_->Dial(peer, hello);

@@ -15,9 +15,8 @@ Pipeline PipelineOf(const Placement& placement, const Settings& settings) {
   // would be left to send while those are reduced.
   if (!one_host && settings.streams > 1) return {};
   // gRPC has a high cost for each message.
-  if (settings.transport == Transport::kGrpc || (!one_host && !settings.tls_cert.empty())) {
+  if (settings.transport == Transport::kGrpc)
     return {.segment_bytes = size_t{1} << 20, .window = 2};
-  }
   if (!one_host) return {};
   if (!placement.shm) return {.window = 1};
   if (placement.hosts.size() > 2) return {.window = 2};

@@ -28,11 +28,11 @@ using Grid = testing::TestWithParam<std::tuple<std::string, Hosting, int>>;
 
 TEST_P(Grid, Conforms) {
   const auto& [transport, hosting, ranks] = GetParam();
-  ExpectConformance({.ranks = ranks, .hosting = hosting, .settings = {{"transport", transport}}});
+  ExpectConformance({.ranks = ranks, .hosting = hosting, .settings = OverLink(transport)});
 }
 
 INSTANTIATE_TEST_SUITE_P(, Grid,
-                         testing::Combine(testing::Values("shm", "tcp", "grpc"),
+                         testing::Combine(testing::Values("shm", "tcp", "tcp_tls", "grpc"),
                                           testing::Values(Hosting::kEmbedded, Hosting::kDaemon),
                                           testing::Values(1, 2, 3, 4, 7)),
                          [](const testing::TestParamInfo<Grid::ParamType>& info) {
@@ -42,6 +42,12 @@ INSTANTIATE_TEST_SUITE_P(, Grid,
                          });
 
 TEST(MixedHosting, Conforms) { ExpectConformance({.ranks = 3, .hosting = Hosting::kMixed}); }
+
+TEST(SeveralStreamsWithTls, Conform) {
+  ExpectConformance({.ranks = 3,
+                     .hosting = Hosting::kEmbedded,
+                     .settings = OverLink("tcp_tls", {{"streams", "3"}})});
+}
 
 TEST(ThroughTheCInterface, Conforms) {
   ExpectConformance({.ranks = 3, .hosting = Hosting::kMixed}, "conformance_c_rank");

@@ -91,9 +91,8 @@ class Chaos : public testing::TestWithParam<const char*> {
     }
   }
 
-  Cluster job_{{.ranks = kRanks,
-                .hosting = Hosting::kMixed,
-                .settings = Continuing({{"transport", GetParam()}})}};
+  Cluster job_{
+      {.ranks = kRanks, .hosting = Hosting::kMixed, .settings = Continuing(OverLink(GetParam()))}};
   std::mt19937 random_;
   int kills_ = 0;
   absl::Duration time_to_join_;
@@ -130,7 +129,7 @@ TEST_P(Chaos, SurvivorsAndReplacementsAgreeOnEveryResult) {
             << " steps\n";
 }
 
-INSTANTIATE_TEST_SUITE_P(Links, Chaos, testing::Values("shm", "tcp", "grpc"),
+INSTANTIATE_TEST_SUITE_P(Links, Chaos, testing::Values("shm", "tcp", "tcp_tls", "grpc"),
                          [](const auto& info) { return std::string(info.param); });
 
 }  // namespace

@@ -95,7 +95,7 @@ TEST(Join, NamesBothProtocols) {
   const grpc::Status refusal =
       CallRaw(node, node.settings(), "/ringmend.v1.Peer/Hello", request.SerializeAsString());
   EXPECT_TRUE(Says(node.Joined(), Code::kFailedPrecondition,
-                   {"protocol 999 (Ringmend 9.9) but rank 0 speaks 2", refusal.error_message()}));
+                   {"protocol 999 (Ringmend 9.9) but rank 0 speaks 3", refusal.error_message()}));
 }
 
 TEST(Join, TurnsAwayStrangersAndGoesOn) {

@@ -5,6 +5,7 @@
 
 #include "ringmend/v1/status.grpc.pb.h"
 #include "server/rpc/access.h"
+#include "tests/support/certificates.h"
 #include "tests/support/cluster.h"
 
 namespace ringmend::test {
@@ -69,6 +70,25 @@ TEST_F(Doctor, VisitsARunningJobWithoutHarm) {
   Expect(1, peers, {"PROBLEM  ranks 0, 1", "token"});
   for (const int rank : {0, 1}) job.trainer(rank).Signal(SIGUSR1);
   EXPECT_TRUE(job.Finishes());
+}
+
+TEST_F(Doctor, ChecksTheCertificateAndWarnsBeforeItExpires) {
+  const auto expect = [&](int code, const TlsPem& pem, const std::string& text) {
+    Command flags = {"--rank", "0", "--peers", "10.77.0.1:7400"};
+    for (const auto& [name, path] : WriteTlsFiles(pem, dir_ / "own")) {
+      flags = flags + Command{"--" + name, path};
+    }
+    Expect(code, flags, {text});
+  };
+  const TlsPem authority = NewAuthority();
+  const std::string warning = "note     tls: the certificate or its authority's expires soon, at 2";
+  const std::string problem = "PROBLEM  tls: the certificate in tls-cert ";
+  expect(0, IssuedBy(authority), "ok       tls: the certificate is valid until 2");
+  expect(0, IssuedBy(authority, {.lifetime = absl::Hours(13 * 24)}), warning);
+  expect(0, IssuedBy(SelfSigned({"brief", "", absl::Hours(1)})), warning);
+  expect(1, IssuedBy(authority, {.lifetime = -absl::Hours(1)}), problem + "has expired");
+  expect(1, IssuedBy(authority, {.alternative_names = "DNS:n1"}),
+         problem + "does not name 10.77.0.1");
 }
 
 class OlderWorker final : public v1::Inspection::Service {

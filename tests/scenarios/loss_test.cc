@@ -30,8 +30,7 @@ TEST_P(Kill, OfEachRankInTurnIsNamedByAllSurvivors) {
   for (const std::string target : {"embedded trainer", "trainer", "daemon"}) {
     for (int victim = 0; victim < 4 && !HasFailure(); ++victim) {
       SCOPED_TRACE(absl::StrCat(target, " ", victim));
-      SettingTexts settings = kNoVerdictOnSilence;
-      settings["transport"] = GetParam();
+      const SettingTexts settings = OverLink(GetParam(), kNoVerdictOnSilence);
       const bool embedded = target == "embedded trainer";
       Cluster job(
           {.hosting = embedded ? Hosting::kEmbedded : Hosting::kDaemon, .settings = settings});
@@ -49,7 +48,7 @@ TEST_P(Kill, OfEachRankInTurnIsNamedByAllSurvivors) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Kill, testing::Values("shm", "tcp", "grpc"),
+INSTANTIATE_TEST_SUITE_P(, Kill, testing::Values("shm", "tcp", "tcp_tls", "grpc"),
                          [](const auto& info) { return info.param; });
 
 using Loss = testing::TestWithParam<Hosting>;
@@ -132,9 +131,7 @@ using Freeze = testing::TestWithParam<std::string>;  // The transport.
 
 // The daemon wakes to find the data of a call whose buffer its trainer has taken back.
 TEST_P(Freeze, OfADaemonLeavesAReturnedBufferAlone) {
-  SettingTexts settings = kQuickVerdicts;
-  settings["transport"] = GetParam();
-  Cluster job({.ranks = 2, .settings = settings});
+  Cluster job({.ranks = 2, .settings = OverLink(GetParam(), kQuickVerdicts)});
   job.Start({"init", "0: pause", "1: watch", "broadcast shape=4000000 shared async", "wait"});
   ASSERT_TRUE(job.trainer(0).Prints("paused"));
   ASSERT_TRUE(job.trainer(1).Prints("done: broadcast"));
@@ -150,15 +147,14 @@ TEST_P(Freeze, OfADaemonLeavesAReturnedBufferAlone) {
   EXPECT_TRUE(job.trainer(1).Prints("untouched"));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Freeze, testing::Values("shm", "tcp", "grpc"),
+INSTANTIATE_TEST_SUITE_P(, Freeze, testing::Values("shm", "tcp", "tcp_tls", "grpc"),
                          [](const auto& info) { return info.param; });
 
 class Partition : public NetworkTest {
  protected:
   // Returns once every rank has ended with an error.
   void Cut(const std::vector<std::pair<int, int>>& directions, const std::string& transport) {
-    SettingTexts settings = kQuickVerdicts;
-    settings["transport"] = transport;
+    const SettingTexts settings = OverLink(transport, kQuickVerdicts);
     network_.emplace(3);
     job_.emplace(ClusterOptions{3, Hosting::kEmbedded, settings, &*network_});
     job_->Start(kTraining);
@@ -181,6 +177,11 @@ TEST_F(Partition, OfOneHostBothWaysLosesIt) {
 TEST_F(Partition, OfOneHostOneWayLosesIt) {
   Cut({{1, 0}, {1, 2}}, "grpc");
   EXPECT_TRUE(job_->OthersLose(1));
+}
+
+TEST_F(Partition, OfOneHostWithTlsLosesIt) {
+  Cut({{2, 0}, {2, 1}, {0, 2}, {1, 2}}, "tcp_tls");
+  EXPECT_TRUE(job_->OthersLose(2));
 }
 
 TEST_F(Partition, OfOnePairEndsEveryRankAndSparesTheThird) {

@@ -24,16 +24,17 @@ int CountOf(const std::string& text, const std::string& part) {
   return static_cast<int>(std::vector<std::string>(absl::StrSplit(text, part)).size()) - 1;
 }
 
-// A job with tcp links and one with grpc links, on the same two hosts.
-class TwoLinks : public NetworkTest {
+// A job for each kind of link between hosts, on the same two hosts.
+class AllLinks : public NetworkTest {
  protected:
-  void Start(SettingTexts settings) {
+  void Start(const SettingTexts& common) {
     network_.emplace(2);
-    for (const char* transport : {"tcp", "grpc"}) {
-      settings["transport"] = transport;
+    for (const char* transport : {"tcp", "tcp_tls", "grpc"}) {
+      const SettingTexts settings = OverLink(transport, common);
       jobs_.push_back(
           std::make_unique<Cluster>(ClusterOptions{2, Hosting::kEmbedded, settings, &*network_}));
-      jobs_.back()->Start(kTwoSteps);
+      // A rank that fails stays, or its peer might see its exit before the broken link.
+      jobs_.back()->Start(Command{"watch"} + kTwoSteps);
     }
     for (const auto& job : jobs_) ASSERT_TRUE(job->AllPrint("paused"));
   }
@@ -42,19 +43,19 @@ class TwoLinks : public NetworkTest {
   std::vector<std::unique_ptr<Cluster>> jobs_;
 };
 
-TEST_F(TwoLinks, OutlastAnOutageOfThreeQuartersOfTheFailureTimeout) {
+TEST_F(AllLinks, OutlastAnOutageOfThreeQuartersOfTheFailureTimeout) {
   ASSERT_NO_FATAL_FAILURE(Start({{"failure-timeout", "3s"}}));
   network_->DropEverythingFor(absl::Milliseconds(2300));
   for (const auto& job : jobs_) Resume(*job);
   for (const auto& job : jobs_) EXPECT_TRUE(job->Finishes());
 }
 
-TEST_F(TwoLinks, AreKeptAliveAndNamedIfAFirewallDropsThem) {
+TEST_F(AllLinks, AreKeptAliveAndNamedIfAFirewallDropsThem) {
   ASSERT_NO_FATAL_FAILURE(Start(kQuickVerdicts));
   for (const int host : {0, 1}) {
     EXPECT_TRUE(Eventually([&] {
       Process sockets("ss", network_->On(host) + Command{"ss", "--tcp", "--numeric", "--options"});
-      return sockets.Wait() == 0 && CountOf(sockets.Output(), "keepalive") >= 2;
+      return sockets.Wait() == 0 && CountOf(sockets.Output(), "keepalive") >= 3;
     }));
   }
   network_->DropOpenConnectionsOf(0);  // Probes go on over new ones.

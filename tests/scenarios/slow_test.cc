@@ -51,10 +51,8 @@ using FullLink = NetworkTest;
 TEST_F(FullLink, LosesNoOne) {
   const Network network(2);
   for (const int host : {0, 1}) network.Throttle(host, "16mbit");
-  for (const char* transport : {"tcp", "grpc"}) {
-    SettingTexts settings = kQuickVerdicts;
-    settings["transport"] = transport;
-    Cluster job({2, Hosting::kEmbedded, settings, &network});
+  for (const char* transport : {"tcp", "tcp_tls", "grpc"}) {
+    Cluster job({2, Hosting::kEmbedded, OverLink(transport, kQuickVerdicts), &network});
     job.Start({"init", "allreduce shape=1500000"});  // Three seconds at that rate.
     EXPECT_TRUE(job.Finishes()) << transport;
   }
@@ -127,9 +125,9 @@ TEST_P(Finish, StillMatchesTheTransfersOfARankThatIsClosing) {
 
 // A rank that is done with the last call may be gone before the others are.
 TEST_P(Finish, RightAfterTheLastCallFailsNoOne) {
-  for (const char* transport : {"shm", "tcp", "grpc"}) {
+  for (const char* transport : {"shm", "tcp", "tcp_tls", "grpc"}) {
     for (const char* call : {"broadcast shape=500000", "reduce shape=500000", "barrier"}) {
-      Cluster job({.hosting = GetParam(), .settings = {{"transport", transport}}});
+      Cluster job({.hosting = GetParam(), .settings = OverLink(transport)});
       job.Start({"init", call});
       ASSERT_TRUE(job.Finishes()) << call << " over " << transport;
     }

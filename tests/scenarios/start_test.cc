@@ -182,9 +182,9 @@ TEST_F(Host, WhoseOwnNameIsLoopbackIsToldTheFix) {
 
 TEST_F(Host, MayMixIPv4AndIPv6) {
   const Network network(1);
-  for (const char* transport : {"tcp", "grpc"}) {
+  for (const char* transport : {"tcp", "tcp_tls", "grpc"}) {
     Cluster job({.hosting = Hosting::kMixed,
-                 .settings = {{"transport", transport}},
+                 .settings = OverLink(transport),
                  .network = &network,
                  .placement = {0, 0, 0, 0},
                  .host_of = [](int rank) { return rank < 2 ? "127.0.0.1" : "[::1]"; }});

@@ -1,6 +1,5 @@
 # What a running worker offers to other programs: its gRPC services, TLS, status and metrics.
 find_package(nlohmann_json CONFIG REQUIRED)
-find_package(OpenSSL REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 ringmend_test(services_test

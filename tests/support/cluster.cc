@@ -4,12 +4,34 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "tests/support/certificates.h"
 
 namespace ringmend::test {
 
 std::ostream& operator<<(std::ostream& out, Hosting hosting) {
   if (hosting == Hosting::kMixed) return out << "mixed";
   return out << (hosting == Hosting::kDaemon ? "daemon" : "embedded");
+}
+
+SettingTexts WriteTlsFiles(const TlsPem& pem, const std::string& prefix) {
+  SettingTexts texts;
+  const auto write = [&](const char* setting, const char* suffix, const std::string& text) {
+    if (!text.empty()) WriteFile(texts[setting] = prefix + suffix, text);
+  };
+  write("tls-cert", ".pem", pem.cert);
+  write("tls-key", ".key", pem.key);
+  write("tls-ca", ".ca", pem.ca);
+  return texts;
+}
+
+SettingTexts OverLink(const std::string& link, SettingTexts settings) {
+  settings["transport"] = link == "tcp_tls" ? "tcp" : link;
+  if (link == "tcp_tls") {
+    static const TempDir kDir;
+    static const SettingTexts kTls = WriteTlsFiles(UsualCertificate(), kDir / "worker");
+    settings.insert(kTls.begin(), kTls.end());
+  }
+  return settings;
 }
 
 Cluster::Cluster(ClusterOptions options)

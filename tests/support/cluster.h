@@ -26,6 +26,13 @@ std::ostream& operator<<(std::ostream& out, Hosting hosting);
 inline const SettingTexts kQuickVerdicts = {{"failure-timeout", "1s"}, {"probe-interval", "100ms"}};
 inline const SettingTexts kNoVerdictOnSilence = {{"failure-timeout", "10m"}};
 
+// Writes the files PREFIX.pem, PREFIX.key and PREFIX.ca, and returns the settings that name them.
+// It leaves out the parts of `pem` that are empty.
+SettingTexts WriteTlsFiles(const TlsPem& pem, const std::string& prefix);
+
+// Adds the settings for a transport's name, or for "tcp_tls", which is tcp with mutual TLS.
+SettingTexts OverLink(const std::string& link, SettingTexts settings = {});
+
 // INSTANTIATE_TEST_SUITE_P(, Suite, kBothHostings, testing::PrintToStringParamName());
 inline const auto kBothHostings = testing::Values(Hosting::kDaemon, Hosting::kEmbedded);
 

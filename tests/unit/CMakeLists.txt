@@ -2,5 +2,6 @@
 find_package(hwy CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-ringmend_test(unit_test SOURCES ${sources} ${PROJECT_SOURCE_DIR}/client/scheduler.cc
+ringmend_test(unit_test
+  SOURCES ${sources} ../support/certificates.cc ${PROJECT_SOURCE_DIR}/client/scheduler.cc
   LINK hwy::hwy ringmend_detector ringmend_host ringmend_shm ringmend_tcp)

@@ -25,7 +25,8 @@ INSTANTIATE_TEST_SUITE_P(
                     Layout{LinkKind::kShm, {0, 0, 0}}, Layout{LinkKind::kTcp, {0, 0, 0}},
                     Layout{LinkKind::kFragmenting, {0, 0, 0, 0}},
                     Layout{LinkKind::kFragmenting, {0, 1, 2, 3}},
-                    Layout{LinkKind::kShm, {0, 1, 0, 1, 0}}, Layout{LinkKind::kTcp, {0, 0, 2, 0}}));
+                    Layout{LinkKind::kShm, {0, 1, 0, 1, 0}}, Layout{LinkKind::kTcp, {0, 0, 2, 0}},
+                    Layout{LinkKind::kTls, {0, 1, 2}}, Layout{LinkKind::kFragmentingTls, {0, 1}}));
 
 // Counts of 8-byte elements: none, an eager call, one segment, and more than a block.
 constexpr std::array<size_t, 4> kCounts = {0, 3, 4099, 140'001};

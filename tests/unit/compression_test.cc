@@ -74,6 +74,7 @@ std::vector<uint32_t> BitsOfAll(const std::vector<float>& values) {
 
 TEST_P(Compressed, SumsAreWithinTheBoundAndResidualsMakeUpTheRest) {
   const std::vector<Layout> layouts = {{LinkKind::kTcp, {0, 1}},
+                                       {LinkKind::kTls, {0, 1}},
                                        {LinkKind::kFragmenting, {0, 1, 2}},
                                        {LinkKind::kShm, {0, 1, 0, 1, 0}},
                                        {LinkKind::kTcp, {0, 0, 2, 0}},

@@ -14,10 +14,11 @@
 
 #include "collectives/shm/shm.h"
 #include "collectives/tcp/tcp.h"
+#include "tests/support/certificates.h"
 
 namespace ringmend::test {
 
-enum class LinkKind : uint8_t { kShm, kTcp, kFragmenting };
+enum class LinkKind : uint8_t { kShm, kTcp, kFragmenting, kTls, kFragmentingTls };
 using LinkPair = std::array<std::unique_ptr<Link>, 2>;
 
 // Moves a random number of bytes at a time, so that elements and headers are split everywhere.
@@ -54,16 +55,22 @@ inline LinkPair NewLinkPair(LinkKind kind) {
   const LinkSink sink = [&](const LinkHello&, std::unique_ptr<Link> link) {
     accepted.set_value(std::move(link));
   };
-  if (kind == LinkKind::kTcp) {
-    const TcpListener listener = ListenTcp("127.0.0.1", hello.secret, sink).value();
+  LinkPair pair;
+  if (kind == LinkKind::kShm || kind == LinkKind::kFragmenting) {
+    const std::string name = NewSocketName();
+    const std::unique_ptr<Acceptor> acceptor = ListenShm(name, hello.secret, sink).value();
+    pair = {DialShm(name, hello).value(), accepted.get_future().get()};
+  } else {
+    const auto tls =
+        kind == LinkKind::kTcp ? nullptr : TlsContext::Create(UsualCertificate()).value();
+    TlsServer server;
+    if (tls) server.context = [&] { return tls; };
+    const TcpListener listener = ListenTcp("127.0.0.1", hello.secret, sink, server).value();
     Waiter waiter;
-    return {DialTcp("127.0.0.1", listener.port, hello, absl::Seconds(30), waiter).value(),
+    pair = {DialTcp({"127.0.0.1", listener.port, tls}, hello, absl::Seconds(30), waiter).value(),
             accepted.get_future().get()};
   }
-  const std::string name = NewSocketName();
-  const std::unique_ptr<Acceptor> acceptor = ListenShm(name, hello.secret, sink).value();
-  LinkPair pair = {DialShm(name, hello).value(), accepted.get_future().get()};
-  if (kind == LinkKind::kShm) return pair;
+  if (kind != LinkKind::kFragmenting && kind != LinkKind::kFragmentingTls) return pair;
   return {std::make_unique<FragmentingLink>(std::move(pair[0]), 1),
           std::make_unique<FragmentingLink>(std::move(pair[1]), 2)};
 }

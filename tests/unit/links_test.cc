@@ -44,7 +44,7 @@ absl::Status ReadAll(Link& link, MutableBytes out, Waiter& waiter) {
 }
 
 class Links : public testing::TestWithParam<LinkKind> {};
-INSTANTIATE_TEST_SUITE_P(, Links, testing::Values(LinkKind::kShm, LinkKind::kTcp));
+INSTANTIATE_TEST_SUITE_P(, Links, testing::Values(LinkKind::kShm, LinkKind::kTcp, LinkKind::kTls));
 
 TEST_P(Links, DeliverWhatWasWrittenBeforeThePeerWentAndThenBreak) {
   LinkPair pair = NewLinkPair(GetParam());
@@ -80,7 +80,8 @@ TEST(TcpLink, IsRefusedWithTheWrongSecret) {
   const TcpListener listener =
       ListenTcp("127.0.0.1", {1}, [](const LinkHello&, std::unique_ptr<Link>) { FAIL(); }).value();
   Waiter waiter;
-  const auto link = DialTcp("127.0.0.1", listener.port, {.secret = {2}}, absl::Seconds(30), waiter);
+  const auto link =
+      DialTcp({"127.0.0.1", listener.port}, {.secret = {2}}, absl::Seconds(30), waiter);
   EXPECT_EQ(link.status().code(), absl::StatusCode::kNotFound);
 }
 

@@ -63,7 +63,8 @@ bool BecomesReady(Link& link, Interest interest, int milliseconds) {
 TEST(StripedLink, CarriesBytesBothWaysAtOnce) {
   const std::vector<std::byte> there = SeededBytes(size_t{3} * 2'000'001);
   const std::vector<std::byte> back = SeededBytes(size_t{3} * 700'003);
-  for (const LinkKind kind : {LinkKind::kTcp, LinkKind::kFragmenting}) {
+  for (const LinkKind kind :
+       {LinkKind::kTcp, LinkKind::kFragmenting, LinkKind::kTls, LinkKind::kFragmentingTls}) {
     const LinkPair pair = NewStripedPair(kind);
     auto other = std::async([&] { return SendAndReceive(*pair[1], back, there.size() / 3); });
     EXPECT_TRUE(SendAndReceive(*pair[0], there, back.size() / 3) == back);

@@ -1,12 +1,15 @@
 // Whole workers as threads of one process, so that the sanitizers see both sides of every exchange.
 #include "server/worker.h"
 
+#include <sys/mman.h>
+
 #include <future>
 #include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "gmock/gmock.h"
+#include "tests/support/certificates.h"
 #include "tests/worker/memory_control_plane.h"
 
 namespace ringmend::test {
@@ -19,13 +22,38 @@ constexpr int64_t kElements = 20'000;  // Too many for the eager protocol.
 
 std::string AddressOf(int rank) { return absl::StrCat("127.0.0.1:", rank + 1); }  // Never bound.
 
+// The path of a file that lasts as long as this process.
+std::string MemoryFileOf(const std::string& text) {
+  const int file = memfd_create("pem", MFD_CLOEXEC);
+  EXPECT_EQ(write(file, text.data(), text.size()), std::ssize(text));
+  return absl::StrCat("/proc/self/fd/", file);
+}
+
+class Workers : public testing::TestWithParam<std::string> {
+ public:
+  static SettingTexts LinkSettings() {
+    if (GetParam() == "shm") return {{"transport", "shm"}};
+    static const SettingTexts kTls = {{"transport", "tcp"},
+                                      {"tls-cert", MemoryFileOf(UsualCertificate().cert)},
+                                      {"tls-key", MemoryFileOf(UsualCertificate().key)},
+                                      {"tls-ca", MemoryFileOf(UsualCertificate().ca)}};
+    return kTls;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Workers, testing::Values("shm", "tcp_tls"),
+                         [](const auto& info) { return info.param; });
+
 // A worker that has joined a job of `size`.
 class JoinedWorker {
  public:
   JoinedWorker(int rank, int size, const std::string& on_failure = "abort") {
-    SettingTexts texts = {{"rank", absl::StrCat(rank)}, {"transport", "shm"},
-                          {"on-failure", on_failure},   {"probe-interval", "20ms"},
-                          {"failure-timeout", "10s"},   {"timeout", "60s"}};
+    SettingTexts texts = {{"rank", absl::StrCat(rank)},
+                          {"on-failure", on_failure},
+                          {"probe-interval", "20ms"},
+                          {"failure-timeout", "10s"},
+                          {"timeout", "60s"}};
+    texts.merge(Workers::LinkSettings());
     for (int peer = 0; peer < size; ++peer) texts["peers"] += AddressOf(peer) + ",";
     worker_ = Worker::Start(ParseSettings(texts).value()).value();
     EXPECT_EQ(worker_->Join(), absl::OkStatus());
@@ -70,7 +98,7 @@ absl::StatusOr<Outcome> SumRanks(ProcessGroup& group, int rank) {
   return outcome;
 }
 
-TEST(Worker, RunsSubgroupsAndTransfersBesideTheWorld) {
+TEST_P(Workers, RunsSubgroupsAndTransfersBesideTheWorld) {
   OnEachRank(3, [](int rank) {
     JoinedWorker worker(rank, 3);
     const auto transfer = [&](Verb verb, int peer) {
@@ -95,7 +123,7 @@ TEST(Worker, RunsSubgroupsAndTransfersBesideTheWorld) {
   });
 }
 
-TEST(Worker, AbortsEveryCallOnALoss) {
+TEST_P(Workers, AbortsEveryCallOnALoss) {
   OnEachRank(3, [](int rank) {
     JoinedWorker worker(rank, 3);
     if (rank == 2) {
@@ -116,7 +144,7 @@ TEST(Worker, AbortsEveryCallOnALoss) {
   });
 }
 
-TEST(Worker, NamesALateRank) {
+TEST_P(Workers, NamesALateRank) {
   std::promise<void> timed_out;
   OnEachRank(2, [&](int rank) {
     JoinedWorker worker(rank, 2);
@@ -129,7 +157,7 @@ TEST(Worker, NamesALateRank) {
   });
 }
 
-TEST(Worker, ContinuesThroughALossAndAdmitsAReplacement) {
+TEST_P(Workers, ContinuesThroughALossAndAdmitsAReplacement) {
   OnEachRank(4, [](int rank) {
     std::optional<JoinedWorker> worker(std::in_place, rank, 4, "continue");
     std::vector<int32_t> state(kElements, 7);

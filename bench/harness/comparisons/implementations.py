@@ -1,6 +1,8 @@
 """The implementations that bench/compare times: Ringmend's transports, and the baselines."""
 
 import os
+import subprocess
+import tempfile
 from functools import partial
 
 from support.processes import BIN, RINGMEND, Processes
@@ -9,12 +11,33 @@ from harness.comparisons.mpi import mpi_entries
 from harness.comparisons.sweep import DDP, Cell, Entry, Sweep, time_program
 
 TORCH_COLLECTIVES = ["all-reduce", "all-gather", "reduce-scatter", "broadcast", DDP]
+NEW_CERTIFICATE = (
+    "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=job"
+    " -addext subjectAltName=IP:127.0.0.1"
+)
 
 
-def ringmend(name: str, flags: str) -> Entry:
+def ringmend(name: str, flags: str, *more: str) -> Entry:
     def measure(sweep: Sweep) -> list[float]:
         command = [RINGMEND, "bench", "-n", str(sweep.ranks), "--json", *flags.split()]
-        return time_program(command, sweep)
+        return time_program([*command, *more], sweep)
+
+    return Entry(name, measure)
+
+
+def ringmend_with_tls(name: str, flags: str) -> Entry:
+    """With mutual TLS, by a certificate that is its own authority."""
+
+    def measure(sweep: Sweep) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            cert, key = f"{folder}/job.pem", f"{folder}/job.key"
+            subprocess.run(
+                [*NEW_CERTIFICATE.split(), "-keyout", key, "-out", cert],
+                capture_output=True,
+                check=True,
+            )
+            tls = ["--tls-cert", cert, "--tls-key", key, "--tls-ca", cert]
+            return ringmend(name, flags, *tls).measure(sweep)
 
     return Entry(name, measure)
 
@@ -73,6 +96,8 @@ ENTRIES = [
     ringmend("tcp", "--embedded --transport tcp"),
     *mpi_entries("tcp"),
     ringmend("grpc", "--embedded --transport grpc"),
+    ringmend_with_tls("tcp-tls", "--embedded --transport tcp"),
+    ringmend_with_tls("grpc-tls", "--embedded --transport grpc"),
     pytorch("gloo", "gloo"),
     pytorch("torch", "ringmend"),
     pytorch("torch-daemon", "ringmend", daemons=True),

@@ -35,6 +35,8 @@ ROWS = {
     "daemon-shared": Row("Daemons, shared buffers", ["mpi-shm"]),
     "tcp": Row("`tcp`", ["mpi-tcp", "mpi-tcp-default", "gloo"], colour="#d55e00"),
     "grpc": Row("`grpc`", ["gloo"], colour="#e69f00"),
+    "tcp-tls": Row("`tcp` with TLS", ["grpc-tls", "tcp", "gloo"]),
+    "grpc-tls": Row("`grpc` with TLS"),
     "torch": Row("PyTorch backend", ["gloo"]),
     "torch-daemon": Row("PyTorch backend, daemons", ["gloo"]),
     "mpi-shm": Row("MPI shm, best", colour="#0072b2", line="--"),

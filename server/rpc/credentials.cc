@@ -1,0 +1,90 @@
+#include "server/rpc/credentials.h"
+
+#include <grpc/grpc.h>
+#include <grpc/grpc_security.h>
+#if __has_include( \
+    <grpc/credentials.h>)  // Newer versions of gRPC have moved the declarations here.
+#include <grpc/credentials.h>
+#endif
+
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "collectives/base/mutex.h"
+
+namespace ringmend {
+namespace {
+
+// The base class is abstract in older versions of gRPC. In newer ones it takes the credentials for
+// its own AddPortToServer, which is overridden here.
+template <typename Base = grpc::ServerCredentials>
+class CustomCredentials : public Base {
+ protected:
+  CustomCredentials()
+    requires std::is_abstract_v<Base>
+  {}
+  CustomCredentials()
+    requires(!std::is_abstract_v<Base>)
+      : Base(nullptr) {}
+};
+
+// gRPC's C++ API can only watch the files by itself, and then refuses every connection while the
+// key and the certificate do not match. Its C API asks for them before each handshake.
+class RenewableCredentials final : public CustomCredentials<> {
+ public:
+  explicit RenewableCredentials(std::shared_ptr<TlsFiles> files) : files_(std::move(files)) {}
+
+  // Tokens are checked by the services.
+  void SetAuthMetadataProcessor(
+      const std::shared_ptr<grpc::AuthMetadataProcessor>& /*processor*/) override {}
+
+ private:
+  int AddPortToServer(const std::string& address, grpc_server* server) override {
+    grpc_server_credentials* credentials = grpc_ssl_server_credentials_create_with_options(
+        grpc_ssl_server_credentials_create_options_using_config_fetcher(
+            files_->Current()->pem().ca.empty()
+                ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY,
+            Fetch, this));
+    const int port = grpc_server_add_http2_port(server, address.c_str(), credentials);
+    grpc_server_credentials_release(credentials);
+    return port;
+  }
+
+  static grpc_ssl_certificate_config_reload_status Fetch(
+      void* data, grpc_ssl_server_certificate_config** config) {
+    auto& self = *static_cast<RenewableCredentials*>(data);
+    const MutexLock lock(self.mutex_);
+    const std::shared_ptr<const TlsContext> current = self.files_->Current();
+    if (std::exchange(self.fetched_, current) == current) {
+      return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
+    }
+    const TlsPem& pem = current->pem();
+    const grpc_ssl_pem_key_cert_pair identity = {pem.key.c_str(), pem.cert.c_str()};
+    // gRPC insists on roots, also if it asks for no client's certificate.
+    *config = grpc_ssl_server_certificate_config_create(pem.trusted().c_str(), &identity, 1);
+    return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
+  }
+
+  const std::shared_ptr<TlsFiles> files_;
+  Mutex mutex_;
+  std::shared_ptr<const TlsContext> fetched_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+std::shared_ptr<grpc::ChannelCredentials> CallerCredentials(const Settings& settings) {
+  if (!settings.tls) return grpc::InsecureChannelCredentials();
+  const std::shared_ptr<const TlsContext> current = settings.tls->Current();
+  const TlsPem& pem = current->pem();
+  if (!pem.has_identity()) return grpc::SslCredentials({pem.trusted(), "", ""});
+  return grpc::SslCredentials({pem.trusted(), pem.key, pem.cert});
+}
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const Settings& settings) {
+  if (!settings.tls) return grpc::InsecureServerCredentials();
+  return std::make_shared<RenewableCredentials>(settings.tls);
+}
+
+}  // namespace ringmend
