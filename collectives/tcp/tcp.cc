@@ -128,7 +128,7 @@ absl::Status SendHello(const TcpConnection& connection, const LinkHello& hello, 
     RINGMEND_TRY(waiter.Sleep({&fd, 1}));
   }
   if (answer == kHelloAck) return absl::OkStatus();
-  const absl::Status cause = connection.tls ? connection.tls->failure() : absl::OkStatus();
+  absl::Status cause = connection.tls ? connection.tls->failure() : absl::OkStatus();
   if (cause.ok() || absl::IsUnavailable(cause)) return Unreachable(ECONNRESET);
   if (absl::IsUnauthenticated(cause) || absl::IsResourceExhausted(cause)) return cause;
   return absl::NotFoundError(cause.message());
@@ -140,7 +140,7 @@ absl::StatusOr<std::unique_ptr<Link>> DialAddress(const addrinfo& address, const
   absl::Duration pause = kFirstTlsRetry;
   for (int attempt = 1;; ++attempt, pause *= 2) {
     RINGMEND_ASSIGN(TcpConnection connection, Open(address, target, connect_timeout, waiter));
-    const absl::Status status = SendHello(connection, hello, waiter);
+    absl::Status status = SendHello(connection, hello, waiter);
     if (status.ok()) return NewTcpLink(std::move(connection));
     if (!target.tls || status != Unreachable(ECONNRESET)) return status;
     if (attempt == kMostTlsAttempts) {

@@ -101,7 +101,7 @@ absl::Time ExpiryOf(const X509* certificate) {
 absl::StatusOr<std::shared_ptr<const TlsContext>> TlsContext::Create(TlsPem pem) {
   PreventOpenSslCleanupAtExit();
   ERR_clear_error();
-  const std::shared_ptr<TlsContext> result(new TlsContext(std::move(pem)));
+  std::shared_ptr<TlsContext> result(new TlsContext(std::move(pem)));
   SSL_CTX* context = result->context_ = SSL_CTX_new(TLS_method());
   if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
       SSL_CTX_set_ciphersuites(context, kCipherSuites) != 1) {

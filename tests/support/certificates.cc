@@ -1,11 +1,12 @@
 #include "tests/support/certificates.h"
 
-#include <gtest/gtest.h>
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>
 
 #include <atomic>
 #include <memory>
+
+#include "gtest/gtest.h"
 
 namespace ringmend::test {
 namespace {

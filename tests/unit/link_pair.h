@@ -61,8 +61,7 @@ inline LinkPair NewLinkPair(LinkKind kind) {
     const std::unique_ptr<Acceptor> acceptor = ListenShm(name, hello.secret, sink).value();
     pair = {DialShm(name, hello).value(), accepted.get_future().get()};
   } else {
-    const auto tls =
-        kind == LinkKind::kTcp ? nullptr : TlsContext::Create(UsualCertificate()).value();
+    auto tls = kind == LinkKind::kTcp ? nullptr : TlsContext::Create(UsualCertificate()).value();
     TlsServer server;
     if (tls) server.context = [&] { return tls; };
     const TcpListener listener = ListenTcp("127.0.0.1", hello.secret, sink, server).value();
