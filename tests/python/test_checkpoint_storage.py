@@ -31,7 +31,8 @@ from support.forked_job import ForkedJob, in_child
 
 from ringmend.torch._elastic.checkpoint import folders, lease, saver
 from ringmend.torch._elastic.checkpoint.checksums import SummingStream
-from ringmend.torch._elastic.checkpoint.storage import Storage, url_of
+from ringmend.torch._elastic.checkpoint.storage import Storage
+from ringmend.torch._elastic.options import url_of
 
 MIB = 1 << 20
 

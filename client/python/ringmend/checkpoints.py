@@ -15,7 +15,8 @@ from ringmend.torch._elastic.checkpoint import folders
 from ringmend.torch._elastic.checkpoint.checksums import DamageError
 from ringmend.torch._elastic.checkpoint.folders import Folder
 from ringmend.torch._elastic.checkpoint.formats import open_checkpoint
-from ringmend.torch._elastic.checkpoint.storage import Storage, url_of
+from ringmend.torch._elastic.checkpoint.storage import Storage
+from ringmend.torch._elastic.options import url_of
 
 
 def _examine(storage: Storage, folder: Folder) -> tuple[str, str]:

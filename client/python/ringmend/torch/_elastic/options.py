@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from typing import Any, NamedTuple
 
 Directory = str | os.PathLike[str]
@@ -14,6 +15,18 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
     if least is not None and value < least:
         raise ValueError(f"{name} must be {least} or more, not {value}")
     return operator.index(value)
+
+
+def url_of(directory: Directory) -> str:
+    """An absolute path, or a URL."""
+    import fsspec  # Here, since a program without a directory does not need it.
+
+    text = os.fspath(directory)
+    # Path("s3://bucket") drops one of the slashes.
+    if (found := re.match(r"(\w+):/(?!/)", text)) and found[1] in fsspec.available_protocols():
+        text = text.replace(":/", ":///" if found[1] == "file" else "://", 1)
+    is_url = re.match(r"[\w:+]+://", text)
+    return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
 
 
 class CheckpointOptions(NamedTuple):
@@ -39,8 +52,6 @@ class CheckpointOptions(NamedTuple):
         )
 
     def absolute(self) -> "CheckpointOptions":
-        from ringmend.torch._elastic.checkpoint.storage import url_of  # It imports fsspec.
-
         return self if self.directory is None else self._replace(directory=url_of(self.directory))
 
     def merged_with(self, other: "CheckpointOptions") -> "CheckpointOptions":

@@ -6,6 +6,7 @@ and no folder is renamed.
 
 import contextlib
 import errno
+import io
 import os
 import re
 import shutil
@@ -16,18 +17,24 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 _MIB = 1 << 20
+_WRITEBACK_BYTES = 16 * _MIB
 # S3 takes at most 10,000 parts for one object.
 _LEAST_PART_BYTES, _MOST_PARTS = 32 * _MIB, 8000
 
 
-def url_of(directory: str | os.PathLike[str]) -> str:
-    """An absolute path, or a URL."""
-    text = os.fspath(directory)
-    # Path("s3://bucket") drops one of the slashes.
-    if (found := re.match(r"(\w+):/(?!/)", text)) and found[1] in fsspec.available_protocols():
-        text = text.replace(":/", ":///" if found[1] == "file" else "://", 1)
-    is_url = re.match(r"[\w:+]+://", text)
-    return text.rstrip("/") if is_url else os.path.abspath(os.path.expanduser(text))
+class _EagerFile(io.FileIO):
+    """Has the disk work while more is being written, and not only when the file is synced."""
+
+    _advised = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        if (end := self.tell()) - self._advised >= _WRITEBACK_BYTES:
+            # For pages that are not on the disk yet, this advice only starts writing them.
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self.fileno(), self._advised, 0, os.POSIX_FADV_DONTNEED)
+            self._advised = end
+        return count
 
 
 class Storage:
@@ -91,6 +98,7 @@ class Storage:
         try:
             with self._open(name, "xb", len(data)) as file:
                 file.write(data)
+            self.sync(name)
         except OSError as error:
             # Stores differ in their error for a failed condition. And a request that was sent
             # again, because its answer was lost, finds its own file.
@@ -104,16 +112,14 @@ class Storage:
                 raise FileExistsError(errno.EEXIST, "File exists", self.describe(name)) from error
 
     def open_new(self, name: str, size: int) -> contextlib.AbstractContextManager[IO[bytes]]:
-        """For a name that no other writer uses. `size` is about what will be written."""
+        """For a name that no other writer uses, and about `size` bytes. Call `sync` afterwards."""
         return self._open(name, "wb", size)
 
     @contextlib.contextmanager
     def _open(self, name: str, mode: str, size: int) -> Iterator[IO[bytes]]:
         if self.is_local:
-            with open(self._path(name), mode) as file:
+            with io.BufferedWriter(_EagerFile(self._path(name), mode)) as file:
                 yield file
-                file.flush()
-                os.fsync(file.fileno())
             return
         part_bytes = max(_LEAST_PART_BYTES, size // _MOST_PARTS // _MIB * _MIB + _MIB)
         with _as_os_error():
@@ -127,13 +133,18 @@ class Storage:
                     upload.discard()
                 raise
 
-    def sync_folder(self, name: str) -> None:
-        """Makes the names in it outlast a power cut."""
+    def sync(self, name: str) -> None:
+        """Makes a file outlast a power cut."""
         if self.is_local:
             descriptor = os.open(self._path(name), os.O_RDONLY)
-            with contextlib.suppress(OSError):  # Some network file systems cannot.
+            try:
                 os.fsync(descriptor)
-            os.close(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def sync_folder(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # Some network file systems cannot.
+            self.sync(name)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError), _as_os_error():

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import torch
@@ -86,7 +87,10 @@ def write_rank_file(storage: Storage, step: int, token: str, rank: int, buffer: 
     path = f"step-{step}/{name}"
     with storage.open_new(path, buffer.length) as file:
         results, sums = _write(file, write_data)
-    CheckedFile(storage, path, sums).verify()
+    with ThreadPoolExecutor(1) as pool:  # The disk works while the processor checks.
+        synced = pool.submit(storage.sync, path)
+        CheckedFile(storage, path, sums).verify()
+        synced.result()
     places = {result.index: [name, *place_of(result.storage_data)] for result in results}
     return {
         "file": [name, sums],
