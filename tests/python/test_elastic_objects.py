@@ -274,6 +274,18 @@ def test_new_ranks_copy_only_generators_that_all_ranks_share(tmp_path, first_siz
         assert earlier not in by_rank
 
 
+def test_a_generator_that_was_replaced_by_another_kind_comes_back(tmp_path):
+    @elastic(directory=tmp_path)
+    def function(job, stop):
+        values = {"noise": np.random.RandomState(0)}
+        for step in job.steps(stop, values=values):
+            if step == 0:
+                values["noise"] = np.random.default_rng(1)
+        return values["noise"].random()
+
+    assert run_job(lambda: function(1), 1) == run_job(lambda: function(2), 1)
+
+
 @pytest.mark.parametrize("hidden", [8, 6])
 def test_fsdp_over_tensor_parallelism_resumes_with_any_other_sharding(tmp_path, hidden):
     @elastic(directory=tmp_path)

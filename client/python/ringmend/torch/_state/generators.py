@@ -60,9 +60,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def to_json(generator: Any) -> list[Any]:
     """The kind of the generator, and its state."""
-    kinds = [kind.__name__ for kind in _NUMPY if isinstance(generator, kind)]
-    kind = generator.device.type if isinstance(generator, torch.Generator) else [*kinds, ""][0]
-    return [kind, state_to_json(get_state(generator))]
+    return [_kind_of(generator), state_to_json(get_state(generator))]
 
 
 def state_to_json(state: Any) -> Any:
@@ -80,9 +78,9 @@ def state_to_json(state: Any) -> Any:
 
 
 def restore(own: object, stored: list[Any]) -> Any:
-    """Gives `own` the state from `to_json`. If `own` is no generator, it makes one."""
+    """Gives `own` the state from `to_json`. If `own` is of another kind, it makes a generator."""
     kind, state = stored[0], _state_from_json(stored[1])
-    if not is_generator(own):
+    if not _can_take(own, kind, state):
         if isinstance(state, torch.Tensor):
             own = torch.Generator(kind)
         elif isinstance(state, tuple):
@@ -93,6 +91,23 @@ def restore(own: object, stored: list[Any]) -> Any:
             own = wrappers[kind](bits) if kind in wrappers else bits
     set_state(own, state)
     return own
+
+
+def _kind_of(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return generator.device.type
+    return next((kind.__name__ for kind in _NUMPY if isinstance(generator, kind)), "")
+
+
+def _can_take(own: object, kind: str, state: Any) -> bool:
+    if own is np.random:  # Its bit generator can be replaced, unlike that of an object.
+        return isinstance(state, dict)
+    if not is_generator(own) or _kind_of(own) != kind:
+        return False
+    if isinstance(state, dict):
+        current = get_state(own)
+        return isinstance(current, dict) and current["bit_generator"] == state["bit_generator"]
+    return True
 
 
 def _state_from_json(node: Any) -> Any:
