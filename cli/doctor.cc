@@ -248,6 +248,10 @@ void CheckJob(SettingTexts texts, const LaunchInfo& place, Report& report) {
     const bool has_entry = !place.peers.empty() && place.rank >= 0;
     const std::string own = has_entry ? settings->peers[settings->rank] : "";
     report.Add("tls", OwnCertificate(*settings, ParseAddress(own).value_or(Address()).host));
+    if (!settings->advertise.empty()) {
+      const std::string advertised = ParseAddress(settings->advertise).value_or(Address()).host;
+      report.Add("tls advertise", OwnCertificate(*settings, advertised));
+    }
   }
   if (place.size == 0) {
     return report.Add("job", {Level::kNote, "none is described, so no network was checked",

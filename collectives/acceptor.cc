@@ -2,7 +2,10 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
+#include <new>
 
 #include "collectives/base/socket.h"
 
@@ -24,15 +27,17 @@ Acceptor::~Acceptor() {
 }
 
 void Acceptor::Serve() {
-  for (std::vector<pollfd> fds;;) {
-    fds.assign(1, {.fd = listener_.get(), .events = POLLIN});
-    for (const auto& connection : pending_) fds.push_back(connection.candidate->Awaited());
+  for (std::array<pollfd, 1 + kMaxPendingConnections> all{};;) {
+    const std::span fds = std::span(all).first(1 + pending_.size());
+    fds[0] = {.fd = listener_.get(), .events = POLLIN};
+    std::ranges::transform(pending_, fds.begin() + 1,
+                           [](const auto& connection) { return connection.candidate->Awaited(); });
     // Calls poll() directly: the waiter wakes up periodically, which would be a large share of an
     // idle worker's CPU time.
     poll(fds.data(), fds.size(), -1);
     if (waiter_.aborted()) return;
     auto connection = pending_.begin();
-    for (const pollfd& fd : std::span(fds).subspan(1)) {
+    for (const pollfd& fd : fds.subspan(1)) {
       const bool is_done = fd.revents != 0 && ReadHello(*connection);
       connection = is_done ? pending_.erase(connection) : std::next(connection);
     }
@@ -40,7 +45,8 @@ void Acceptor::Serve() {
   }
 }
 
-void Acceptor::Accept() {
+// Without memory, these two drop the connection, and the peer dials again or reports the failure.
+void Acceptor::Accept() try {
   Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (!socket) {
     // When the process is out of file descriptors, the connection stays in the backlog and poll()
@@ -50,15 +56,19 @@ void Acceptor::Accept() {
   }
   if (pending_.size() == kMaxPendingConnections) pending_.pop_front();
   pending_.push_back({.candidate = new_candidate_(std::move(socket))});
+} catch (const std::bad_alloc&) {
+  return;
 }
 
-bool Acceptor::ReadHello(PendingConnection& connection) {
+bool Acceptor::ReadHello(PendingConnection& connection) try {
   const MutableBytes rest = WritableBytesIn(connection.hello).subspan(connection.received);
   const std::optional<size_t> size = connection.candidate->Receive(rest);
   if (!size) return true;
   connection.received += *size;
   if (*size < rest.size()) return false;
   if (SecretsEqual(connection.hello.secret, secret_)) connection.candidate->Admit(connection.hello);
+  return true;
+} catch (const std::bad_alloc&) {
   return true;
 }
 

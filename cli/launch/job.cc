@@ -159,6 +159,13 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   job.environment_[kLauncherVariable] = absl::StrCat("@ringmend-", *id, " ", job.event_secret_);
   if (!job.has_other_nodes() && job.settings_.token.empty())
     job.environment_[kTokenVariable] = *token;
+  for (const auto& [name, path] : job.texts_) {
+    std::error_code error;
+    if (name.starts_with("tls-") && std::filesystem::is_other(path, error)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(name, " must be a file and not a pipe, because every worker reads it"));
+    }
+  }
   return job;
 }
 

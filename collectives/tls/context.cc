@@ -75,12 +75,29 @@ absl::Status Trust(SSL_CTX* context, const TlsPem& pem) {
       return Unusable(setting);
     }
   }
+  // As in gRPC, a trusted certificate need not be a self-signed root.
+  X509_STORE_set_flags(SSL_CTX_get_cert_store(context), X509_V_FLAG_PARTIAL_CHAIN);
   return absl::OkStatus();
 }
 
-// Matches names by gRPC's rules: a wildcard is a whole label, and the common name counts only in a
-// certificate that has no alternative names.
+// Drops the check of a numeric address if the certificate has that address as a DNS name.
+void AcceptAddressAsName(X509_STORE_CTX* verification) {
+  X509_VERIFY_PARAM* parameters = X509_STORE_CTX_get0_param(verification);
+  ERR_set_mark();  // It is an error to ask for the address if a name is wanted.
+  char* address = X509_VERIFY_PARAM_get1_ip_asc(parameters);
+  ERR_pop_to_mark();
+  const unsigned flags = X509_CHECK_FLAG_NO_WILDCARDS | X509_CHECK_FLAG_NEVER_CHECK_SUBJECT;
+  if (address != nullptr &&
+      X509_check_host(X509_STORE_CTX_get0_cert(verification), address, 0, flags, nullptr) == 1) {
+    X509_VERIFY_PARAM_set1_ip(parameters, nullptr, 0);
+  }
+  OPENSSL_free(address);
+}
+
+// Matches names by gRPC's rules: a wildcard is a whole label, the common name counts only in a
+// certificate that has no alternative names, and an address may be listed as a DNS name.
 int VerifyChain(X509_STORE_CTX* verification, void* /*data*/) {
+  AcceptAddressAsName(verification);
   const bool has_alternative_names =
       X509_get_ext_by_NID(X509_STORE_CTX_get0_cert(verification), NID_subject_alt_name, -1) >= 0;
   X509_VERIFY_PARAM_set_hostflags(
@@ -137,6 +154,14 @@ absl::StatusOr<absl::Time> TlsContext::VerifyOwnCertificate(const std::string& h
     return absl::UnauthenticatedError(
         "the certificate in tls-cert " +
         DescribeVerifyError(X509_STORE_CTX_get_error(verification), host));
+  }
+  X509* own = SSL_CTX_get0_certificate(context_);
+  if (!host.empty() &&
+      (X509_check_purpose(own, X509_PURPOSE_SSL_SERVER, 0) != 1 ||
+       (!pem_.ca.empty() && X509_check_purpose(own, X509_PURPOSE_SSL_CLIENT, 0) != 1))) {
+    return absl::UnauthenticatedError(
+        "the key usage of the certificate in tls-cert is too narrow: a worker needs serverAuth, "
+        "and with tls-ca also clientAuth");
   }
   const STACK_OF(X509)* chain = X509_STORE_CTX_get0_chain(verification);
   absl::Time expiry = absl::InfiniteFuture();

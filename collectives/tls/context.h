@@ -39,8 +39,9 @@ class TlsContext {
   const TlsPem& pem() const { return pem_; }
   SSL_CTX* get() const { return context_; }
 
-  // Checks this context's own certificate as a peer with the same files would, and against `host`
-  // unless that is empty. Returns when the first certificate of its chain expires.
+  // Checks this context's own certificate as a peer with the same files would. Unless `host` is
+  // empty, it must also suit a worker on that host. Returns when the first certificate of its chain
+  // expires.
   absl::StatusOr<absl::Time> VerifyOwnCertificate(const std::string& host) const;
 
  private:

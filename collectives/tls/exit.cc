@@ -8,6 +8,13 @@
 #include <optional>
 
 namespace ringmend {
+
+#if OPENSSL_VERSION_MAJOR >= 4
+
+void PreventOpenSslCleanupAtExit() {}  // These versions register no exit handler.
+
+#else
+
 namespace {
 
 // Set on the thread that has called exit().
@@ -35,5 +42,7 @@ void PreventOpenSslCleanupAtExit() {
     OPENSSL_atexit(SkipRestOfCleanup);
   });
 }
+
+#endif
 
 }  // namespace ringmend

@@ -133,8 +133,12 @@ bool TlsSession::Encrypt(Bytes bytes) {
 
 std::optional<size_t> TlsSession::Receive(MutableBytes out) {
   size_t done = 0;
-  // Once there is something to return, another system call would only delay a short message.
-  while (done < out.size() && failure_.ok() && (!needs_input_ || (done == 0 && Fill()))) {
+  // It reads the socket once at most. Once there is something to return, another system call would
+  // only delay a short message, and a peer that sends records without data must not hold the
+  // thread.
+  for (bool may_fill = true;
+       done < out.size() && failure_.ok() &&
+       (!needs_input_ || (done == 0 && std::exchange(may_fill, false) && Fill()));) {
     if (done == 0) ClearErrors();
     size_t size = 0;
     const int result = SSL_read_ex(ssl_, out.data() + done, out.size() - done, &size);

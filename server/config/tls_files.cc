@@ -61,6 +61,11 @@ std::shared_ptr<const TlsContext> TlsFiles::Current() {
   return current_;
 }
 
+void TlsFiles::RequireHostOfRenewals(std::string host) {
+  const MutexLock lock(mutex_);
+  host_ = std::move(host);
+}
+
 // A read cannot be cancelled, so nothing waits for the thread. It ends once this object is gone.
 void TlsFiles::StartWatching() {
   const absl::Status started = CatchExhaustion([this] {
@@ -82,8 +87,18 @@ absl::Status TlsFiles::Reload() {
   RINGMEND_ASSIGN(pem.cert, ReadAgain(cert_, PemFile::Kind::kCertificates));
   RINGMEND_ASSIGN(pem.key, ReadAgain(key_, PemFile::Kind::kKey));
   RINGMEND_ASSIGN(pem.ca, ReadAgain(ca_, PemFile::Kind::kCertificates));
-  if (pem == Current()->pem()) return absl::OkStatus();
+  const std::shared_ptr<const TlsContext> current = Current();
+  // A chain or a bundle of authorities that is only half written may well parse.
+  const bool is_stable = pem == std::exchange(last_read_, pem);
+  if (!is_stable || pem == current->pem()) return absl::OkStatus();
   RINGMEND_ASSIGN(std::shared_ptr<const TlsContext> renewed, TlsContext::Create(std::move(pem)));
+  const std::string host = [this] {
+    const MutexLock lock(mutex_);
+    return host_;
+  }();
+  if (current->pem().has_identity() && current->VerifyOwnCertificate(host).ok()) {
+    RINGMEND_TRY(renewed->VerifyOwnCertificate(host).status());
+  }
   {
     const MutexLock lock(mutex_);
     current_.swap(renewed);

@@ -23,8 +23,8 @@ struct PemFile {
 };
 
 // Thread-safe. From the first call of Current on, a thread reads the files again every second, so
-// that a file system that hangs blocks no connection. Files that are missing or do not fit
-// together, as in the middle of a renewal, leave the last good ones in use.
+// that a file system that hangs blocks no connection. Files that are missing, still change or
+// do not fit together, as in the middle of a renewal, leave the last good ones in use.
 class TlsFiles : public std::enable_shared_from_this<TlsFiles> {
  public:
   // The log uses `rank`.
@@ -33,6 +33,9 @@ class TlsFiles : public std::enable_shared_from_this<TlsFiles> {
 
   // What a new connection should use. It is a different object after each renewal.
   std::shared_ptr<const TlsContext> Current();
+
+  // From now on, a certificate that names `host` is not replaced by one that does not.
+  void RequireHostOfRenewals(std::string host);
 
  private:
   TlsFiles() = default;
@@ -46,11 +49,13 @@ class TlsFiles : public std::enable_shared_from_this<TlsFiles> {
   PemFile ca_;
   int rank_ = -1;
   // Only the thread uses these.
+  TlsPem last_read_;
   absl::Status last_problem_;
   bool problem_is_logged_ = false;
 
   Mutex mutex_;
   std::shared_ptr<const TlsContext> current_ ABSL_GUARDED_BY(mutex_);
+  std::string host_ ABSL_GUARDED_BY(mutex_);
   bool watching_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -429,12 +429,19 @@ void Joiner::DiagnoseAbsent() {
   std::vector<int> absent = Absent();
   absent.resize(std::min(absent.size(), kMostAbsentDescribed));
   for (const int rank : absent) {
+    if (waiter_->aborted()) return;  // Each diagnosis may take a second.
     const auto neighbour = neighbours_.find(rank);
     if (neighbour == neighbours_.end() || neighbour->second.error.ok()) continue;
     const grpc::Status error = neighbour->second.error;
     mutex_.unlock();
     std::string problem = Diagnose(settings_, settings_.peers[rank], error);
     mutex_.lock();
+    std::string& tls_problem = neighbours_[rank].tls_problem;
+    if (problem != Explain(error)) {
+      tls_problem = problem;
+    } else if (!tls_problem.empty()) {
+      absl::StrAppend(&problem, " (at an earlier attempt: ", tls_problem, ")");
+    }
     neighbours_[rank].problem = std::move(problem);
   }
 }

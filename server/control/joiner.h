@@ -46,6 +46,7 @@ class Joiner {
     absl::Duration backoff;
     grpc::Status error;                 // Of the last hello that failed.
     std::string problem = "no answer";  // That error in words, as of the last report.
+    std::string tls_problem;  // The latest one. It is kept, because the peer may have given up.
   };
 
   // Returns how long to sleep, or nothing when it is done.

@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 
+#include "absl/strings/match.h"
 #include "collectives/base/interrupt.h"
 #include "collectives/call.h"
 #include "collectives/host/progress_engine.h"
@@ -75,11 +76,14 @@ Address AddressOf(const std::string& text) { return ParseAddress(text).value_or(
 // would be lost as soon as a peer had to reach it.
 absl::Status CheckCertificateName(const Settings& settings, const std::string& host) {
   if (!settings.tls || settings.peers.size() == 1) return absl::OkStatus();
+  settings.tls->RequireHostOfRenewals(host);
   const std::shared_ptr<const TlsContext> context = settings.tls->Current();
   const absl::Status named = context->VerifyOwnCertificate(host).status();
   if (named.ok() || !context->VerifyOwnCertificate("").ok()) return absl::OkStatus();
+  const bool lacks_name = absl::EndsWith(named.message(), host);
   return absl::FailedPreconditionError(absl::StrCat(
-      named.message(), ", by which peers know this worker; add it to the alternative names"));
+      named.message(),
+      lacks_name ? ", by which peers know this worker; add it to the alternative names" : ""));
 }
 
 }  // namespace
@@ -304,7 +308,11 @@ absl::StatusOr<std::unique_ptr<Link>> ConnectionManager::DialStream(const PeerIn
     const std::string problem = absl::StrCat("cannot reach tcp port ", peer.tcp_port, " of ",
                                              NameWorker(settings_, ToInt(peer.rank), peer.address),
                                              ": ", link.status().message());
-    if (settings_.transport == Transport::kTcp) return LinkFailure(ToInt(peer.rank), problem);
+    if (settings_.transport == Transport::kTcp) {
+      // The call may be repeated, and end with an error that no longer has this cause.
+      if (is_refused) Log(settings_.rank, problem);
+      return LinkFailure(ToInt(peer.rank), problem);
+    }
     Log(settings_.rank, problem + "; falling back to grpc, which is slower");
     // Behind NAT, the certificate may be that of another server on that port. But it may also be
     // about to be renewed, so the next link tries again.

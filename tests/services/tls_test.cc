@@ -236,6 +236,10 @@ TEST_F(Tls, KeepsTheLastGoodFilesUntilARenewalIsWhole) {
   std::filesystem::remove(texts.at("tls-key"));
   EXPECT_TRUE(daemon.Prints("keeping the earlier TLS files: cannot read"));
   EXPECT_TRUE(accepts(trusts_old));
+  WriteTlsFiles(SelfSigned({.lifetime = -absl::Hours(1)}), dir_ / "job");
+  EXPECT_TRUE(
+      daemon.Prints("keeping the earlier TLS files: the certificate in tls-cert has expired"));
+  EXPECT_TRUE(accepts(trusts_old));
   WriteFile(texts.at("tls-key"), renewed.key);
   EXPECT_TRUE(daemon.Prints("is tls-key the key of tls-cert?"));
   EXPECT_TRUE(accepts(trusts_old));

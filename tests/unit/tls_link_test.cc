@@ -136,6 +136,14 @@ TEST_F(TlsLink, WithoutAnAuthorityTrustsOnlyItsOwnCertificate) {
   EXPECT_THAT(listener.Dial(ContextOf(SelfSigned())).ToString(), HasSubstr("trusted authority"));
 }
 
+TEST_F(TlsLink, TrustsACertificateThatIsNoRoot) {
+  TlsPem pem = good_;
+  pem.ca.clear();
+  TlsListener listener(ContextOf(pem));
+  EXPECT_EQ(listener.Dial(ContextOf(pem)), absl::OkStatus());
+  EXPECT_TRUE(absl::IsUnauthenticated(TlsListener(ContextOf(Foreign())).Dial(ContextOf(pem))));
+}
+
 TEST_F(TlsLink, MatchesNamesAsGrpcDoes) {
   const auto matches = [&](const std::string& names, const std::string& host) {
     const TlsPem pem = IssuedBy(authority_, {"n1.job.test", names});
@@ -145,6 +153,8 @@ TEST_F(TlsLink, MatchesNamesAsGrpcDoes) {
   EXPECT_TRUE(matches("DNS:*.job.test", "n2.job.test"));
   EXPECT_TRUE(matches("IP:fe80::1", "fe80::1%eth0"));
   EXPECT_TRUE(matches("", "n1.job.test"));
+  EXPECT_TRUE(matches("DNS:10.77.0.1", "10.77.0.1"));
+  EXPECT_FALSE(matches("DNS:*.77.0.1", "10.77.0.1"));
   EXPECT_FALSE(matches("IP:10.77.0.1", "n1.job.test"));
   EXPECT_FALSE(matches("DNS:n*.job.test", "n2.job.test"));
   EXPECT_FALSE(matches("DNS:*.job.test", "a.n2.job.test"));
