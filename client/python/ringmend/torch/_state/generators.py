@@ -102,12 +102,12 @@ def _kind_of(generator: Any) -> str:
 def _can_take(own: object, kind: str, state: Any) -> bool:
     if own is np.random:  # Its bit generator can be replaced, unlike that of an object.
         return isinstance(state, dict)
-    if not is_generator(own) or _kind_of(own) != kind:
+    if not is_generator(own) or kind not in ("", _kind_of(own)):  # Format 1 stores no kind.
         return False
-    if isinstance(state, dict):
-        current = get_state(own)
-        return isinstance(current, dict) and current["bit_generator"] == state["bit_generator"]
-    return True
+    current = get_state(own)
+    return type(current) is type(state) and (
+        not isinstance(state, dict) or current["bit_generator"] == state["bit_generator"]
+    )
 
 
 def _state_from_json(node: Any) -> Any:
