@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import random
 import threading
 from pathlib import Path
@@ -284,6 +285,19 @@ def test_a_generator_that_was_replaced_by_another_kind_comes_back(tmp_path):
         return values["noise"].random()
 
     assert run_job(lambda: function(1), 1) == run_job(lambda: function(2), 1)
+
+
+def test_a_parameter_that_replaced_a_tensor_of_its_shape_comes_back_as_one(tmp_path):
+    @elastic(directory=tmp_path)
+    def function(job, stop):
+        values = {"scale": torch.zeros(2)}
+        for step in job.steps(stop, values=values):
+            if step == 0:
+                values["scale"] = nn.Parameter(torch.ones(2))
+        return type(values["scale"]), values["scale"].requires_grad, values["scale"].tolist()
+
+    for stop in (1, 2):
+        assert run_job(functools.partial(function, stop), 1)[0] == (nn.Parameter, True, [1, 1])
 
 
 @pytest.mark.parametrize("hidden", [8, 6])

@@ -38,14 +38,18 @@ class Targets:
             is_tied = own is not None and memory_of(own) == memory_of(first)
             self.tensors[name] = own if is_tied else first
             return False
-        fits = own is not None and (own.dtype, own.shape) == (dtype, tuple(shape))
+        is_parameter = node.get("parameter", False)
+        fits = (
+            own is not None
+            and (own.dtype, own.shape) == (dtype, tuple(shape))
+            and (isinstance(own, nn.Parameter) or not is_parameter)
+        )
         if may_fill and fits and _is_writable(own) and memory_of(own) not in self._claimed:
             self._claimed.add(memory_of(own))
             self.tensors[name] = own
             return True
         tensor = self._empty(node, dtype, tuple(shape), own)
         requires_grad = node.get("requires_grad", False)
-        is_parameter = node.get("parameter", False)
         self.tensors[name] = (
             nn.Parameter(tensor, requires_grad)
             if is_parameter
