@@ -139,6 +139,13 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   Job job;
   job.options_ = options;
   SettingTexts texts = job.texts_ = JobWideSettings(options.settings);
+  for (const auto& [name, path] : job.texts_) {
+    std::error_code error;
+    if (name.starts_with("tls-") && std::filesystem::is_other(path, error)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(name, " must be a file and not a pipe, because every worker reads it"));
+    }
+  }
   job.environment_ = SharedEnvironment(texts);
   RINGMEND_TRY(job.Place(texts));
   absl::StatusOr<Settings> settings = ParseSettings(texts);
@@ -159,13 +166,6 @@ absl::StatusOr<Job> Job::Plan(const LaunchOptions& options) {
   job.environment_[kLauncherVariable] = absl::StrCat("@ringmend-", *id, " ", job.event_secret_);
   if (!job.has_other_nodes() && job.settings_.token.empty())
     job.environment_[kTokenVariable] = *token;
-  for (const auto& [name, path] : job.texts_) {
-    std::error_code error;
-    if (name.starts_with("tls-") && std::filesystem::is_other(path, error)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(name, " must be a file and not a pipe, because every worker reads it"));
-    }
-  }
   return job;
 }
 
