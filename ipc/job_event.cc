@@ -18,29 +18,49 @@ constexpr size_t kHeaderWords = 4;
 constexpr size_t kMaxTextBytes = 2000;
 
 namespace {
+
+constexpr absl::Duration kAnswerTime = absl::Milliseconds(500);
+
 std::atomic<bool> enabled = true;
-}  // namespace
 
-void EnableJobEvents(bool enable) { enabled = enable; }
-
-// Each event has a connection of its own, so a worker holds nothing that a fork could inherit.
-void SendJobEvent(const JobEvent& event) {
+// The name of the socket, and the secret.
+const std::pair<std::string, std::string>& Launcher() {
   // The first event is sent while joining. Later ones may race with the program's setenv.
   static const auto* const kLauncher = [] {
     const char* text = std::getenv(kLauncherVariable);
     return new std::pair<std::string, std::string>(
         absl::StrSplit(text != nullptr ? text : "", ' '));
   }();
-  const auto& [name, secret] = *kLauncher;
-  if (name.empty() || !enabled) return;
-  absl::StatusOr<Fd> connection = ConnectUnix(name);
-  if (!connection.ok()) return;
-  std::vector<int64_t> words = {static_cast<int64_t>(event.kind), static_cast<int64_t>(event.epoch),
-                                absl::ToInt64Nanoseconds(Uptime()), std::ssize(event.ranks)};
-  words.insert(words.end(), event.ranks.begin(), event.ranks.end());
-  std::string message = secret;
-  message.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
-  MessageSocket(*std::move(connection)).TrySend(message.append(event.text, 0, kMaxTextBytes));
+  return *kLauncher;
+}
+
+// Each event has a connection of its own, so a worker holds nothing that a fork could inherit.
+Fd ConnectToLauncher() {
+  const std::string& name = Launcher().first;
+  return name.empty() || !enabled ? Fd() : ConnectUnix(name).value_or(Fd());
+}
+
+}  // namespace
+
+void EnableJobEvents(bool enable) { enabled = enable; }
+
+void SendJobEvent(const JobEvent& event) {
+  if (Fd connection = ConnectToLauncher()) {
+    MessageSocket(std::move(connection)).TrySend(EncodeJobEvent(event, Launcher().second));
+  }
+}
+
+std::vector<int> AskForReplacements(const std::vector<int>& ranks) {
+  Fd connection = ConnectToLauncher();
+  if (!connection) return {};
+  MessageSocket launcher(std::move(connection));
+  launcher.TrySend(EncodeJobEvent({JobEvent::Kind::kQuestion, ranks}, Launcher().second));
+  Waiter waiter([](absl::Duration waited) {
+    return waited < kAnswerTime ? absl::OkStatus() : absl::DeadlineExceededError("no answer");
+  });
+  const absl::StatusOr<absl::string_view> answer = launcher.Receive(waiter);
+  if (!answer.ok()) return {};
+  return DecodeJobEvent(*answer, Launcher().second).value_or(JobEvent()).ranks;
 }
 
 void SendBlame(const absl::Status& cause) {
@@ -51,6 +71,15 @@ void SendBlame(const absl::Status& cause) {
   if (absl::IsFailedPrecondition(cause)) {
     SendJobEvent({.kind = JobEvent::Kind::kMismatch, .text = std::string(cause.message())});
   }
+}
+
+std::string EncodeJobEvent(const JobEvent& event, absl::string_view secret) {
+  std::vector<int64_t> words = {static_cast<int64_t>(event.kind), static_cast<int64_t>(event.epoch),
+                                absl::ToInt64Nanoseconds(Uptime()), std::ssize(event.ranks)};
+  words.insert(words.end(), event.ranks.begin(), event.ranks.end());
+  std::string message(secret);
+  message.append(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+  return message.append(event.text, 0, kMaxTextBytes);
 }
 
 std::optional<JobEvent> DecodeJobEvent(absl::string_view message, absl::string_view secret) {

@@ -30,6 +30,8 @@ struct JobEvent {
     kEvicted,    // The sender, which is `ranks`, was voted out or has no quorum, as `text` says.
     kRecovered,  // The trainer of `ranks` has recovered from a worker loss, as `text` says.
     kStored,     // The checkpoint of the step `epoch` is complete, at the path `text`.
+    kQuestion,   // The sender waits to hear which of `ranks` will be replaced.
+    kAnswer,     // From the launcher, on the connection of a kQuestion: `ranks` will be.
   };
 
   Kind kind = Kind::kBlamed;
@@ -46,6 +48,11 @@ void EnableJobEvents(bool enable);
 // Sends the events that describe the failure of a call or of joining: kBlamed, kLate or kMismatch.
 void SendBlame(const absl::Status& cause);
 
+// Asks the launcher which of `ranks`, which are lost or about to leave, it will replace or is
+// replacing. Returns none without a launcher, or if it has not answered within half a second.
+std::vector<int> AskForReplacements(const std::vector<int>& ranks);
+
+std::string EncodeJobEvent(const JobEvent& event, absl::string_view secret);
 std::optional<JobEvent> DecodeJobEvent(absl::string_view message, absl::string_view secret);
 
 }  // namespace ringmend

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <cerrno>
 
 #include "absl/strings/ascii.h"
 
@@ -24,14 +25,39 @@ void JobEvents::Poll() {
   while (Fd socket{accept4(listener_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
     connections_.emplace_back(std::move(socket));
   }
-  connections_.remove_if([this](MessageSocket& connection) {
-    const absl::StatusOr<std::optional<absl::string_view>> message = connection.Poll();
-    if (!message.ok() || !*message) return !message.ok();
-    if (const std::optional<JobEvent> event = DecodeJobEvent(**message, secret_)) Add(*event);
-    return true;
-  });
+  can_accept_ = errno == EAGAIN;
+  for (auto next = connections_.begin(); next != connections_.end();) {
+    const auto connection = next++;
+    const absl::StatusOr<std::optional<absl::string_view>> message = connection->Poll();
+    if (message.ok() && !*message) continue;
+    const std::optional<JobEvent> event =
+        message.ok() ? DecodeJobEvent(**message, secret_) : std::nullopt;
+    if (event && event->kind == JobEvent::Kind::kQuestion) {
+      askers_.splice(askers_.end(), connections_, connection);
+      questions_.push_back(event->ranks);
+      continue;
+    }
+    if (event) Add(*event);
+    connections_.erase(connection);
+  }
   // Any user can connect, and stay silent.
   while (connections_.size() > kMostSilentConnections) connections_.pop_front();
+}
+
+std::vector<pollfd> JobEvents::Waits() const {
+  // The listener stays readable for as long as there is no descriptor to accept with.
+  std::vector<pollfd> waits = {{.fd = can_accept_ ? listener_ : -1, .events = POLLIN}};
+  for (const MessageSocket& connection : connections_) {
+    waits.push_back({.fd = connection.descriptor(), .events = POLLIN});
+  }
+  return waits;
+}
+
+void JobEvents::Answer(absl::FunctionRef<std::vector<int>(const std::vector<int>&)> answer) {
+  for (; !askers_.empty(); askers_.pop_front(), questions_.pop_front()) {
+    askers_.front().TrySend(
+        EncodeJobEvent({JobEvent::Kind::kAnswer, answer(questions_.front())}, secret_));
+  }
 }
 
 std::optional<std::string> JobEvents::DescribeCheckpoint() const {

@@ -7,7 +7,9 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "collectives/base/message_socket.h"
 #include "ipc/job_event.h"
 
@@ -24,6 +26,10 @@ class JobEvents {
 
   // Takes the events that have been sent so far. It does not block.
   void Poll();
+  // What becomes readable when there is more for Poll.
+  std::vector<pollfd> Waits() const;
+  // Answers each kQuestion that Poll has taken with the ranks that `answer` picks from its own.
+  void Answer(absl::FunctionRef<std::vector<int>(const std::vector<int>&)> answer);
 
   // The first rank that a worker blamed.
   std::optional<int> culprit() const { return culprit_; }
@@ -60,6 +66,9 @@ class JobEvents {
   const int listener_;
   const std::string secret_;
   std::list<MessageSocket> connections_;  // Accepted, with their event still to come.
+  std::list<MessageSocket> askers_;
+  std::deque<std::vector<int>> questions_;  // One for each of `askers_`.
+  bool can_accept_ = true;
   std::optional<int> culprit_;
   std::optional<JobEvent> mismatch_;
   std::optional<JobEvent> stored_;

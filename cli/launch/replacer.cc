@@ -157,6 +157,33 @@ bool Replacer::WillReplaceAny() const {
   return MayReplace() && std::ranges::any_of(trainers_, awaits);
 }
 
+std::vector<int> Replacer::ReplacementsComing(const std::vector<int>& leaving) const {
+  if (stopped_ || !JobIsRunning()) return {};
+  const auto is_leaving = [&](int rank) { return std::ranges::count(leaving, rank) > 0; };
+  std::vector<int> coming;
+  int respawns = job_.options().respawns - respawned_;
+  // Respawns go first to the trainers that have ended, whether or not they were asked about.
+  for (const bool running : {false, true}) {
+    for (const auto& [rank, processes] : ranks_) {
+      if (processes.trainer.running != running) continue;
+      const bool is_joining = running && !IsMember(rank) && !processes.trainer.frozen;
+      const bool comes = is_joining || (NeedsRespawn(rank, is_leaving(rank)) && respawns-- > 0);
+      if (comes && is_leaving(rank)) coming.push_back(rank);
+    }
+  }
+  std::ranges::sort(coming);
+  return coming;
+}
+
+bool Replacer::NeedsRespawn(int rank, bool is_leaving) const {
+  if (!ranks_.at(rank).trainer.running) {
+    return trainers_.contains(rank) && trainers_.at(rank).awaits_replacement;
+  }
+  if (!IsMember(rank)) return false;
+  // A rank that was removed without being lost has closed its group, and is left to finish.
+  return events_.MembershipOf(rank).removed ? events_.WasLost(rank) : is_leaving;
+}
+
 bool Replacer::IsNeededToForm(int rank) const {
   return (respawned_ == 0 && !job_.joins()) ||
          (job_.options().embedded && IsMember(rank) && !HasCalledInit(rank));

@@ -35,6 +35,9 @@ class Replacer {
   // Whether the cause is late ranks, which are then the only members still running.
   bool IsStuck() const;
   bool WillReplaceAny() const;
+  // Those of `leaving` that are being replaced, or will be once their trainers have ended. The
+  // caller knows that they are lost or about to leave, which may not show here yet.
+  std::vector<int> ReplacementsComing(const std::vector<int>& leaving) const;
   // Whether workers that report `rank` as absent are waiting for it in vain. A replacement also
   // reports lost ranks as absent while it looks for the job.
   bool IsNeededToForm(int rank) const;
@@ -63,6 +66,7 @@ class Replacer {
   void CheckForStuckRank();
   void Replace(int rank);
   bool IsLate(int rank, absl::Duration at) const;
+  bool NeedsRespawn(int rank, bool is_leaving) const;
   bool HasCalledInit(int rank) const;
   bool JobIsRunning() const;
   bool MayReplace() const;

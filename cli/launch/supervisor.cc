@@ -1,5 +1,7 @@
 #include "cli/launch/supervisor.h"
 
+#include <poll.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -78,6 +80,7 @@ class Supervisor {
   bool started_ = false;
   bool asked_to_stop_ = false;
   bool warned_ = false;
+  Fd signals_;  // Readable while a signal is pending.
   siginfo_t last_signal_{};
   absl::Time last_signal_time_;
   std::optional<absl::Time> first_interrupt_;
@@ -164,9 +167,15 @@ absl::Status Supervisor::Start(ChildProcess& child, SpawnOptions options, const 
 
 void Supervisor::Step(absl::Duration limit) {
   const sigset_t signals = SupervisedSignals();
+  // Without this descriptor a signal is only noticed later, after `limit`.
+  if (!signals_) signals_ = Fd(signalfd(-1, &signals, SFD_CLOEXEC));
+  std::vector<pollfd> waits = events_.Waits();
+  waits.push_back({.fd = signals_.get(), .events = POLLIN});
   const timespec timeout = absl::ToTimespec(limit);
+  ppoll(waits.data(), waits.size(), &timeout, nullptr);
+  const timespec no_wait{};
   siginfo_t info{};
-  const int signal = sigtimedwait(&signals, &info, &timeout);
+  const int signal = sigtimedwait(&signals, &info, &no_wait);
   if (getppid() != parent_) {
     KillChildren();
     _exit(EXIT_FAILURE);
@@ -176,6 +185,8 @@ void Supervisor::Step(absl::Duration limit) {
   events_.Poll();
   status_socket_.Poll();
   OnTick();
+  events_.Answer(
+      [&](const std::vector<int>& ranks) { return replacer_.ReplacementsComing(ranks); });
 }
 
 bool Supervisor::StepUntil(absl::Duration limit, absl::FunctionRef<bool()> done) {

@@ -17,6 +17,7 @@
 #include "client/python/xla.h"
 #include "collectives/shm/shm.h"
 #include "collectives/types.h"
+#include "ipc/job_event.h"
 #include "ringmend/ringmend.h"
 #include "server/bootstrap/interface.h"
 
@@ -141,6 +142,14 @@ void BindHost(nb::module_& module) {
   });
 }
 
+void BindLauncher(nb::module_& module) {
+  module.def("replacements_coming", [](const std::vector<int>& ranks) {
+    std::vector<int> coming;
+    Blocking([&] { coming = AskForReplacements(ranks); });
+    return coming;
+  });
+}
+
 }  // namespace
 }  // namespace ringmend::python
 
@@ -152,5 +161,6 @@ NB_MODULE(_core, module) {
   ringmend::python::BindResults(module);
   ringmend::python::BindGroup(module);
   ringmend::python::BindHost(module);
+  ringmend::python::BindLauncher(module);
   ringmend::python::BindXla(module);
 }

@@ -41,8 +41,8 @@ absl::Status MessageSocket::Send(absl::string_view message, Waiter& waiter, int 
   return Write(message, &waiter, attached);
 }
 
-void MessageSocket::TrySend(absl::string_view message) {
-  Write(message, nullptr, -1).IgnoreError();
+void MessageSocket::TrySend(absl::string_view message, int attached) {
+  Write(message, nullptr, attached).IgnoreError();
 }
 
 absl::Status MessageSocket::Write(absl::string_view message, Waiter* waiter, int attached) {

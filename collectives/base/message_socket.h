@@ -26,6 +26,9 @@ class MessageSocket {
 
   explicit MessageSocket(Fd socket);
 
+  // Only for poll().
+  int descriptor() const { return socket_.get(); }
+
   // The other process, if it belongs to this user or to root. Zero if its pid is not visible here.
   std::optional<pid_t> TrustedPeer() const;
 
@@ -33,7 +36,7 @@ class MessageSocket {
   void HangUp();
   absl::Status Send(absl::string_view message, Waiter& waiter, int attached = -1);
   // Like Send, but gives up if the socket is full, which it is only if the peer is not reading.
-  void TrySend(absl::string_view message);
+  void TrySend(absl::string_view message, int attached = -1);
 
   // The view is valid until the next Receive or Poll.
   absl::StatusOr<absl::string_view> Receive(Waiter& waiter);

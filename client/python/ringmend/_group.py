@@ -346,6 +346,14 @@ class Group:
         """Asks that `ranks` be evicted from the job, without waiting for it."""
         self._native.evict(list(ranks), printable(reason))
 
+    def _replacements_coming(self, ranks: Iterable[int]) -> list[int]:
+        """Those of `ranks` that this process's launcher will replace, or is replacing now.
+
+        `ranks` are lost or about to leave. A launcher knows only the ranks of its own host. The
+        result is ascending, and empty if no launcher has answered within about half a second.
+        """
+        return _core.replacements_coming([operator.index(rank) for rank in ranks])
+
     def _note(self, text: str, seconds: float | None = None, step: int = 0) -> None:
         """Records a recovery for `ringmend status` and the launcher. With `seconds` it counts."""
         self._native.report_recovery(printable(text), seconds, step)
