@@ -1,18 +1,19 @@
 """Accelerate's `Accelerator`, for a script that outlives its workers. See docs/trainers.md."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import accelerate
-import torch
-from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
-from accelerate.scheduler import AcceleratedScheduler
+import numpy as np
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import RandomSampler
 
 from ringmend.torch import _trainers
-from ringmend.torch._trainers import TrainingLoader, current_job
+from ringmend.torch._trainers import EpochLoop
+from ringmend.torch._trainers.loader import position_of
 
 __all__ = ["Accelerator", "elastic"]
 
@@ -31,100 +32,122 @@ def _forget_ranks() -> None:
 
 
 class Accelerator(accelerate.Accelerator):
-    """The first DataLoader that it prepares is the training data."""
+    """Its snapshots hold what `save_state` would write."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._job = current_job("Accelerator")
-        self._loader: TrainingLoader | None = None
-        self._kept: dict[str, list[Any]] = {"model": [], "optimizer": [], "scheduler": []}
+        self._loop = _Loop(self)
         super().__init__(*args, **kwargs)
 
     def epochs(self, count: int, *, start: int = 0, **state: object) -> Iterator[int]:
         """In place of `range(start, count)`. It restores all that was prepared, and `state`."""
-        if self._loader is None:
-            raise RuntimeError("epochs needs the training data: prepare its DataLoader first")
-        kept = {f"{kind}{i}": x for kind, each in self._kept.items() for i, x in enumerate(each)}
-        scaler = {"scaler": self.scaler} if self.scaler else {}
-        return self._loader.epochs(count, start, {**kept, **scaler, **state})
-
-    def prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        self._keep("model", model)
-        return super().prepare_model(model, *args, **kwargs)
-
-    def prepare(self, *objects: Any, **kwargs: Any) -> Any:
-        for model in objects:  # Under FSDP2, prepare_model is not called.
-            if isinstance(model, torch.nn.Module):
-                self._keep("model", model)
-        return super().prepare(*objects, **kwargs)
-
-    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        prepared = super().prepare_optimizer(optimizer, *args, **kwargs)
-        self._keep("optimizer", prepared.optimizer)
-        return prepared
-
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        prepared = super().prepare_scheduler(scheduler)
-        self._keep("scheduler", prepared.scheduler)
-        if not prepared.step_with_optimizer or prepared.split_batches:
-            return prepared
-        return _Scheduler(prepared, self._job._first_size)
+        self._loop.note_checkpoints()
+        return self._loop.epochs(count, start, state)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if position_of(data_loader) is not None:
+            return data_loader
         prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
-        if self._loader is not None:
-            return prepared
-        self._loader = _training_loader(self, prepared)
-        return self._loader
+        return self._loop.track_loader(prepared, make_skipping=accelerate.skip_first_batches)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        if not isinstance(dataloader, TrainingLoader):
+        if (position := position_of(dataloader)) is None:
             return super().skip_first_batches(dataloader, num_batches)
-        dataloader.skip_to(num_batches)
-        return dataloader
+        return position.proxy(num_batches)
 
-    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        super().backward(loss * self._loader.weight if self._loader else loss, **kwargs)
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        """Before the loop it does nothing if the job has a later state of its own."""
+        if not self._loop.is_resuming:
+            super().load_state(*args, **kwargs)
 
-    def _keep(self, kind: str, value: Any) -> None:
-        if value not in self._kept[kind]:
-            self._kept[kind].append(value)
-
-
-class _Scheduler(AcceleratedScheduler):
-    """Accelerate steps a scheduler once for each rank. This does so for each that the job had."""
-
-    def __init__(self, prepared: AcceleratedScheduler, ranks: int) -> None:
-        super().__init__(prepared.scheduler, prepared.optimizers, split_batches=True)
-        self._ranks = ranks
-
-    def step(self, *args: Any, **kwargs: Any) -> None:
-        for _ in range(self._ranks if self.gradient_state.sync_gradients else 1):
-            # OneCycleLR raises past its last step.
-            if getattr(self.scheduler, "last_epoch", 0) != getattr(
-                self.scheduler, "total_steps", -1
-            ):
-                super().step(*args, **kwargs)
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        self._loop.before_checkpoint()
+        return super().save_state(*args, **kwargs)
 
 
-def _training_loader(accelerator: accelerate.Accelerator, prepared: Any) -> TrainingLoader:
-    def wrap(loader: Any) -> Any:
-        # As for one process, since the batches are this rank's already.
-        device, moves = accelerator.device, prepared.device is not None
-        return prepare_data_loader(
-            loader, device, 1, 0, put_on_device=moves, non_blocking=accelerator.non_blocking
-        )
+class _Loop(EpochLoop):
+    def __init__(self, accelerator: Accelerator) -> None:
+        super().__init__("Accelerator")
+        self._accelerator = accelerator
+        self._older_checkpoints: list[str] = []  # Those that this job did not write.
 
-    batches = prepared.batch_sampler
-    batches = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
-    sampler = getattr(batches, "sampler", None)
-    if type(sampler) is RandomSampler and sampler.generator is None:
-        # Accelerate gives it one only on several ranks, and without one it draws another order.
-        sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())))
-    return TrainingLoader(
-        current_job("Accelerator"),
-        prepared,
-        batches,
-        full_batches=True,
-        ranks_per_batch=1 if accelerator.split_batches else None,
-        wrap=wrap,
-    )
+    def prepared(self) -> dict[str, Any]:
+        accelerator = self._accelerator
+        models = {f"model{i}": x for i, x in enumerate(dict.fromkeys(accelerator._models))}
+        optimizers = dict.fromkeys(x.optimizer for x in accelerator._optimizers)
+        return models | {f"optimizer{i}": x for i, x in enumerate(optimizers)}
+
+    def stateful(self) -> dict[str, Any]:
+        accelerator, held = self._accelerator, set(map(id, self.objects().values()))
+        others = [*accelerator._schedulers, *accelerator._custom_objects, accelerator.scaler]
+        named = {f"{type(x).__name__} {i}": x for i, x in enumerate(others) if x is not None}
+        return super().stateful() | {name: x for name, x in named.items() if id(x) not in held}
+
+    def save(self) -> Any:
+        accelerator = self._accelerator
+        return {
+            "objects": super().save(),
+            "step": accelerator.step,
+            "sync_gradients": accelerator.sync_gradients,
+            "iteration": accelerator.project_configuration.iteration,
+            "older_checkpoints": self._older_checkpoints,
+            "files": self._run_save_hooks(),
+        }
+
+    def load(self, saved: Any) -> None:
+        accelerator = self._accelerator
+        super().load(saved["objects"])
+        accelerator.step, accelerator.sync_gradients = saved["step"], saved["sync_gradients"]
+        accelerator.project_configuration.iteration = saved["iteration"]
+        self._older_checkpoints = saved["older_checkpoints"]
+        if saved["files"] is not None:
+            self._run_load_hooks()
+
+    # The script's hooks know only folders, so they get a temporary one.
+
+    def _run_save_hooks(self) -> dict[str, Any] | None:
+        accelerator = self._accelerator
+        if not accelerator._load_model_state_pre_hook:
+            return None
+        with tempfile.TemporaryDirectory(prefix="ringmend-") as folder:
+            weights = [model.state_dict() for model in accelerator._models]
+            for hook in accelerator._save_model_state_pre_hook.values():
+                hook([*accelerator._models], weights, folder)
+            files = [path for path in Path(folder).rglob("*") if path.is_file()]
+            return {str(x.relative_to(folder)): np.fromfile(x, np.uint8) for x in files}
+
+    def _run_load_hooks(self) -> None:
+        """They may read what any rank has written."""
+        accelerator = self._accelerator
+        with tempfile.TemporaryDirectory(prefix="ringmend-") as folder:
+            others = [rank for rank in range(self.size) if rank != accelerator.process_index]
+            for rank in (*others, accelerator.process_index):
+                for name, contents in self.read_saved(rank)["files"].items():
+                    path = Path(folder, name).resolve()
+                    if not path.is_relative_to(Path(folder).resolve()):
+                        raise ValueError(f"the job's state has a file outside its folder: {name}")
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    contents.tofile(path)
+            models = [*accelerator._models]
+            for hook in accelerator._load_model_state_pre_hook.values():
+                hook(models, folder)
+
+    # With automatic_checkpoint_naming, save_state refuses to write a checkpoint again.
+
+    def _checkpoint_folder(self) -> Path | None:
+        project = self._accelerator.project_configuration
+        is_automatic = project.automatic_checkpoint_naming and project.project_dir
+        return Path(project.project_dir, "checkpoints") if is_automatic else None
+
+    def note_checkpoints(self) -> None:
+        if (folder := self._checkpoint_folder()) is not None:
+            self._older_checkpoints = sorted(path.name for path in folder.glob("*"))
+
+    def before_checkpoint(self) -> None:
+        self.has_saved_checkpoint = True
+        accelerator, folder = self._accelerator, self._checkpoint_folder()
+        name = f"checkpoint_{accelerator.save_iteration}"
+        if folder is None or not self.place or name in self._older_checkpoints:
+            return
+        if accelerator.is_local_main_process:
+            shutil.rmtree(folder / name, ignore_errors=True)
+        accelerator.wait_for_everyone()

@@ -16,7 +16,9 @@ from ray.train.backend import Backend
 from ray.train.v2._internal.execution.callback import TrainContextCallback
 
 from ringmend.torch._elastic.options import CheckpointOptions, Directory
-from ringmend.torch._trainers import TrainingLoader, current_job, elastic
+from ringmend.torch._trainers import EpochLoop, elastic
+from ringmend.torch._trainers.entry import current_entry
+from ringmend.torch._trainers.loader import position_of
 
 __all__ = ["RingmendConfig", "TorchTrainer", "epochs", "prepare_data_loader"]
 
@@ -124,16 +126,20 @@ class TorchTrainer(ray.train.torch.TorchTrainer):
         super().__init__(run, torch_config=torch_config, run_config=run_config, **kwargs)
 
 
+def _loop() -> EpochLoop:
+    entry = current_entry("ringmend.ray")
+    loop: EpochLoop = entry.loop or EpochLoop("ringmend.ray")
+    entry.loop = loop
+    return loop
+
+
 def prepare_data_loader(data_loader: Any, **options: Any) -> Any:
-    """Ray's function of that name, for the training data."""
-    prepare = ray.train.torch.prepare_data_loader
-    sharded = prepare(data_loader, **options | {"move_to_device": False})
-    wrap = functools.partial(prepare, **options | {"add_dist_sampler": False})
-    return TrainingLoader(current_job("ringmend.ray"), sharded, sharded.batch_sampler, wrap=wrap)
+    """Ray's function of that name. A recovery brings the result back to its position."""
+    return _loop().track_loader(ray.train.torch.prepare_data_loader(data_loader, **options))
 
 
-def epochs(count: int, loader: TrainingLoader, *, start: int = 0, **state: object) -> Iterator[int]:
+def epochs(count: int, loader: Any, *, start: int = 0, **state: object) -> Iterator[int]:
     """In place of `range(start, count)`. It restores `state`, such as `model=` and `optimizer=`."""
-    if not isinstance(loader, TrainingLoader):
+    if position_of(loader) is None:
         raise TypeError("the loader must come from ringmend.ray.prepare_data_loader")
-    return loader.epochs(count, start, state)
+    return _loop().epochs(count, start, state)

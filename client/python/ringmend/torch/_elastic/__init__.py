@@ -5,8 +5,11 @@
 | `driver` | Enters and leaves the function. One entry is an *attempt* |
 | `rounds` | The call in which all workers report their status, and the decision that follows |
 | `groups`, `world` | An attempt's abort subgroups, and torch.distributed on top of them |
-| `job`, `options`, `sampler`, `order` | What the function sees |
+| `sizes`, `errors` | When the job waits for workers, and what an exception means |
+| `job`, `options`, `sampler`, `order`, `stream` | What the function sees |
 | `checkpointer`, `early_exit` | What happens before, between and after the steps |
+| `replay`, `ddp` | Bringing data, and DDP's buckets, back to where they were |
+| `untracked` | The error for training that no snapshot holds |
 | `recovery_timer` | The line that reports a recovery |
 | `snapshot/`, `checkpoint/` | Copies of the state in the workers' memory, and in a directory |
 """
@@ -69,13 +72,37 @@ def elastic(
         train()
 
     `sizes` are the world sizes at which the function can run. Other workers wait as spares, and on
-    those the call returns None. With too few workers for any size, the job waits `patience`
-    seconds for more. Without `group`, the call joins the job, and leaves it at the end. A call
-    that raises always leaves it.
+    those the call returns None. With too few workers for any size, or while its launcher starts a
+    replacement, the job waits up to `patience` seconds. Without `group`, the call joins the job,
+    and leaves it at the end. A call that raises always leaves it.
 
     `directory`, `save_every` and `keep` are those of `job.steps`. Given here, they let `job.step`
     and `job.has_state` count a checkpoint from the function's first line on.
     """
+    return make_elastic(
+        function,
+        sizes=sizes,
+        patience=patience,
+        group=group,
+        directory=directory,
+        save_every=save_every,
+        keep=keep,
+    )
+
+
+def make_elastic(
+    function: Callable[..., Any] | None,
+    reason_to_keep_size: str = "",
+    /,
+    *,
+    sizes: Iterable[int] | None = None,
+    patience: float = 600,
+    group: ringmend.Group | None = None,
+    directory: Directory | None = None,
+    save_every: int | None = None,
+    keep: int | None = None,
+) -> Callable[..., Any]:
+    """`elastic`. With a reason and without `sizes`, the job keeps the size at which it starts."""
     require_supported_torch("elastic")
     if not isinstance(sizes, Iterable | None) or isinstance(sizes, str):
         raise TypeError(f"sizes must be a list of world sizes, such as [4, 8], not {sizes!r}")
@@ -102,7 +129,12 @@ def elastic(
         from ringmend.torch._elastic.driver import run_elastic
 
         return run_elastic(
-            lambda job: function(job, *args, **kwargs), allowed, patience, group, options.absolute()
+            lambda job: function(job, *args, **kwargs),
+            allowed,
+            patience,
+            group,
+            options.absolute(),
+            "" if allowed else reason_to_keep_size,
         )
 
     return run

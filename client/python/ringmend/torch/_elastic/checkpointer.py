@@ -2,23 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_json, on_any_rank
 from ringmend.torch._elastic.checkpoint.saver import Saver
 from ringmend.torch._elastic.checkpoint.source import CheckpointSource
+from ringmend.torch._elastic.ddp import DdpModels
 from ringmend.torch._elastic.early_exit import EarlyExit
 from ringmend.torch._elastic.options import DEFAULT_KEEP, CheckpointOptions
 from ringmend.torch._elastic.recovery_timer import RecoveryTimer, announce, name_ranks
 from ringmend.torch._elastic.rounds import Decision, Status
 from ringmend.torch._elastic.sampler import Schedules
+from ringmend.torch._elastic.sizes import RankBoundState, Sizes
 from ringmend.torch._elastic.snapshot.buffers import Packer
 from ringmend.torch._elastic.snapshot.owners import Owners
 from ringmend.torch._elastic.snapshot.source import SnapshotSource
 from ringmend.torch._elastic.snapshot.store import Snapshot, SnapshotStore
+from ringmend.torch._elastic.stream import Streams
+from ringmend.torch._elastic.untracked import UntrackedTraining
 from ringmend.torch._state.job_state import Capture, JobState
 from ringmend.torch._state.reader import Source
 from ringmend.torch._state.registry import Registry
+from ringmend.torch._state.restorer import read_saved
 
 
 @dataclass
@@ -35,20 +41,32 @@ class Attempt:
     first_size: int  # See Snapshot.
     recovery: RecoveryTimer
     first_seeds: dict[str, int]  # See Registry.
+    sizes: Sizes
     # Takes part in a round. It raises, to leave the function, unless the steps go on.
     report: Callable[[Status], Decision]
 
 
 class Checkpointer:
+    """Every rank calls `open`, `restore`, `begin`, `end_step` after each update, and `finish`.
+
+    The last three raise a BaseException when the ranks change, which must reach `elastic`.
+    """
+
     def __init__(self, attempt: Attempt, store: SnapshotStore, saver: Saver) -> None:
         self.step: int | None = None  # Known once the state is registered.
         self.schedules = Schedules(self.log)
         self.options = CheckpointOptions()
         self.first_size = (attempt.snapshot or attempt).first_size
-        self._attempt, self._group = attempt, attempt.control
+        self.sizes = attempt.sizes
+        self._attempt, self.group = attempt, attempt.control
+        self.streams, self._ddp = Streams(self.group, self.log), DdpModels()
+        self.untracked = UntrackedTraining(self._ddp, lambda: self.step)
+        self._rank_bound: RankBoundState | None = None
+        self._source: Source | None = None  # From its choice until the first step.
+        self._has_chosen_source = self.has_begun = False
         self._store, self._saver = store, saver
-        self._state = JobState(Registry({}, {}), self._group)
-        self._owners = Owners(self._group)
+        self._state = JobState(Registry({}, {}), self.group)
+        self._owners = Owners(self.group)
         self._every = 1
         self._checkpoint: CheckpointSource | None = None  # The one to restore.
         self._promised_step: int | None = None
@@ -56,12 +74,15 @@ class Checkpointer:
         self._early_exit: EarlyExit | None = None  # Inside the loop, if there is a directory.
 
     def close(self) -> None:
+        self._ddp.close()
+        self.untracked.close()
+        self._source = None
         if self._early_exit is not None:
             self._early_exit.close()
         self._early_exit = None
 
     def log(self, text: str) -> None:
-        if self._group.index == 0:
+        if self.group.index == 0:
             announce(self._attempt.job, text)
 
     # Before the first step
@@ -73,16 +94,16 @@ class Checkpointer:
         self._check_ranks_agree()
         if is_new and self.options.directory is not None:
             needs_checkpoint = self._attempt.snapshot is None
-            self._saver.open(self._group, self.options.directory, needs_test=needs_checkpoint)
+            self._saver.open(self.group, self.options.directory, needs_test=needs_checkpoint)
             if needs_checkpoint:
-                self._checkpoint = self._saver.newest_checkpoint(self._group)
+                self._checkpoint = self._saver.newest_checkpoint(self.group)
                 if self._checkpoint is not None and self._checkpoint.first_size is not None:
                     self.first_size = self._checkpoint.first_size
 
     def _check_ranks_agree(self) -> None:
         own = {"every": self._every, **self.options._asdict()}
         own["directory"] = "given" if own["directory"] else "not given"  # Mounts may differ.
-        first, *others = all_gather_json(self._group, own)
+        first, *others = all_gather_json(self.group, own)
         for rank, other in enumerate(others, 1):
             for name in (name for name in first if first[name] != other[name]):
                 raise ringmend.MismatchError(
@@ -99,39 +120,80 @@ class Checkpointer:
         self._promised_step = source.step if source else 0
         return self._promised_step
 
-    def restore(
-        self, objects: Mapping[str, object], every: int, options: CheckpointOptions
-    ) -> None:
-        if self.step is not None:
-            raise RuntimeError("all of training must be one job.steps loop")
-        attempt = self._attempt
-        attempt.recovery.mark("set up")
-        self.options.merged_with(options.absolute()).check_complete()
-        self._state = JobState(Registry(objects, attempt.first_seeds), self._group)
-        self.open(options, every)
-        source = self._choose_source()
+    def source(self) -> Source | None:
+        """The snapshot or the checkpoint that the job goes on from."""
+        if not self._has_chosen_source:
+            self._attempt.recovery.mark("set up")
+            self.options.check_complete()
+            self._source, self._has_chosen_source = self._choose_source(), True
+        return self._source
+
+    def read_saved(self, name: str, rank: int, known: object = None) -> Any:
+        """What an earlier rank had in the `Saved` of that name. See `read_saved`."""
+        source = self.source()
+        assert source is not None
+        return read_saved(source, self.group, name, rank, known)
+
+    def register(self, objects: Mapping[str, object]) -> None:
+        """Makes `objects` the state, in place of any that were before."""
+        registry = Registry(objects, self._attempt.first_seeds)
+        self._state = JobState(registry, self.group, self._ddp.unreduced, self._state)
+
+    def restore(self, objects: Mapping[str, object]) -> None:
+        """Registers and restores `objects`, and sets `step`. Until `begin` it can be repeated."""
+        is_first = self.step is None
+        self.register(objects)
+        source = self.source()
         if source is not None and self._promised_step not in (None, source.step):
             raise RuntimeError(
                 f"job.step was {self._promised_step} before job.steps, but {source.label} is at "
                 f"step {source.step}: give `directory` to elastic, so that it is known in time"
             )
         self.step = source.step if source else 0
+        if is_first:
+            self._keep_size_of_loader(source)
         if source is not None:
             self._state.restore(source)
+            self._attempt.has_state = True
+        if is_first:
+            self._continue_from(source)
+
+    def _continue_from(self, source: Source | None) -> None:
+        self.streams.restore([each.get("streams", []) for each in self._state.everyones_notes])
+        if source is not None:
             self.schedules.restore(self._state.notes, source.step)
-            attempt.has_state = True
         if isinstance(source, SnapshotSource):
             self._copied_step = source.step
         if self.options.directory is not None:
             assert self._saver.destination is not None
             self._saver.destination.keep = self.options.keep or DEFAULT_KEEP
-            self._saving_step = self._saver.agree_on_stored_step(self._group)
+            self._saving_step = self._saver.agree_on_stored_step(self.group)
+
+    def _keep_size_of_loader(self, source: Source | None) -> None:
+        self._rank_bound = RankBoundState(self.group, self._state.registry.stateful)
+        if (name := self._rank_bound.loader) is None:
+            return
+        if source is not None and source.size != self.group.size:
+            raise ValueError(
+                f"{source.label} has the position of {name} on each of {source.size} ranks, so on "
+                f"{self.group.size} it would skip and repeat examples: resume on {source.size}, or "
+                f"pass {name.partition('.')[0]}=None to drop the position"
+            )
+        self._keep_size(
+            f"{name} is a loader with a position on each rank (job.sampler and job.stream work "
+            "at any size)"
+        )
+
+    def _keep_size(self, reason: str) -> None:
+        if not self.sizes.kept and self.sizes.allowed != [self.group.size]:
+            self.log(f"the job keeps its size of {self.group.size}, because {reason}")
+        self.sizes.keep(self.group.size, reason)
 
     def _choose_source(self) -> Source | None:
         snapshot, self._attempt.snapshot = self._attempt.snapshot, None
         checkpoint, self._checkpoint = self._checkpoint, None
         if snapshot is not None:
-            return SnapshotSource(self._group, snapshot)
+            return SnapshotSource(self.group, snapshot)
         if checkpoint is not None:
             self._attempt.recovery.source = checkpoint.path
         if checkpoint is not None or not self._attempt.has_state:
@@ -147,7 +209,12 @@ class Checkpointer:
         )
 
     def begin(self) -> None:
-        self.schedules.has_begun = True
+        self.has_begun = self.schedules.has_begun = True
+        self.streams.begin()
+        if self._source is not None:
+            self._ddp.restore(self._state.notes.get("ddp", []))
+        self._source = None
+        self.untracked.begin(self._state.registry)
         if self._attempt.has_state:
             self._state.restore_generators()  # Making a DataLoader's iterator draws from torch's.
         if self._copied_step < 0:
@@ -156,32 +223,37 @@ class Checkpointer:
             self._copy()
             self._store.wait()
             if self.options.directory is not None and self._saving_step < 0:
-                own = self._store.snapshots[-1].buffers[self._group.index]
-                self._saver.check_room(self._group, own.length)
+                own = self._store.snapshots[-1].buffers[self.group.index]
+                self._saver.check_room(self.group, own.length)
             self._attempt.report(Status.OUTSIDE_LOOP)
             self._attempt.has_state = True
         if self.options.directory is not None:
             self._early_exit = EarlyExit(
                 self._state.registry, lambda: self._capture(is_after_break=True)
             )
-        self._attempt.recovery.finish(self._group, self._current_step())
+        self._attempt.recovery.finish(self.group, self._current_step())
 
     # Between steps
 
-    def end_step(self) -> None:
+    def end_step(self, waits: bool = False) -> None:
+        """With `waits`, no recovery goes back before this step once it has returned."""
         step = self.step = self._current_step() + 1
+        self._ddp.end_step()
         self._saver.raise_if_failed()
         period = self.options.save_every
         saves = period is not None and step // period > max(self._saving_step, 0) // period
         if saves or step % self._every == 0:
             self._store.wait()
         changes = self._attempt.report(Status.STEP) is Decision.COPY
-        saves = saves and self._saver.make_way(self._group)
+        saves = saves and self._saver.make_way(self.group)
         if saves or changes or step % self._every == 0:
             self._copy()
         if changes:
             self._store.wait()
             self._attempt.report(Status.COPIED)
+        if waits:
+            self._store.wait()
+            self.group.barrier()
         if saves:
             self._start_save()
         if self._early_exit is not None:
@@ -193,17 +265,24 @@ class Checkpointer:
         return self.step
 
     def _capture(self, is_after_break: bool = False) -> Capture:
-        self._state.notes = self.schedules.to_json()
+        others = {"streams": self.streams.to_json(), "ddp": self._ddp.to_json()}
+        self._state.notes = self.schedules.to_json() | others
         return self._state.capture(is_after_break)
 
     def _copy(self, capture: Capture | None = None, serves_recovery: bool = True) -> None:
         self._store.wait()
-        chunks = self._owners.select(capture or self._capture())
+        capture = capture or self._capture()
+        bound = None if self.sizes.kept or self.sizes.allowed else self._rank_bound
+        if bound and (name := bound.first_that_differs(capture.digests)):
+            self._keep_size(
+                f"the state_dict of {name} differs between ranks (`sizes` overrides that)"
+            )
+        chunks = self._owners.select(capture)
         snapshot = Snapshot(
             self._attempt.number, self._current_step(), self.first_size, self._attempt.holders
         )
         snapshot.serves_recovery = serves_recovery
-        self._store.add(self._group, snapshot, Packer(chunks))
+        self._store.add(self.group, snapshot, Packer(chunks))
         self._copied_step = snapshot.step
 
     def _start_save(self) -> None:
@@ -232,20 +311,22 @@ class Checkpointer:
 
     def leave_loop(self) -> None:
         """The loop's iterator was dropped, by `break` or by an exception. This makes no call."""
+        self.untracked.close()
         if self._early_exit is not None:
             self._early_exit.leave_loop()
 
-    def finish_after_break(self) -> None:
-        """Call it when the function has returned. It saves the last step that made its update."""
+    def finish_after_return(self) -> None:
+        """After a `break`, it saves the last step that made its update."""
+        self.untracked.check_after_return()
         if self._early_exit is None:
             return
         capture = self._early_exit.capture()
         self._attempt.report(Status.LEFT_EARLY)
         # A rank without shards of the sampled tensors may not know of the update.
-        has_updated = on_any_rank(self._group, self._early_exit.has_updated)
+        has_updated = on_any_rank(self.group, self._early_exit.has_updated)
         step = self._current_step() + has_updated
         if step > self._copied_step:
-            if on_any_rank(self._group, capture is None):
+            if on_any_rank(self.group, capture is None):
                 self.log(
                     "the loop was left early, and the state is no longer that of a whole step, so "
                     f"the last checkpoint is the snapshot of step {self._copied_step}"

@@ -17,6 +17,7 @@ import ringmend
 from ringmend.torch._backend.exchange import all_gather_json
 from ringmend.torch._elastic.checkpoint.saver import Saver
 from ringmend.torch._elastic.checkpointer import Attempt, Checkpointer
+from ringmend.torch._elastic.errors import clear_frames, status_of
 from ringmend.torch._elastic.groups import AttemptGroups
 from ringmend.torch._elastic.job import ElasticJob
 from ringmend.torch._elastic.options import CheckpointOptions
@@ -30,6 +31,7 @@ from ringmend.torch._elastic.rounds import (
     Status,
     exchange_reports,
 )
+from ringmend.torch._elastic.sizes import Sizes
 from ringmend.torch._elastic.snapshot.store import (
     SnapshotStore,
     choose_holders,
@@ -54,6 +56,7 @@ def run_elastic(
     patience: float,
     group: ringmend.Group | None,
     options: CheckpointOptions,
+    reason_to_keep_size: str = "",
 ) -> Any:
     if dist.is_initialized():
         raise RuntimeError("elastic sets up torch.distributed itself: remove init_process_group")
@@ -68,7 +71,9 @@ def run_elastic(
                 RuntimeWarning,
                 stacklevel=3,
             )
-        driver = _Driver(function, group, sizes, patience, options)
+        driver = _Driver(
+            function, group, Sizes(group, sizes, patience, reason_to_keep_size), options
+        )
         stack.enter_context(_notice_on_sigterm(driver))
         stack.enter_context(_restored_variables("RANK", "WORLD_SIZE"))
         # A model is freed only by the garbage collector, which then need not visit all of torch.
@@ -88,12 +93,11 @@ class _Driver:
         self,
         function: Function,
         group: ringmend.Group,
-        sizes: list[int] | None,
-        patience: float,
+        sizes: Sizes,
         options: CheckpointOptions,
     ) -> None:
         self.got_sigterm = False
-        self._function, self._group, self._sizes, self._patience = function, group, sizes, patience
+        self._function, self._group, self._sizes = function, group, sizes
         self._store, self._groups, self._recovery = (
             SnapshotStore(),
             AttemptGroups(),
@@ -101,19 +105,21 @@ class _Driver:
         )
         self._number = self._size = 0  # Of the latest attempt.
         self._world: list[int] = []  # Empty unless this worker is one of it.
+        self._has_trained = False  # Whether it was one of the latest world that was not empty.
         self._has_state = False
         self._first_size = 0
         self._attempt: Attempt | None = None  # Set while the function runs.
         self._ending: Round | None = None  # The round that ended the attempt, from inside it.
         self._result: Any = None
         self._error: BaseException | None = None  # The program's own.
-        self._options, self._saver = options, Saver(group, patience)
+        self._options, self._saver = options, Saver(group, sizes.patience)
         self._first_seeds: dict[str, int] = {}
         self._has_job_ended = False  # Otherwise, if this worker leaves, the others go on.
         self._evicted: set[int] = set()
         self._checkpointer: Checkpointer | None = None  # Set while the function runs.
         self._step = self._failed_step = self._retries = 0
         self._last_round = time.monotonic()
+        self._has_put_off_save = False  # The job waits for a replacement, and so has not saved.
 
     def run(self) -> Any:
         try:
@@ -124,7 +130,6 @@ class _Driver:
 
     def _follow_decisions(self) -> Any:
         round = self._round(Status.IDLE)
-        waiting_since = None
         while True:
             decision = round.decide()
             self._has_job_ended = decision in (Decision.FINISH, Decision.FAIL)
@@ -136,12 +141,12 @@ class _Driver:
                 self._save_before_failing(round)
                 self._fail(round)
             if decision is Decision.RESTART:
-                waiting_since = None if round.next_world() else waiting_since
                 round = self._run_attempt(round)
                 continue
             # This worker is a spare, or there are too few for any size.
             leaves = round.reports[self._group.rank].got_sigterm
             wants_save = any(report.wants_save for report in round.reports.values())
+            wants_save &= not round.awaits_replacement
             if not self._size and (wants_save or self._needs_new_holders(round)):
                 round = self._round(Status.BROKEN)  # The next attempt copies and saves anew.
             elif leaves:
@@ -149,31 +154,23 @@ class _Driver:
                 self._group._native.abort("it had notice (SIGTERM), and has handed over its state")
                 raise SystemExit(128 + signal.SIGTERM)
             elif self._size:
-                waiting_since = None
                 self._store.clear()
                 self._recovery.reset()
                 round = self._round(Status.IDLE)
             else:
-                waiting_since = self._wait_for_workers(round, waiting_since)
+                self._wait_for_workers(round)
                 round = self._round(Status.IDLE)
 
     def _needs_new_holders(self, round: Round) -> bool:
         """Whether a holder of the snapshot is lost, or will leave others behind."""
         return not self._store.holders() <= set(round.staying or round.reports)
 
-    def _wait_for_workers(self, round: Round, since: float | None) -> float:
-        assert self._sizes is not None
-        shortage = f"the job has {len(round.staying)} of the {self._sizes[0]} workers that it needs"
-        if since is None:
-            since = time.monotonic()
-            if self._group.rank == round.staying[0]:
-                self._group._note(f"{shortage}, and waits {self._patience:g} s for more")
-        if time.monotonic() - since >= self._patience:
+    def _wait_for_workers(self, round: Round) -> None:
+        if reason := self._sizes.wait(round):
             self._has_job_ended = True
-            raise ringmend.Error(f"{shortage}, and no more came within {self._patience:g} s")
+            raise ringmend.Error(reason)
         time.sleep(_POLL_SECONDS)
         self._recovery.mark("wait for workers")
-        return since
 
     def _round(self, status: Status) -> Round:
         timeout = None
@@ -187,7 +184,7 @@ class _Driver:
         if status is Status.STEP and self._step > self._failed_step:
             self._retries = 0
         own = (self._number, self._size, bool(self._world), self.got_sigterm, self._has_state)
-        wants_save = self._saver.wants_another_try(self.got_sigterm)
+        wants_save = self._has_put_off_save or self._saver.wants_another_try(self.got_sigterm)
         report = Report(status, *own, self._first_size, self._step, self._retries, wants_save)
 
         def on_late(ranks: list[int]) -> tuple[Report, float | None]:
@@ -200,7 +197,9 @@ class _Driver:
                 report = report._replace(status=Status.TIMED_OUT)
             return report, _GRACE_SECONDS
 
-        round = Round(exchange_reports(self._group, report, timeout, on_late), self._sizes)
+        reports = exchange_reports(self._group, report, timeout, on_late, self._sizes.complete)
+        round = Round(reports, self._sizes.allowed)
+        self._sizes.kept = max(each.kept_size for each in reports.values())
         self._last_round = time.monotonic()
         self._has_state = any(each.has_state for each in round.reports.values())
         self._first_size = max(each.first_size for each in round.reports.values())
@@ -254,14 +253,14 @@ class _Driver:
             start_world(attempt.world)
             checkpointer.open(self._options)
             self._call_function(checkpointer)
-            checkpointer.finish_after_break()
+            checkpointer.finish_after_return()
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             if self._ending is None:
                 return self._report_error(error)
             self._error = None
-            _clear_frames(error)
+            clear_frames(error)
         finally:
             checkpointer.close()
         return self._ending or self._round(Status.RETURNED)
@@ -279,21 +278,26 @@ class _Driver:
     ) -> Attempt | None:
         """Agrees on the snapshot, and copies the buffers of it that exist only once.
 
-        Without a `world` the job cannot go on, and may end, so this also saves that snapshot.
+        Without a `world` the job cannot go on, and may end, so this also saves that snapshot,
+        unless a replacement is on its way.
         """
         job, members = self._group, list(previous.reports)
         self._number, self._size = previous.newest_report.attempt + 1, len(world)
         self._world = world if job.rank in world else []
         self._first_size = self._first_size or self._size
+        self._has_put_off_save = previous.awaits_replacement and not is_ending
+        if world:
+            self._has_trained = bool(self._world)
+            self._sizes.start_world(world)
         # All are made before the first call that can fail, so that every worker makes as many.
         everyone = self._groups.create(job, members)
-        saving = None if world else self._groups.create(job, members)
+        saving = None if world or self._has_put_off_save else self._groups.create(job, members)
         control = self._groups.create(job, world) if self._world else None
         torch_world = self._groups.create_world(job, world, control) if control else None
 
         self._recovery.mark("agree")
         own = [location_of(job), self._store.inventory(), self._recovery.to_json()]
-        gathered = all_gather_json(everyone, [*own, self._saver.report(), self._sizes])
+        gathered = all_gather_json(everyone, [*own, self._saver.report(), self._sizes.allowed])
         places, inventories, recoveries, savers, sizes = zip(*gathered, strict=True)
         if any(each != sizes[0] for each in sizes):
             raise ringmend.MismatchError(f"the workers have different sizes: {list(sizes)}")
@@ -322,6 +326,7 @@ class _Driver:
             first_size=self._first_size,
             recovery=self._recovery,
             first_seeds=self._first_seeds,
+            sizes=self._sizes,
             report=self._report_from_function,
         )
 
@@ -352,12 +357,12 @@ class _Driver:
         self._recovery.start()
         self._groups.abort()
         self._error = error
-        return self._round(_status_of(error))
+        return self._round(status_of(error))
 
     def _forget_error(self, ending: Round) -> None:
         error, self._error, self._result = self._error, None, None
         if error is not None:
-            _clear_frames(error)
+            clear_frames(error)
         if error is not None and self._group.rank in ending.ranks_with(Status.RAISED):
             summary = traceback.format_exception_only(error)[-1].strip()
             message = f"the function runs again, because the ranks changed as it raised {summary}"
@@ -377,7 +382,8 @@ class _Driver:
             yield "a call timed out"
         elif len(active) == round.newest_report.size > 0 and round.ranks_with(Status.BROKEN):
             yield "a call failed"
-        yield from (f"rank {rank} joined" for rank in round.next_world() if rank not in active)
+        if self._group.rank in round.next_world() and not self._has_trained:
+            yield f"rank {self._group.rank} joined"
 
     def _fail(self, round: Round) -> NoReturn:
         raised = round.ranks_with(Status.RAISED)
@@ -403,35 +409,6 @@ class _Driver:
         if self._group.rank == raised[0]:  # The launcher may see another rank exit first.
             self._group._note(message)
         raise error or ringmend.Error(message)
-
-
-def _chain_of(error: BaseException) -> Iterator[BaseException]:
-    pending, seen = [error], set()
-    while pending:
-        each = pending.pop()
-        yield each
-        seen.add(id(each))
-        pending += [x for x in (each.__cause__, each.__context__) if x and id(x) not in seen]
-
-
-def _status_of(error: BaseException) -> Status:
-    """torch wraps a call's error in others, so the whole chain counts."""
-    for each in _chain_of(error):
-        if isinstance(each, ringmend.PeerLostError):
-            return Status.BROKEN
-        if isinstance(each, ringmend.TimeoutError) and each.ranks:
-            return Status.TIMED_OUT
-    return Status.RAISED
-
-
-def _clear_frames(error: BaseException) -> None:
-    """Frees the function's variables, such as its model and its loader's workers.
-
-    DDP keeps the error of a bucket in C++, where the garbage collector cannot see the cycle from
-    there through the traceback back to the model.
-    """
-    for each in _chain_of(error):
-        traceback.clear_frames(each.__traceback__)
 
 
 @contextlib.contextmanager

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -13,6 +13,7 @@ from ringmend.torch._elastic.sampler import Sampler, Schedule
 
 if TYPE_CHECKING:
     from ringmend.torch._elastic.checkpointer import Checkpointer
+    from ringmend.torch._elastic.stream import Stream
 
 
 class ElasticJob:
@@ -27,7 +28,6 @@ class ElasticJob:
     def __init__(self, group: ringmend.Group, checkpointer: Checkpointer) -> None:
         self.group = group
         self.has_state = checkpointer.has_state
-        self._first_size = checkpointer.first_size
         self._checkpointer = checkpointer
 
     @property
@@ -61,9 +61,15 @@ class ElasticJob:
         stay, which is 2 by default.
         """
         stop = integer("stop", stop)
-        self._restore(
-            state, integer("every", every, 1), CheckpointOptions.of(directory, save_every, keep)
+        every, options = (
+            integer("every", every, 1),
+            CheckpointOptions.of(directory, save_every, keep),
         )
+        if self._checkpointer.step is not None:
+            raise RuntimeError("all of training must be one job.steps loop")
+        self._checkpointer.open(options, every)
+        self._checkpointer.restore(state)
+        self.has_state = self._checkpointer.has_state
         if self.step > max(stop, 0):
             self._checkpointer.log(
                 f"the job is at step {self.step} already, so with stop={stop} it runs none"
@@ -80,41 +86,38 @@ class ElasticJob:
         self._checkpointer.schedules.add(schedule)
         return sampler
 
+    def stream(
+        self,
+        make: Callable[[int, int], Iterable[Any]],
+        parts: int,
+        batch_size: int | None = None,
+        *,
+        seed: int = 0,
+    ) -> Stream:
+        """Like `sampler`, for data without indexes. It yields lists of examples, without end.
+
+        `make(part, parts)` returns one of `parts` iterables, and is called again for each pass.
+        A global batch has `batch_size / parts` examples of each, and by default one. `seed` seeds
+        the global generators, as the iterables see them.
+        """
+        if not callable(make):
+            raise TypeError(f"make must be a function of part and parts, not {type(make).__name__}")
+        parts = integer("parts", parts, 1)
+        batch_size = parts if batch_size is None else integer("batch_size", batch_size, 1)
+        return self._checkpointer.streams.make(make, parts, batch_size, integer("seed", seed))
+
     def _restored_step(self) -> int:
         if self._checkpointer.step is None:
             raise RuntimeError("a sampler's position is not known until job.steps has been called")
         return self._checkpointer.step
 
     def _count(self, stop: int) -> Iterator[int]:
-        self._begin()
+        self._checkpointer.begin()
         while self.step < stop:
             try:
                 yield self.step
             except GeneratorExit:
                 self._checkpointer.leave_loop()
                 raise
-            self._end_step()
-        self._finish()
-
-    # A trainer with a loop of its own calls these in place of `steps`, on every rank. All but the
-    # first raise a BaseException when the ranks change, which must reach `elastic`.
-
-    def _restore(
-        self, state: Mapping[str, object], every: int = 1, options: CheckpointOptions | None = None
-    ) -> bool:
-        """Registers `state` and sets `step`. Returns whether there was anything to restore."""
-        self._checkpointer.restore(state, every, options or CheckpointOptions())
-        self.has_state = self._checkpointer.has_state
-        return self.has_state
-
-    def _begin(self) -> None:
-        """Call it just before the first step, once the data's iterators have been made."""
-        self._checkpointer.begin()
-
-    def _end_step(self) -> None:
-        """Call it after each update, once the registered state is that of the next step."""
-        self._checkpointer.end_step()
-
-    def _finish(self) -> None:
-        """Call it after the last `_end_step`. It waits for the last checkpoint."""
+            self._checkpointer.end_step()
         self._checkpointer.finish()

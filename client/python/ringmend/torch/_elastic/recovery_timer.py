@@ -46,7 +46,8 @@ class RecoveryTimer:
 
     def merge(self, others: list[Any]) -> None:
         """The next rank 0 may be a newcomer, which has to learn what happened before it came."""
-        self._causes = list(dict.fromkeys(cause for causes, _ in others for cause in causes))
+        merged = dict.fromkeys(cause for causes, _ in others for cause in causes)
+        self._causes = sorted(merged, key=lambda cause: cause.endswith("joined"))
         self._seconds = max((seconds for _, seconds in others), key=lambda x: sum(x.values()))
 
     def finish(self, world: ringmend.Group, step: int) -> None:

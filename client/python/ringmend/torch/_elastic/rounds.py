@@ -54,6 +54,8 @@ class Report(NamedTuple):
     step: int  # The number of steps that this worker has finished.
     retries: int  # How many attempts in a row have failed at one step, without a worker loss.
     wants_save: int  # The job waits for workers, and it is time to try a failed save again.
+    kept_size: int = 0  # The only size at which the job may run, or 0.
+    awaited_size: int = 0  # The size that replacements will restore, which a launcher is starting.
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,26 @@ class Round:
         reports = self.reports.items()
         return [r for r, each in reports if each.status == status and each.attempt == attempt]
 
+    @property
+    def fitting(self) -> Sequence[int]:
+        """The sizes at which the job may run."""
+        if kept := max(report.kept_size for report in self.reports.values()):
+            return [kept]
+        return [len(self.staying)] if self.sizes is None else self.sizes
+
+    @property
+    def _largest_size(self) -> int:
+        return max((size for size in self.fitting if size <= len(self.staying)), default=0)
+
+    @property
+    def awaits_replacement(self) -> bool:
+        awaited = max(report.awaited_size for report in self.reports.values())
+        return bool(self.staying) and self._largest_size < awaited
+
     def next_world(self) -> list[int]:
         """The most workers that `sizes` allows. Those that already train come before spares."""
-        staying, active = self.staying, set(self.active)
-        fitting = [len(staying)] if self.sizes is None else self.sizes
-        size = max((size for size in fitting if size <= len(staying)), default=0)
-        return sorted(sorted(staying, key=lambda rank: rank not in active)[:size])
+        active, size = set(self.active), 0 if self.awaits_replacement else self._largest_size
+        return sorted(sorted(self.staying, key=lambda rank: rank not in active)[:size])
 
     @property
     def loses_rank(self) -> bool:
@@ -132,21 +148,29 @@ def exchange_reports(
     report: Report,
     timeout: float | None,
     on_late: Callable[[list[int]], tuple[Report, float | None]],
+    complete: Callable[[Report, bool], Report],
 ) -> dict[int, Report]:
     """Admits the workers that wait to join, and returns everyone's report.
 
     `on_late` gets the ranks that are more than `timeout` late, and returns the report and the
-    timeout with which to try again.
+    timeout with which to try again. `complete` adds what depends on the members, and is told
+    whether this worker has just been admitted.
     """
     suspended = False
 
     def exchange() -> dict[int, Report]:
         nonlocal suspended
-        group.sync({}, timeout=NO_TIMEOUT if suspended else timeout)
+        is_admitted = group.sync({}, timeout=NO_TIMEOUT if suspended else timeout).admitted
         suspended = False
-        table = np.zeros((group.members[-1] + 1, len(report)), np.int64)
-        table[group.rank] = report
-        members = group.all_reduce(table, timeout=timeout).members
+        members = None
+        for _ in range(group.size):  # The reports must be about the members that exchange them.
+            expected = group.members
+            table = np.zeros((expected[-1] + 1, len(report)), np.int64)
+            table[group.rank] = complete(report, is_admitted)
+            members = group.all_reduce(table, timeout=timeout).members
+            if len(members) == len(expected):
+                break
+        assert members is not None
         rows = table.tolist()
         return {rank: Report(*rows[rank]) for rank in members}
 

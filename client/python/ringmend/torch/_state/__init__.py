@@ -8,6 +8,7 @@
 | `aliases` | Which tensors are the same memory |
 | `targets` | Which tensor of this rank takes the values of a stored one |
 | `packing` | An encoded value as bytes, to be sent whole |
+| `storable` | A framework's own checkpoint, as a value that can be encoded |
 | `shards`, `chunks` | Which blocks of a tensor a rank holds, and which stored ones overlap |
 | `modules`, `optimizers`, `optimizer_resharding` | Those two, by names that all ranks share |
 | `registry`, `job_state` | All objects of a job, and one rank's capture of them |

@@ -53,6 +53,7 @@ class Encoder:
         self.generators: dict[str, Json] = {}
         self.generator_objects: dict[str, Any] = {}
         self.borrowed: dict[str, str] = {}  # A description, by what identifies each.
+        self.state_dicts: dict[str, Json] = {}  # By the path of the object that gave each.
         self.local_classes: dict[str, type] = {}
         self.containers: dict[str, Any] = {}  # Those that can be filled, within KeepingIdentity.
         self._elsewhere, self._borrows_unknown = elsewhere, borrows_unknown
@@ -191,7 +192,8 @@ class Encoder:
         self._borrow("an object with a state_dict", path)
         outer, self._in_state_dict = self._in_state_dict, True
         try:
-            return {"state": self._node(value.state_dict(), path)}
+            self.state_dicts[path] = self._node(value.state_dict(), path)
+            return {"state": self.state_dicts[path]}
         finally:
             self._in_state_dict = outer
 

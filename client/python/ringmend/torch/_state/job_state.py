@@ -8,10 +8,12 @@ a plain tensor whose values differ between ranks. What is not a tensor goes into
 
 import itertools
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 import ringmend
@@ -35,11 +37,25 @@ class Capture:
     parameters: set[str]  # The keys in `shared` that are parameters.
     comparable: dict[str, Tensor]  # Each is shared if all ranks have the same values.
     own: dict[Chunk, Tensor]  # With the two documents.
+    digests: dict[str, int]  # Of each `state_dict` among the other objects, without its tensors.
 
 
 class JobState:
-    def __init__(self, registry: Registry, group: ringmend.Group) -> None:
+    """`unreduced` has the ids of parameters whose gradients the ranks do not average.
+
+    `earlier` is the state whose place this one takes, in the same process.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        group: ringmend.Group,
+        unreduced: Collection[int] = (),
+        earlier: "JobState | None" = None,
+    ) -> None:
         self.notes: Json = None  # The caller's own, which are kept with the objects.
+        self.everyones_notes: list[Json] = []  # Those that were restored, of all earlier ranks.
+        self._unreduced = unreduced
         self.registry, self._group = registry, group
         self._generators: dict[str, Json] = {}  # Those that were restored.
         self._may_borrow: set[str] | None = None
@@ -47,7 +63,7 @@ class JobState:
         # A checkpoint restores only the switches that training has changed, so that it does not
         # undo an edit of the script.
         self._switches = registry.current_switches(registry.parameters())
-        self._changed_switches: set[str] = set()
+        self._changed_switches: set[str] = earlier._changed_switches if earlier else set()
 
     def capture(self, is_after_break: bool = False) -> Capture:
         """With `is_after_break`, code that follows the loop may have run since the last call.
@@ -86,10 +102,18 @@ class JobState:
             for x in encoded.parameters.values()
             if (isinstance(x, nn.Parameter) or id(x) in trained) and is_dense(x)
         }
-        capture = Capture({}, set(), {}, {})
+        drifting = self._drifting(encoded)
+        digests = {
+            name: xxhash.xxh3_64_intdigest(json.dumps(node).encode()) >> 2
+            for name, node in encoded.encoder.state_dicts.items()
+            if name in self.registry.stateful
+        }
+        capture = Capture({}, set(), {}, {}, digests)
         for position, (name, tensor) in enumerate(encoded.encoder.tensors.items()):
             if position >= encoded.first_of_others and not is_sharded(tensor):
                 capture.own |= chunks_of(own_key(self._group.index, name), tensor)
+            elif drifting and address_of(tensor) in drifting:
+                capture.comparable[name] = tensor
             elif position >= encoded.first_of_optimizers:
                 capture.shared |= chunks_of(name, tensor)
             elif (is_parameter := address_of(tensor) in parameters) or type(tensor) is not Tensor:
@@ -99,12 +123,24 @@ class JobState:
                 capture.comparable[name] = tensor
         return capture
 
+    def _drifting(self, encoded: Encoded) -> set[int]:
+        """The addresses of parameters that were thawed inside DDP, and of their state."""
+        thawed = [
+            x
+            for name, x in encoded.parameters.items()
+            if id(x) in self._unreduced and f"frozen {name}" in self._changed_switches
+        ]
+        states = [getattr(each, "state", {}) for each in self.registry.optimizers.values()]
+        values = [x for state in states for key in thawed for x in state.get(key, {}).values()]
+        return {address_of(x) for x in (*thawed, *values) if is_dense(x)}
+
     def restore(self, source: Source) -> None:
         local = self.registry.encode().encoder
         self._may_borrow = set(local.borrowed)
         restorer = Restorer(self.registry, self._group)
         restorer.restore(source, local)
         self.notes, self._generators = restorer.notes, restorer.generators
+        self.everyones_notes = restorer.everyones_notes
         self._switches = self.registry.current_switches(self.registry.parameters())
         self._changed_switches = restorer.changed_switches
         self.restore_generators()

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import prune
 
 from ringmend.torch._compat.state import WRAPPER_ATTRIBUTES
 from ringmend.torch._compat.tensors import is_sharded
@@ -53,6 +54,15 @@ class ModuleState:
 
     def state_keys(self) -> list[str]:
         return [self._plain_name(x, key) for x in self.stages for key in x.state_dict()]
+
+    def prune_as(self, stored_keys: Collection[str]) -> None:
+        """torch.nn.utils.prune renames a parameter, and adds its mask."""
+        masks = [key.removesuffix("_mask") for key in stored_keys if key.endswith("_mask")]
+        pruned = [key for key in masks if f"{key}_orig" in stored_keys]
+        modules = dict(self.submodules()) if pruned else {}
+        for path, _, name in (key.rpartition(".") for key in pruned):
+            if isinstance(getattr(modules.get(path), name, None), nn.Parameter):
+                prune.identity(modules[path], name)
 
     def plan(
         self, reader: Reader, stored: dict[str, Json], new_buffers: list[str], unplaced: list[str]

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from ringmend.torch._state import generators
+from ringmend.torch._state.aliases import address_of
 from ringmend.torch._state.encoder import Encoder, Json, KeepingIdentity
-from ringmend.torch._state.modules import ModuleState
-from ringmend.torch._state.objects import check_restorable, is_optimizer
+from ringmend.torch._state.modules import ModuleState, is_dense
+from ringmend.torch._state.objects import check_restorable, is_optimizer, is_stateful
 from ringmend.torch._state.optimizers import (
     encode_optimizer,
     kind_of,
     local_state_dict,
     parameters_of,
 )
+from ringmend.torch._state.storable import Saved
 
 GLOBAL_GENERATOR = "ringmend.{}"
 _RESERVED_NAMES = ("ringmend", "step")
@@ -47,6 +49,7 @@ class Registry:
         self.optimizers: dict[str, Any] = {}
         self.tensors: dict[str, Tensor] = {}
         self.others: dict[str, Any] = {}
+        self.stateful: dict[str, Any] = {}  # Those with a `state_dict` among and in `others`.
         for name, value in objects.items():
             if name in _RESERVED_NAMES or "." in name:
                 raise ValueError(f"{name!r} cannot be the name of a piece of state")
@@ -65,6 +68,8 @@ class Registry:
         else:
             if not is_nested:
                 self.others[name] = value
+            if is_stateful(value) and not isinstance(value, Saved):
+                self.stateful[name] = value
             if type(value) in (dict, list, tuple) and name.count(".") < 2:
                 for key, child in value.items() if type(value) is dict else enumerate(value):
                     if not isinstance(child, int | float | str):
@@ -85,6 +90,21 @@ class Registry:
         owners += [[tensor] for tensor in self.tensors.values()]
         chosen = [each for each in owners if not updated or not updated.isdisjoint(map(id, each))]
         return [tensor for each in chosen for tensor in each]
+
+    def holds(self, optimizer: Any) -> bool:
+        """Whether the state has one of its parameters, or an object that wraps or owns it."""
+        parameters = parameters_of(optimizer)
+        wanted = {id(optimizer), *map(id, parameters)}
+        if not wanted.isdisjoint(map(id, self.parameters().values())):
+            return True
+        owners = [*self.optimizers.values(), *self.stateful.values()]
+        for _ in range(3):
+            if not wanted.isdisjoint(map(id, owners)):
+                return True
+            children = (x for each in owners for x in getattr(each, "__dict__", {}).values())
+            owners = [x for x in children if is_stateful(x)]
+        held = {address_of(x) for x in self.encode().encoder.tensors.values() if is_dense(x)}
+        return any(address_of(x) in held for x in parameters if is_dense(x))
 
     def describe_others(self) -> str:
         """It changes when one of the other objects does, except in the elements of its tensors."""

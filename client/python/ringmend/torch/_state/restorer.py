@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ringmend.torch._state.optimizer_resharding import StoredOptimizer
 from ringmend.torch._state.optimizers import kind_of
 from ringmend.torch._state.reader import OWN, SHARED, Reader, Source, which_differ
 from ringmend.torch._state.registry import Registry
+from ringmend.torch._state.storable import Saved
 
 
 class Restorer:
@@ -19,6 +21,7 @@ class Restorer:
 
     def __init__(self, registry: Registry, group: ringmend.Group) -> None:
         self.notes: Json = None
+        self.everyones_notes: list[Json] = []
         self.generators: dict[str, Json] = {}
         self.changed_switches: set[str] = set()
         self._registry, self._group = registry, group
@@ -44,7 +47,7 @@ class Restorer:
         self._restore_modules(reader, everyone, shared)
         self._restore_switches(source, shared if size != self._group.size else [predecessor])
         self._restore_the_rest(reader, shared, dict(own["objects"]))
-        self.notes = predecessor["notes"]
+        self.notes, self.everyones_notes = predecessor["notes"], [x["notes"] for x in everyone]
 
     def _generators_to_restore(self, source: Source, owners: list[Json]) -> dict[str, Json]:
         """A new rank copies only the generators that have the same state on all ranks."""
@@ -90,6 +93,8 @@ class Restorer:
             return merged
 
         stored, buffers = keys(shared, "entries"), keys(shared, "buffers")
+        for name, module in self._registry.modules.items():
+            module.prune_as(stored[name])
         candidates = [f"{name}.{key}" for name, x in keys(everyone, "entries").items() for key in x]
         present = [
             f"{name}.{key}" for name, x in self._registry.modules.items() for key in x.state_keys()
@@ -148,14 +153,15 @@ class Restorer:
             stored = StoredOptimizer(documents, full_name)
             self._check_members(reader.source, name, stored, keys, parameters)
             loads.append(stored.plan(reader, name, optimizer, parameters))
-        for name in self._registry.others:
+        others = {k: x for k, x in self._registry.others.items() if not isinstance(x, Saved)}
+        for name in others:
             if name not in objects:
                 raise ValueError(f"{reader.source.label} has no state called {name}")
             reader.want_all(objects[name])
         reader.read()
         for load in loads:
             load()
-        for name, own in self._registry.others.items():
+        for name, own in others.items():
             check_in_place(name, own, reader.decode(objects[name], own, name, in_place=True))
 
     def _full_name(
@@ -183,6 +189,24 @@ class Restorer:
             if not is_known and (source.records_switches or key in keys):
                 places = ["here", f"in {source.label}"][:: 1 if key in keys else -1]
                 raise ValueError(f"{name} updates {key} {places[0]}, but not {places[1]}")
+
+
+def read_saved(source: Source, group: ringmend.Group, name: str, rank: int, known: object) -> Any:
+    """A new copy of what that earlier rank had in a `Saved`. Every rank calls it, with any `rank`.
+
+    A DTensor in it gets the mesh of one in `known`.
+    """
+    document = source.documents([OWN.format(rank)])[OWN.format(rank)]
+    objects = dict(document["objects"])
+    if name not in objects:
+        raise ValueError(f"{source.label} was not written by this framework's trainer")
+    local = Encoder(borrows_unknown=True)
+    local.encode(known, "known")
+    reader = Reader(source, group, local, document["generators"])
+    reader.predecessor = rank
+    reader.want_all(objects[name])
+    reader.read()
+    return reader.decode(objects[name]["state"])
 
 
 def _unbuilt(key: str, source: Source) -> Exception:

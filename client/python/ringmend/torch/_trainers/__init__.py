@@ -1,16 +1,21 @@
 """What the modules for Transformers, Accelerate, Lightning and Ray Train share.
 
-Those frameworks fix the batch of one rank, so their global batch and the length of their epochs
-would change with the number of ranks. Here both stay as they were at the job's first size.
+The script's own loader, loss and scheduler run as they would on any backend. This package watches
+them, so that a recovery can bring them back to where they were.
 
 | File | Job |
 |---|---|
 | `entry` | The decorator, and the job of the function that is running |
-| `slices` | Cuts an epoch into global batches, and each of those into the ranks' slices |
-| `loader` | The training data, which resumes in mid-epoch and makes the snapshots |
+| `loop` | The snapshots of a framework's training loop, and going on from one |
+| `epochs`, `counters` | The same for a loop that the script has written itself |
+| `loader` | A loader's passes and position, and their replay |
+| `loader_state`, `workers` | What decides a loader's batches, in this process and in its workers |
+| `attributes`, `metrics` | State that the frameworks' own checkpoints leave out |
+| `micro_batches` | The first size's micro-batches, dealt to another number of ranks |
 """
 
-from ringmend.torch._trainers.entry import current_job, elastic
-from ringmend.torch._trainers.loader import TrainingLoader
+from ringmend.torch._trainers.entry import elastic
+from ringmend.torch._trainers.epochs import EpochLoop
+from ringmend.torch._trainers.loop import TrainingLoop
 
-__all__ = ["TrainingLoader", "current_job", "elastic"]
+__all__ = ["EpochLoop", "TrainingLoop", "elastic"]

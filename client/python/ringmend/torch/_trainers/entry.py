@@ -1,13 +1,34 @@
 """`elastic` for a function that leaves its job to a framework."""
 
+from __future__ import annotations
+
+import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from ringmend.torch import _elastic
-from ringmend.torch._elastic import ElasticJob
+from ringmend.torch._elastic import ElasticJob, make_elastic
 
-_jobs: list[ElasticJob] = []  # That of the function which is running, if one is.
+if TYPE_CHECKING:
+    from ringmend.torch._elastic.checkpointer import Checkpointer
+
+_REASON_TO_KEEP_SIZE = (
+    "another size would change the training (with `sizes=`, Transformers' and Lightning's Trainer "
+    "can go on with fewer ranks)"
+)
+
+
+@dataclass
+class Entry:
+    """One entry into the function."""
+
+    checkpointer: Checkpointer
+    cleanup: contextlib.ExitStack  # It is closed when the function is left.
+    loop: Any = None  # The EpochLoop of a framework that has no object to keep it in.
+
+
+_entries: list[Entry] = []  # That of the function which is running, if one is.
 
 
 def elastic(
@@ -18,23 +39,24 @@ def elastic(
 ) -> Callable[..., Any]:
     """Like `ringmend.torch.elastic`, with the same options, but the function gets no `job`.
 
-    `prepare` runs before each entry into it.
+    Without `sizes` the job keeps its size. `prepare` runs before each entry into the function.
     """
     if function is None:
         return functools.partial(elastic, prepare=prepare, **options)
+    if not callable(function):
+        raise TypeError(f"elastic takes a function, not {type(function).__name__}")
 
     def enter(job: ElasticJob, *args: Any, **kwargs: Any) -> Any:
         prepare()
-        _jobs.append(job)
-        try:
+        with contextlib.ExitStack() as cleanup:
+            _entries.append(Entry(job._checkpointer, cleanup))
+            cleanup.callback(_entries.clear)
             return function(*args, **kwargs)
-        finally:
-            _jobs.clear()
 
-    return functools.update_wrapper(_elastic.elastic(enter, **options), function)
+    return functools.update_wrapper(make_elastic(enter, _REASON_TO_KEEP_SIZE, **options), function)
 
 
-def current_job(user: str) -> ElasticJob:
-    if not _jobs:
+def current_entry(user: str) -> Entry:
+    if not _entries:
         raise RuntimeError(f"{user} must be used inside a function that has its module's @elastic")
-    return _jobs[-1]
+    return _entries[-1]

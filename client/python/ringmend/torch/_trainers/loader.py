@@ -1,194 +1,322 @@
-"""The training data of a framework, which resumes in mid-epoch and makes the snapshots.
+"""Follows a loader's passes, so that a recovery can replay the one that was under way.
 
-A snapshot is made when the first batch after an update is taken. So what follows an update, such
-as an evaluation or a file that rank 0 writes, runs again together with it if a rank is lost there.
+The replay starts from the loader's state at the start of the pass. The model's dropout may draw
+from the same generators as the loader, so before each of the latest batches it sets them again.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import collections
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
-import torch
-import torch.distributed as dist
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from ringmend.torch._elastic.replay import Fingerprint
+from ringmend.torch._trainers.loader_state import GLOBAL_GENERATORS, LoaderState, Reading
+from ringmend.torch._trainers.workers import Workers
 
-from ringmend.torch._elastic import ElasticJob
-from ringmend.torch._trainers.slices import BatchSlices
-
-_KEPT_ARGUMENTS = """
-    num_workers collate_fn pin_memory timeout worker_init_fn multiprocessing_context generator
-    prefetch_factor persistent_workers
-"""
+_BATCHES_RECORDED = 128
+_END: Any = object()
 
 
-@dataclass
-class _Position:
-    global_batch: int = 0
-    epoch: int = 0
-    batch: int = 0  # The next one.
-    generator: torch.Tensor | None = None  # The state from which the epoch's order was drawn.
+class Listener(Protocol):
+    is_resuming: bool
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["global_batch"] != self.global_batch:
-            raise ValueError(
-                f"the global batch is {self.global_batch} now, but {state['global_batch']} in the "
-                "checkpoint, whose position is counted in batches: use the earlier batch size"
-            )
-        vars(self).update(state)
+    def before_batch(self, batches: "Batches") -> None: ...
+    def after_batch(self, batches: "Batches") -> None: ...
 
 
-class TrainingLoader:
-    """Stands in for `loader`, whose `batches` are those of one rank before any sharding.
+class _Source:
+    """A loader, or the framework's copy of it that leaves out the first `offset` batches."""
 
-    With `full_batches` it pads and slices as Accelerate does, and otherwise as DistributedSampler
-    does. `wrap` adds what the framework adds to a DataLoader, such as moving batches to a device.
+    def __init__(self, loader: Any, offset: int) -> None:
+        self.loader, self.offset = loader, offset
+        self.state, self.workers = LoaderState(loader), Workers.of(loader)
+        self.workers_start: Reading | None = None  # The state at which persistent ones started.
+
+    def save_workers(self) -> dict[str, Any] | None:
+        return self.workers_start and self.state.save(self.workers_start)
+
+    def start_workers(self, start: Any, states: dict[int, str], seed: int | None = None) -> None:
+        """With no `start`, they start with the next pass."""
+        if self.workers is None:
+            return
+        self.workers.close()
+        self.workers = Workers(self.workers.loader)
+        self.workers.states, self.workers.seed, self.workers_start = states, seed, None
+        if start is not None and self.workers.are_persistent:
+            self.state.load(start)
+            self.workers_start = self.state.read()
+            self.workers.start_idle(states)
+
+
+class Pass:
+    def __init__(self, source: _Source, is_recorded: bool) -> None:
+        self.source = source
+        self.fetched = self.fetched_at_snapshot = 0
+        self.is_open, self.is_exhausted = True, False
+        self.again = collections.deque[Any]()  # Batches that a replay has fetched for the program.
+        self._is_recorded = is_recorded
+        self._start = source.state.read_all() if is_recorded else source.state.read()
+        self._used: set[str] = set()  # The generators that the loader has drawn from.
+        self._records: dict[int, str] = {}  # The state before each batch, by its number.
+        self._latest: Fingerprint | None = None
+        workers = source.workers
+        self._starts_workers = not (workers and workers.are_persistent and workers.has_started)
+        if workers and workers.are_persistent and not workers.has_started:
+            source.workers_start = self._start
+        self._iterator: Iterator[Any] = iter(source.loader)
+
+    def close(self) -> None:
+        self.is_open, self._iterator = False, iter(())
+
+    def fetch(self) -> Any:
+        if self.again:
+            return self.again.popleft()
+        before = self.source.state.read() if self._is_recorded else None
+        batch = next(self._iterator, _END)
+        if batch is _END:
+            self.is_exhausted = True
+            self.close()
+            raise StopIteration
+        if before is not None:
+            self._record(before, batch)
+        self.fetched += 1
+        return batch
+
+    def _record(self, before: Reading, batch: Any) -> None:
+        state = self.source.state
+        after = state.read().generators
+        self._used |= {key for key, x in before.generators.items() if after.get(key) != x}
+        self._latest = Fingerprint(batch)
+        self._records[self.fetched] = json.dumps(
+            {
+                # One that the last batch did not draw from is set too, since the replay may skip.
+                "generators": {k: x for k, x in before.generators.items() if k in self._used},
+                "scalars": {k: x for k, x in before.scalars.items() if k in state.changed},
+            }
+        )
+        if not self.fetched:
+            state.find_changes()
+            self._used = {key for key in self._used if key not in GLOBAL_GENERATORS}
+
+    def save(self, again: int, can_skip: bool) -> dict[str, Any]:
+        """The program will get the last `again` batches once more."""
+        oldest = self.fetched - again - _BATCHES_RECORDED
+        self._records = {n: x for n, x in self._records.items() if n == 0 or n >= oldest}
+        workers = self.source.workers
+        skipped = workers.skippable(self.fetched - again) if workers and can_skip else 0
+        return {
+            "offset": self.source.offset,
+            "fetched": self.fetched,
+            "again": again,
+            "is_recent": self.fetched != self.fetched_at_snapshot or not self.fetched,
+            "start": self.source.state.save(self._start),
+            "records": dict(self._records),
+            "fingerprint": self._latest and self._latest.digest(),
+            "workers_start": None if self._starts_workers else self.source.save_workers(),
+            "skipped": skipped,
+            "workers": {n: workers.states_before(n) for n in {0, skipped}} if workers else {},
+        }
+
+    def replay(self, stored: dict[str, Any], skipped: int) -> Iterator[None]:
+        """Yields after each batch."""
+        self.fetched = skipped
+        batches = collections.deque[Any](maxlen=stored["again"])
+        for number in range(skipped, stored["fetched"]):
+            # The first fetch also draws the order, and skips.
+            if record := stored["records"].get(0 if number == skipped else number):
+                self.source.state.load(json.loads(record))
+            try:
+                batches.append(self.fetch())
+            except StopIteration:
+                break
+            if number == skipped:
+                self.source.state.find_changes()
+            yield
+        self._records, self.again = dict(stored["records"]), batches
+        self.fetched_at_snapshot = self.fetched
+
+    def matches(self, stored: dict[str, Any]) -> bool:
+        digest = self._latest and self._latest.digest()
+        return self.fetched == stored["fetched"] and stored["fingerprint"] in (None, digest)
+
+
+class Position:
+    """All passes over one loader.
+
+    A pass that is not `is_recorded` cannot be replayed, as that of an evaluation need not be.
+    `make_skipping` is the framework's way to leave out a loader's first batches.
     """
 
     def __init__(
         self,
-        job: ElasticJob,
-        loader: DataLoader[Any],
-        batches: object,
-        *,
-        full_batches: bool = False,
-        ranks_per_batch: int | None = None,
-        wrap: Callable[[DataLoader[Any]], Any] = lambda loader: loader,
+        name: str,
+        loader: Any,
+        listener: Listener,
+        is_recorded: bool = True,
+        make_skipping: Callable[[Any, int], Any] | None = None,
     ) -> None:
-        if isinstance(loader.dataset, IterableDataset) or type(batches) is not BatchSampler:
-            raise TypeError(
-                "the training data must be a dataset with indexes, loaded with a batch_size: an "
-                "IterableDataset or a batch_sampler cannot be shared anew when the ranks change"
-            )
-        self.weight = 1.0  # Of the latest batch. See BatchSlices.weight.
-        self.sampler: Any = _unsharded(batches.sampler)
-        # A trainer sets this, to say at which epoch and batch an iteration starts.
-        self.locate: Callable[[], tuple[int, int]] = self._locate_in_own_loop
-        self._job, self._position = job, _Position()
-        self._first_batch, self._next_start = 0, (0, 0)
-        self._is_training = False  # Whether the latest iteration is one that trains.
-        self._is_tracking = self._has_begun = self._has_updated = False
-        global_batch = batches.batch_size * (ranks_per_batch or job._first_size)
-        full_unit = 1 if batches.drop_last else global_batch
-        self._slices = BatchSlices(
-            self._start_epoch,
-            len(self.sampler),
-            global_batch,
-            unit=full_unit if full_batches else job._first_size,
-            drop_last=batches.drop_last,
-            interleaved=not full_batches,
-        )
-        arguments = {name: getattr(loader, name) for name in _KEPT_ARGUMENTS.split()}
-        self._inner = wrap(DataLoader(loader.dataset, batch_sampler=self._slices, **arguments))
-        self.dataset, self.batch_size = loader.dataset, batches.batch_size
+        self.name, self.listener = name, listener
+        self.latest: Pass | None = None  # The one that the program last took a batch from.
+        self.replayed: Pass | None = None  # It waits for the program's iterator.
+        self.is_replayed_recent = False
+        self.first_batch: Callable[[], int | None] = lambda: None
+        self._is_recorded, self._make_skipping = is_recorded, make_skipping
+        self._sources = {0: _Source(loader, 0)}
+        self._idle: Reading | None = None
+        # Accelerate's dispatcher joins several of torch's batches into one.
+        self._can_skip = type(loader).__name__ != "DataLoaderDispatcher"
+
+    def close(self) -> None:
+        for source in self._sources.values():
+            if source.workers is not None:
+                source.workers.close()
+        self.latest = self.replayed = None
+
+    def proxy(self, offset: int = 0) -> Any:
+        return TrackedLoader(self, self._source(offset))
+
+    def _source(self, offset: int) -> _Source:
+        if offset not in self._sources:
+            assert self._make_skipping is not None
+            loader = self._make_skipping(self._sources[0].loader, offset)
+            self._sources[offset] = _Source(loader, offset)
+        return self._sources[offset]
+
+    def start_pass(self, source: _Source) -> Pass:
+        self._idle = self.replayed = None
+        started = Pass(source, self._is_recorded)
+        if self.latest is None or not self.latest.is_open:
+            self.latest = started
+        return started
+
+    def save(self, again: int | None) -> dict[str, Any]:
+        """With `again`, the latest pass is under way. See `Pass.save`."""
+        source = self._sources[0]
+        current = self.replayed or self.latest
+        now = source.state.read()
+        if again is None or current is None or current.is_exhausted or not self._is_recorded:
+            self._idle = self._idle or source.state.read_all()
+            now.encoded, stored_pass = self._idle.encoded, None
+        else:
+            stored_pass = current.save(again + len(current.again), self._can_skip)
+            current.fetched_at_snapshot = current.fetched
+        now.generators = {k: x for k, x in now.generators.items() if k not in GLOBAL_GENERATORS}
+        return {
+            "now": source.state.save(now),
+            "pass": stored_pass,
+            "workers_start": source.save_workers(),
+            "workers": source.workers.states_now() if source.workers else {},
+        }
+
+    def load(self, stored: dict[str, Any], with_seeds: bool) -> None:
+        """Brings back all but a pass that was under way. It draws from the global generators."""
+        source, stored_pass = self._sources[0], stored["pass"]
+        if stored["workers_start"] and (stored_pass is None or stored_pass["offset"]):
+            source.start_workers(stored["workers_start"], stored["workers"])
+        source.state.load(stored["now"], with_seeds)
+
+    def replay(self, stored: dict[str, Any], may_skip: bool, with_seeds: bool) -> Iterator[None]:
+        """Follows `load`, and yields after each batch."""
+        stored_pass = stored["pass"]
+        if self.replayed is not None:
+            self.replayed.close()
+        source = self._source(stored_pass["offset"])
+        skipped = stored_pass["skipped"] if may_skip and source.workers else 0
+        states = stored_pass["workers"].get(skipped, {})
+        source.start_workers(stored_pass["workers_start"], states, stored_pass.get("seed"))
+        if source.workers is not None:
+            source.workers.skip = skipped
+        source.state.load(stored_pass["start"], with_seeds)
+        self.replayed = self.latest = self.start_pass(source)
+        self.is_replayed_recent = stored_pass["is_recent"]
+        yield from self.replayed.replay(stored_pass, skipped)
+        self._sources[0].state.load(stored["now"])
+
+    def resize(self, stored: dict[str, Any], sizes: tuple[int, int], seed: int) -> None:
+        """Converts `stored` to another number of ranks, which take the same micro-batches."""
+        stored["workers_start"] = None
+        if (stored_pass := stored["pass"]) is None:
+            return
+        done = stored_pass["offset"] + stored_pass["fetched"] - stored_pass["again"]
+        fetched, workers = done * sizes[0] // sizes[1], self._sources[0].workers
+        stored_pass |= {"offset": 0, "fetched": fetched, "again": 0, "fingerprint": None}
+        stored_pass |= {"workers_start": None, "workers": {}, "seed": seed, "is_recent": True}
+        stored_pass["skipped"] = workers.skippable(fetched) if workers else 0
+        stored_pass["records"] = {n: x for n, x in stored_pass["records"].items() if n == 0}
+
+
+class Batches:
+    """The program's iterator. While the loop is resuming it starts no pass until it must."""
+
+    def __init__(self, position: Position, source: _Source) -> None:
+        self.position, self._source = position, source
+        self.current: Pass | None = None
+        self.is_empty = False  # Set for a pass that was over before the recovery.
+        self._is_from_before = position.listener.is_resuming
+        if not self._is_from_before and not (position.replayed and position.is_replayed_recent):
+            self.current = position.start_pass(source)
+
+    def __iter__(self) -> "Batches":
+        return self
 
     def __len__(self) -> int:
-        return len(self._slices)
+        return len(self._source.loader)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._inner, name)
+    def __next__(self) -> Any:
+        position = self.position
+        position.listener.before_batch(self)
+        if self.is_empty:
+            raise StopIteration
+        if position.replayed is not None and (self.current is None or self._is_from_before):
+            self.current, position.replayed, self._is_from_before = position.replayed, None, False
+        self.current = position.latest = self.current or position.start_pass(self._source)
+        batch = self.current.fetch()
+        position.listener.after_batch(self)
+        return batch
 
-    def restore(self, state: Mapping[str, Any]) -> bool:
-        """Restores `state` and keeps it from now on. Returns whether the job had trained before."""
-        optimizers = [each for each in state.values() if isinstance(each, torch.optim.Optimizer)]
-        if not optimizers:
-            raise ValueError("the state has no optimizer, so no step could be told from the next")
-        for optimizer in optimizers:
-            optimizer.register_step_post_hook(self._note_update)
-        self._position = _Position(self._slices.global_batch)
-        self._is_tracking = True
-        return self._job._restore({**state, "position": self._position})
+    def __del__(self) -> None:
+        with contextlib.suppress(AttributeError):  # If there is none, or making it has failed.
+            self.current.close()  # type: ignore[union-attr]
 
-    def epochs(self, count: int, start: int, state: Mapping[str, Any]) -> Iterator[int]:
-        """For a loop of the program's own. Each epoch's first iteration is the one that trains."""
-        restored = self.restore(state)
-        first = (self._position.epoch, self._position.batch) if restored else (start, 0)
-        return self._count_epochs(first, count)
 
-    def _count_epochs(self, first: tuple[int, int], count: int) -> Iterator[int]:
-        for epoch in range(first[0], count):
-            self._next_start = max(first, (epoch, 0))
-            self._is_tracking = True
-            yield epoch
-        self._is_tracking = False
-        if first[0] < count:
-            self._position.epoch, self._position.batch, self._position.generator = count, 0, None
-        self.finish()
+class TrackedLoader:
+    """Stands in for a loader, and differs only in that its iterators are followed."""
 
-    def finish(self) -> None:
-        """Writes the last checkpoint, if the job has a directory."""
-        if self._job._checkpointer.options.directory is not None:
-            self._take_snapshot()
-            self._job._finish()
+    _position: Position
+    _source: _Source
+
+    def __init__(self, position: Position, source: _Source) -> None:
+        vars(self).update(_position=position, _source=source)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._source.loader)
 
     @property
     def first_batch(self) -> int:
-        """In a loop of the program's own, the number of the batch at which this epoch starts."""
-        return self._next_start[1]
+        """The number of the batch at which the next pass starts."""
+        resumed = self._position.first_batch()
+        return self._source.offset if resumed is None else resumed
 
-    def skip_to(self, batch: int) -> None:
-        self._next_start = self._next_start[0], max(self.first_batch, batch)
+    def __iter__(self) -> Batches:
+        return Batches(self._position, self._source)
 
-    def _locate_in_own_loop(self) -> tuple[int, int]:
-        self._is_tracking = False  # Until the next epoch.
-        return self._next_start
+    def __len__(self) -> int:
+        return len(self._source.loader)
 
-    def __iter__(self) -> Iterator[Any]:
-        is_training = self._is_tracking
-        self._first_batch = 0
-        if is_training:
-            epoch, self._first_batch = self.locate()
-            if epoch != self._position.epoch:
-                self._position.generator = None
-            self._position.epoch = epoch
-            if hasattr(self._inner, "set_epoch"):  # Accelerate passes it on to the dataset.
-                self._inner.set_epoch(epoch)
-        self._is_training = is_training
-        for number, batch in enumerate(self._inner, self._first_batch):
-            if is_training:
-                self._position.batch = number
-                self._take_snapshot()
-                self._position.batch = number + 1  # For a checkpoint after `break`.
-            self.weight = self._slices.weight(number)
-            yield batch
+    def __bool__(self) -> bool:
+        return bool(self._source.loader)
 
-    def _note_update(self, *_: object) -> None:
-        self._has_updated = True
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source.loader, name)
 
-    def _take_snapshot(self) -> None:
-        if not self._has_begun:
-            self._job._begin()
-        elif self._has_updated:
-            self._job._end_step()
-        self._has_begun, self._has_updated = True, False
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._source.loader, name, value)
 
-    def _start_epoch(self) -> tuple[list[int], int]:
-        """The order is rank 0's, and is drawn again from the same state after a recovery."""
-        position = self._position if self._is_training else _Position(epoch=self._position.epoch)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(position.epoch)
-        generator = getattr(self.sampler, "generator", None) or torch.default_generator
-        own = generator.get_state()
-        if position.generator is None:
-            position.generator = own.clone()
-            if self._is_training:
-                dist.broadcast(position.generator, 0)
-        generator.set_state(position.generator)
-        order = list(self.sampler)
-        if generator is torch.default_generator and not torch.equal(own, position.generator):
-            generator.set_state(own)
-        return order, self._first_batch
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._source.loader.__reduce_ex__(protocol)
 
 
-def _unsharded(sampler: Any) -> Any:
-    if not isinstance(sampler, DistributedSampler):
-        return sampler
-    whole = copy.copy(sampler)
-    whole.num_replicas, whole.rank = 1, 0
-    whole.num_samples = whole.total_size = len(sampler.dataset)  # type: ignore[arg-type]
-    return whole
+def position_of(loader: Any) -> Position | None:
+    return loader._position if type(loader) is TrackedLoader else None

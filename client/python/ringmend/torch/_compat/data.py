@@ -1,0 +1,47 @@
+"""Private names of torch's DataLoader, which has no hook for its iterators or its workers."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+
+def has_stock_iterator(loader: DataLoader[Any]) -> bool:
+    """Whether it iterates as torch's own does, and has not started persistent workers yet."""
+    kind = type(loader)
+    is_stock = (kind.__iter__, kind._get_iterator) == (
+        DataLoader.__iter__,
+        DataLoader._get_iterator,
+    )
+    return is_stock and loader._iterator is None and "_get_iterator" not in vars(loader)
+
+
+def set_iterators(loader: DataLoader[Any], make: Callable[[], "Restartable"] | None) -> None:
+    """Has `loader` get its iterators from `make`, or with None, make its own again."""
+    vars(loader).pop("_get_iterator", None)
+    end_persistent_workers(loader)
+    if make is not None:
+        vars(loader)["_get_iterator"] = make
+
+
+def end_persistent_workers(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
+def copy_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """DataLoader refuses to have its samplers set."""
+    other = copy.copy(loader)
+    vars(other).pop("_get_iterator", None)
+    vars(other).update(attributes, _iterator=None)
+    return other
+
+
+class Restartable(Iterator[Any]):
+    """An iterator for `set_iterators`. With persistent workers, one serves all passes."""
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self, _loader: object) -> None:
+        self.restart()

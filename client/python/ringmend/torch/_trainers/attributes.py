@@ -1,0 +1,178 @@
+"""Keeps the plain attributes that training changes in a trainer, a module or a callback."""
+
+import collections
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ringmend.torch._state import generators
+from ringmend.torch._state.aliases import address_of
+from ringmend.torch._state.modules import is_dense
+from ringmend.torch._state.objects import fields_of, is_record, is_stateful
+from ringmend.torch._state.storable import SCALARS, Converter, revive
+
+_ENDS, _MOST_DEPTH = 16, 3
+
+
+class Signature:
+    """Tells cheaply whether a value has changed. Of a long container it sees only both ends."""
+
+    def __init__(self, value: Any) -> None:
+        self.leaves = [*_leaves(value, 0)]
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Signature) or len(self.leaves) != len(other.leaves):
+            return False
+        return all(map(_is_same, self.leaves, other.leaves))
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    is_simple = type(first) is type(second) and type(first) in (*SCALARS, bytes)
+    return first is second or (is_simple and first == second)
+
+
+def _leaves(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if type(value) in SCALARS or depth == _MOST_DEPTH:
+        return
+    if isinstance(value, Tensor):
+        yield None if value.is_inference() else value._version
+    elif type(value) is np.ndarray and not value.dtype.hasobject:
+        yield value.flat[:: value.size // (2 * _ENDS) | 1].tobytes()
+    elif isinstance(value, dict | list | tuple | set | collections.deque) or is_record(value):
+        fields = fields_of(value) if is_record(value) else value
+        children: Any = fields.values() if isinstance(fields, dict) else fields
+        yield len(children)
+        has_end = len(children) > _ENDS and not isinstance(children, set)
+        for each in (children, reversed(children)) if has_end else (children,):
+            for child in itertools.islice(each, _ENDS):
+                yield from _leaves(child, depth + 1)
+
+
+def by_class(objects: Iterable[Any]) -> dict[str, Any]:
+    """Names each object by its class, which holds even where other objects come and go."""
+    counts = collections.Counter[str]()
+    named = {}
+    for each in objects:
+        kind = type(each).__name__
+        named[f"{kind}{counts[kind]}"] = each
+        counts[kind] += 1
+    return named
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    """Sets an attribute. Containers are filled, since the program may hold references to them."""
+    vars(owner)[name] = _merged(vars(owner).get(name), value)
+
+
+def _merged(own: Any, value: Any) -> Any:
+    if isinstance(own, dict) and isinstance(value, dict):
+        has_factory = getattr(own, "default_factory", None) is not None
+        items = {k: _merged(own[k] if has_factory else own.get(k), x) for k, x in value.items()}
+        own.clear()
+        for key, item in items.items():
+            own[key] = item
+    elif type(own).__qualname__ != type(value).__qualname__:
+        return value
+    elif isinstance(own, list | collections.deque | set):
+        own.clear()
+        own.update(value) if isinstance(own, set) else own.extend(value)
+    elif is_record(own):
+        for name, field in fields_of(value).items():
+            object.__setattr__(own, name, _merged(getattr(own, name, None), field))
+    elif generators.is_generator(own):
+        return generators.restore(own, generators.to_json(value))
+    elif type(own) is Tensor and own.is_cpu and own.is_shared() and own.shape == value.shape:
+        own.copy_(value)  # Other processes read it.
+    else:
+        return value
+    return own
+
+
+def without_premature_flags(
+    values: Mapping[str, Any], unkept: Collection[str], owners: Mapping[str, Any]
+) -> Iterator[tuple[Any, str, Any]]:
+    """The owner, the name and the value of each attribute to set. A key is "owner.name".
+
+    A flag may say that something has been made, such as an open file, which this process lacks.
+    """
+    lacking = {
+        owner
+        for owner, _, name in (key.partition(".") for key in unkept)
+        if getattr(owners.get(owner), name, None) is None
+    }
+    for key, value in values.items():
+        owner, _, name = key.partition(".")
+        if owner in owners and not (owner in lacking and isinstance(value, bool)):
+            yield owners[owner], name, value
+
+
+class Attributes:
+    """An attribute is kept from when it first changes, so a checkpoint undoes no edit of a script.
+
+    `watches(owner, name)` says which attributes to look at. Of an owner that `has_no_hooks`, the
+    tensors and the objects with a `state_dict` are kept too, since their changes cannot be seen.
+    """
+
+    def __init__(
+        self,
+        owners: Callable[[], Iterable[Any]],
+        watches: Callable[[Any, str], bool],
+        has_no_hooks: Callable[[Any], bool],
+    ) -> None:
+        self._owners, self._watches, self._has_no_hooks = owners, watches, has_no_hooks
+        self._unchanged = {key: Signature(value) for key, _, value in self._items()}
+
+    def _items(self) -> Iterator[tuple[str, Any, Any]]:
+        for label, owner in by_class(self._owners()).items():
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if self._watches(owner, name):
+                    yield f"{label}.{name}", owner, value
+
+    def save(self, held: Collection[int]) -> dict[str, Any]:
+        """`held` has the ids of objects, and the addresses of tensors, that are kept elsewhere."""
+        saved: dict[str, Any] = {"values": {}, "state_dicts": {}, "unkept": []}
+        for key, owner, value in self._items():
+            if id(value) in held and type(value) not in SCALARS:
+                continue
+            if is_stateful(value) and self._has_no_hooks(owner):
+                if not _has_any(value.parameters() if isinstance(value, nn.Module) else (), held):
+                    saved["state_dicts"][key] = Converter(True).convert(value.state_dict(), key)
+                continue
+            signature = Signature(value)
+            is_opaque = any(map(generators.is_generator, signature.leaves)) or (
+                self._has_no_hooks(owner) and any(map(is_dense, signature.leaves))
+            )
+            if self._unchanged.get(key) == signature and not is_opaque:
+                continue
+            self._unchanged.pop(key, None)
+            converter = Converter()
+            converted = converter.convert(value, key)
+            if not converter.is_complete:
+                saved["unkept"].append(key)
+            elif not _has_any(signature.leaves, held):
+                saved["values"][key] = converted
+        return saved
+
+    def load(self, saved: dict[str, Any], only: Any = None) -> list[str]:
+        """With `only`, just that owner's. Returns the objects that the program has not made yet."""
+        owners = {k: x for k, x in by_class(self._owners()).items() if only in (None, x)}
+        for key in saved["values"]:
+            self._unchanged.pop(key, None)
+        for owner, name, value in without_premature_flags(saved["values"], saved["unkept"], owners):
+            assign(owner, name, revive(value))
+        lacking = []
+        for key, state in saved["state_dicts"].items():
+            label, _, name = key.partition(".")
+            if is_stateful(own := getattr(owners.get(label), name, None)):
+                own.load_state_dict(revive(state))  # type: ignore[union-attr]
+            elif label in owners:
+                lacking.append(key)
+        return lacking
+
+
+def _has_any(values: Iterable[Any], addresses: Collection[int]) -> bool:
+    return any(is_dense(x) and address_of(x) in addresses for x in values)
