@@ -127,6 +127,11 @@ void AddRecoveryOptions(CLI::App& command, LaunchOptions& options) {
       ->type_name("K")
       ->check(count);
   command
+      .add_option("--standby", options.standbys,
+                  "With --respawn, keep N Python interpreters ready as replacements (default: 1)")
+      ->type_name("N")
+      ->check(count);
+  command
       .add_option("--max-restarts", options.max_restarts,
                   "Start all ranks again if the job fails, K times at most")
       ->type_name("K")

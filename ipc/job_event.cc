@@ -44,9 +44,10 @@ Fd ConnectToLauncher() {
 
 void EnableJobEvents(bool enable) { enabled = enable; }
 
-void SendJobEvent(const JobEvent& event) {
+void SendJobEvent(const JobEvent& event, int attached) {
   if (Fd connection = ConnectToLauncher()) {
-    MessageSocket(std::move(connection)).TrySend(EncodeJobEvent(event, Launcher().second));
+    MessageSocket(std::move(connection))
+        .TrySend(EncodeJobEvent(event, Launcher().second), attached);
   }
 }
 

@@ -18,6 +18,10 @@ namespace ringmend {
 // reaches a worker that was started through a wrapper that closes descriptors.
 inline constexpr char kLauncherVariable[] = "RINGMEND_LAUNCHER";
 
+// Asks a Python trainer for kImported events. It holds the pid of the trainer's parent, so that the
+// trainer's own children, which inherit it, send none.
+inline constexpr char kStandbyVariable[] = "_RINGMEND_STANDBY";
+
 struct JobEvent {
   enum class Kind : uint8_t {
     kBlamed,     // `ranks` were lost, had finished too early, or made a call time out.
@@ -32,6 +36,7 @@ struct JobEvent {
     kStored,     // The checkpoint of the step `epoch` is complete, at the path `text`.
     kQuestion,   // The sender waits to hear which of `ranks` will be replaced.
     kAnswer,     // From the launcher, on the connection of a kQuestion: `ranks` will be.
+    kImported,   // The attached file lists the imports of `ranks`, for the standby program `text`.
   };
 
   Kind kind = Kind::kBlamed;
@@ -41,8 +46,8 @@ struct JobEvent {
   absl::Duration time;  // The sender's Uptime(), which SendJobEvent fills in.
 };
 
-// Does nothing without a launcher, and never blocks.
-void SendJobEvent(const JobEvent& event);
+// Does nothing without a launcher, and never blocks. `attached` is a descriptor to send with it.
+void SendJobEvent(const JobEvent& event, int attached = -1);
 // Turns SendJobEvent on or off for the whole process. It is on at first.
 void EnableJobEvents(bool enable);
 // Sends the events that describe the failure of a call or of joining: kBlamed, kLate or kMismatch.

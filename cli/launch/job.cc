@@ -1,5 +1,7 @@
 #include "cli/launch/job.h"
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <filesystem>
 #include <iostream>
@@ -7,6 +9,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "cli/launch/python_command.h"
 #include "collectives/base/errors.h"
 #include "ipc/job_event.h"
 #include "server/bootstrap/join_running_job.h"
@@ -42,6 +45,7 @@ SettingTexts JobWideSettings(const SettingTexts& given) {
 Environment SharedEnvironment(const SettingTexts& texts) {
   Environment environment = OwnEnvironment();
   environment.erase(kWorkerVariable);
+  environment.erase(kStandbyVariable);
   for (const SettingSpec& spec : SettingSpecs()) environment.erase(VariableOf(spec.name));
   for (const auto& [name, text] : texts) environment[VariableOf(name)] = text;
   return environment;
@@ -228,6 +232,9 @@ SpawnOptions Job::Trainer(int rank) const {
   environment["TORCHELASTIC_MAX_RESTARTS"] = absl::StrCat(options_.max_restarts);
   // There is no agent here to host PyTorch's store, so rank 0 must.
   environment["TORCHELASTIC_USE_AGENT_STORE"] = "False";
+  if (options_.respawns > 0 && options_.standbys > 0 && ParsePythonCommand(options_.command)) {
+    environment[kStandbyVariable] = absl::StrCat(getpid());
+  }
   // These two are only defaults. Without the first, every rank starts a thread for each core.
   if (options_.ranks > 1) environment.emplace("OMP_NUM_THREADS", "1");
   environment.emplace("PYTHONUNBUFFERED", "1");

@@ -37,6 +37,7 @@ void JobEvents::Poll() {
       questions_.push_back(event->ranks);
       continue;
     }
+    if (event && event->kind == JobEvent::Kind::kImported) AddImportRecord(*event, *connection);
     if (event) Add(*event);
     connections_.erase(connection);
   }
@@ -83,6 +84,14 @@ void JobEvents::Add(const JobEvent& event) {
       changes_[rank][event.epoch] = event.kind == Kind::kAdmitted;
     }
   }
+}
+
+void JobEvents::AddImportRecord(const JobEvent& event, MessageSocket& connection) {
+  Fd file = connection.TakeFile();
+  // The launcher will run the program, so the secret is not enough: another user may have it.
+  if (!file || event.ranks.size() != 1 || !connection.TrustedPeer()) return;
+  ImportRecord& record = import_records_[event.ranks.front()];
+  record = {std::move(file), event.text, record.number + 1};
 }
 
 bool JobEvents::NamedSince(JobEvent::Kind kind, int rank, absl::Duration time) const {

@@ -60,8 +60,17 @@ class JobEvents {
   // What the workers last gave as the reason for losing `rank`, or nothing.
   std::string WhyLost(int rank) const { return reasons_.contains(rank) ? reasons_.at(rank) : ""; }
 
+  // A rank's latest kImported.
+  struct ImportRecord {
+    Fd file;
+    std::string program;
+    int number = 0;  // Counts from 1.
+  };
+  const std::map<int, ImportRecord>& import_records() const { return import_records_; }
+
  private:
   void Add(const JobEvent& event);
+  void AddImportRecord(const JobEvent& event, MessageSocket& connection);
 
   const int listener_;
   const std::string secret_;
@@ -74,6 +83,7 @@ class JobEvents {
   std::optional<JobEvent> stored_;
   bool any_attached_ = false;
   std::map<int, std::string> reasons_;
+  std::map<int, ImportRecord> import_records_;
   std::deque<std::string> recoveries_;
   std::map<std::pair<JobEvent::Kind, int>, absl::Duration> latest_;  // By kind and rank.
   // By rank and epoch: whether it was admitted or removed. Workers' events arrive in any order.

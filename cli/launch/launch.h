@@ -25,6 +25,7 @@ struct LaunchOptions {
   std::string join;        // HOST:PORT of any worker, if the job is running already.
   bool embedded = false;
   int respawns = 0;      // How many failed ranks this node may replace, under on-failure=continue.
+  int standbys = 1;      // How many Python interpreters wait to become those replacements.
   int max_restarts = 0;  // How many times all ranks are started again after the job has failed.
   // Between a signal that asks trainers to stop and SIGKILL: time to write a checkpoint.
   absl::Duration grace_period = absl::Seconds(30);

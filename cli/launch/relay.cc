@@ -90,10 +90,14 @@ Relay::~Relay() {
 absl::StatusOr<int> Relay::Open(int target, std::string prefix) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) return absl::ErrnoToStatus(errno, "cannot make a pipe");
-  absl::MutexLock lock(&mutex_);
-  opened_.push_back({.pipe = ends[0], .target = target, .prefix = std::move(prefix)});
-  eventfd_write(wake_.get(), 1);
+  Adopt(Fd(ends[0]), target, std::move(prefix));
   return ends[1];
+}
+
+void Relay::Adopt(Fd read_end, int target, std::string prefix) {
+  absl::MutexLock lock(&mutex_);
+  opened_.push_back({.pipe = std::move(read_end), .target = target, .prefix = std::move(prefix)});
+  eventfd_write(wake_.get(), 1);
 }
 
 void Relay::Print(absl::string_view message) {
@@ -138,10 +142,10 @@ void Relay::Run() {
 
 // Reads once from each pipe that has something. Returns whether any had.
 bool Relay::ReadReady(absl::Duration limit) {
-  sources_.remove_if([](const Source& source) { return source.pipe < 0; });
+  sources_.remove_if([](const Source& source) { return !source.pipe; });
   std::vector<pollfd> waits;
   for (const Source& source : sources_) {
-    waits.push_back({.fd = source.pipe, .events = POLLIN});
+    waits.push_back({.fd = source.pipe.get(), .events = POLLIN});
     limit = std::min(limit, source.held_until - absl::Now());
   }
   waits.push_back({.fd = wake_.get(), .events = POLLIN});
@@ -165,7 +169,7 @@ bool Relay::ReadReady(absl::Duration limit) {
 
 void Relay::Read(Source& source) {
   std::array<char, kReadBytes> bytes;
-  const ssize_t size = TEMP_FAILURE_RETRY(read(source.pipe, bytes.data(), bytes.size()));
+  const ssize_t size = TEMP_FAILURE_RETRY(read(source.pipe.get(), bytes.data(), bytes.size()));
   if (size <= 0) return Close(source);
   const absl::string_view text(bytes.data(), size);
   absl::StrAppend(&source.held, text);
@@ -191,7 +195,7 @@ void Relay::Forward(Source& source, size_t size) {
     const int error = Write(source.target, Prefixed(text, source.prefix, source.last));
     if (error == EPIPE) {
       // The process then meets a broken pipe, as it would without a launcher in between.
-      close(std::exchange(source.pipe, -1));
+      source.pipe = Fd();
       text = "\n";
     } else if (error != 0 && source.target == STDOUT_FILENO && !std::exchange(warned_, true)) {
       // On a full disk, say, dropping the text is better than ending the job.
@@ -204,7 +208,7 @@ void Relay::Forward(Source& source, size_t size) {
     source.last = text.back();
     LineOwner(source.target) = source.last == '\n' ? nullptr : &source;
   }
-  source.held.erase(0, source.pipe < 0 ? std::string::npos : size);
+  source.held.erase(0, source.pipe ? size : std::string::npos);
   source.held_until = absl::InfiniteFuture();
 }
 
@@ -215,7 +219,7 @@ void Relay::EndLine(int target) {
 void Relay::Close(Source& source) {
   Forward(source, source.held.size());
   if (LineOwner(source.target) == &source) EndLine(source.target);
-  if (source.pipe >= 0) close(std::exchange(source.pipe, -1));
+  source.pipe = Fd();
 }
 
 }  // namespace ringmend

@@ -24,6 +24,8 @@ class Relay {
 
   // Returns the write end, for the caller to close, of a pipe that leads to `target`: 1 or 2.
   absl::StatusOr<int> Open(int target, std::string prefix);
+  // The same for a pipe that exists, and may hold text already.
+  void Adopt(Fd read_end, int target, std::string prefix);
 
   // Prints a line of the launcher's on standard error, after what the processes wrote before.
   void Print(absl::string_view message);
@@ -38,7 +40,7 @@ class Relay {
   explicit Relay(Fd wake);
 
   struct Source {
-    int pipe;
+    Fd pipe;
     int target;
     std::string prefix;
     std::string held;  // The start of a line.

@@ -157,11 +157,17 @@ bool Replacer::WillReplaceAny() const {
   return MayReplace() && std::ranges::any_of(trainers_, awaits);
 }
 
+bool Replacer::IsAnyJoining() const {
+  return std::ranges::any_of(ranks_, [this](const LocalRanks::value_type& rank) {
+    return rank.second.trainer.running && !IsMember(rank.first);
+  });
+}
+
 std::vector<int> Replacer::ReplacementsComing(const std::vector<int>& leaving) const {
   if (stopped_ || !JobIsRunning()) return {};
   const auto is_leaving = [&](int rank) { return std::ranges::count(leaving, rank) > 0; };
   std::vector<int> coming;
-  int respawns = job_.options().respawns - respawned_;
+  int respawns = RespawnsLeft();
   // Respawns go first to the trainers that have ended, whether or not they were asked about.
   for (const bool running : {false, true}) {
     for (const auto& [rank, processes] : ranks_) {
@@ -229,8 +235,6 @@ bool Replacer::JobIsRunning() const {
   return elsewhere;
 }
 
-bool Replacer::MayReplace() const {
-  return respawned_ < job_.options().respawns && !stopped_ && JobIsRunning();
-}
+bool Replacer::MayReplace() const { return RespawnsLeft() > 0 && JobIsRunning(); }
 
 }  // namespace ringmend

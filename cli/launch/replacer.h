@@ -35,6 +35,9 @@ class Replacer {
   // Whether the cause is late ranks, which are then the only members still running.
   bool IsStuck() const;
   bool WillReplaceAny() const;
+  int RespawnsLeft() const { return stopped_ ? 0 : job_.options().respawns - respawned_; }
+  // Whether a trainer is running that the job has yet to admit.
+  bool IsAnyJoining() const;
   // Those of `leaving` that are being replaced, or will be once their trainers have ended. The
   // caller knows that they are lost or about to leave, which may not show here yet.
   std::vector<int> ReplacementsComing(const std::vector<int>& leaving) const;

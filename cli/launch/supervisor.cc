@@ -18,6 +18,7 @@
 #include "cli/launch/rejoin.h"
 #include "cli/launch/relay.h"
 #include "cli/launch/replacer.h"
+#include "cli/launch/standbys.h"
 #include "cli/launch/status_socket.h"
 #include "collectives/base/errors.h"
 #include "collectives/base/interrupt.h"
@@ -42,6 +43,7 @@ class Supervisor {
         events_(job.event_listener(), job.event_secret()),
         status_socket_(job.id(), job.contact()),
         replacer_(job, ranks_, events_, relay),
+        standbys_(job, events_, relay),
         rejoin_(job) {}
 
   // Returns the job's exit code, once all processes have ended and their output is written.
@@ -51,6 +53,8 @@ class Supervisor {
 
  private:
   absl::Status StartRank(int rank);
+  absl::Status StartTrainer(int rank, bool may_use_standby);
+  void CheckReplacementStarted(int rank, const absl::Status& started);
   absl::Status Start(ChildProcess& child, SpawnOptions options, const std::string& prefix,
                      bool prefix_stdout);
 
@@ -90,6 +94,7 @@ class Supervisor {
   JobEvents events_;
   StatusSocket status_socket_;
   Replacer replacer_;
+  Standbys standbys_;
   RejoinRendezvous rejoin_;
 };
 
@@ -104,6 +109,7 @@ int Supervisor::Run() {
     warn_.SetIn(std::min(kInitWarningTime, job_.settings().join_timeout));
     while (!RunningTrainers().empty() || replacer_.WillReplaceAny()) Step(kTick);
     replacer_.Stop();
+    standbys_.OnTick(/*respawns=*/0, /*is_rank_joining=*/false);
     end_.ranks = ranks_;
     EndRemainingProcesses();
     relay_.Drain();
@@ -145,10 +151,26 @@ absl::Status Supervisor::StartRank(int rank) {
                                 absl::StrCat("[", rank, " daemon] "), /*prefix_stdout=*/true);
     if (!status.ok()) return status;
   }
+  return StartTrainer(rank, /*may_use_standby=*/started_);
+}
+
+absl::Status Supervisor::StartTrainer(int rank, bool may_use_standby) {
+  RankProcesses& processes = ranks_[rank];
   SpawnOptions trainer = job_.Trainer(rank);
   if (rank == job_.ranks().front()) trainer.input = STDIN_FILENO;
+  if (const auto standby = may_use_standby ? standbys_.Offer(rank, trainer) : std::nullopt) {
+    processes.trainer = {.pid = *standby, .running = true};
+    return absl::OkStatus();
+  }
   return Start(processes.trainer, std::move(trainer), absl::StrCat("[", rank, "] "),
                job_.options().prefix_stdout);
+}
+
+void Supervisor::CheckReplacementStarted(int rank, const absl::Status& started) {
+  if (started.ok()) return;
+  relay_.Print(started.message());
+  ranks_[rank].trainer.terminated = true;
+  ranks_[rank].daemon.Terminate(SIGKILL);
 }
 
 absl::Status Supervisor::Start(ChildProcess& child, SpawnOptions options, const std::string& prefix,
@@ -201,6 +223,7 @@ bool Supervisor::StepUntil(absl::Duration limit, absl::FunctionRef<bool()> done)
 void Supervisor::Reap() {
   int status = 0;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+    const bool has_declined = standbys_.OnChildChanged(pid, status);
     for (auto& [rank, processes] : ranks_) {
       const bool is_trainer = processes.trainer.pid == pid;
       ChildProcess& child = is_trainer ? processes.trainer : processes.daemon;
@@ -211,6 +234,10 @@ void Supervisor::Reap() {
         continue;
       }
       child.running = false;
+      if (has_declined && !child.terminated && !asked_to_stop_) {
+        CheckReplacementStarted(rank, StartTrainer(rank, /*may_use_standby=*/false));
+        continue;
+      }
       child.wait_status = status;
       events_.Poll();  // It has sent all of its events by now.
       is_trainer ? OnTrainerEnded(rank) : OnDaemonEnded(rank);
@@ -235,6 +262,7 @@ void Supervisor::OnSignal(int signal) {
       processes.trainer.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
       processes.daemon.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
     }
+    standbys_.Signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
     return;
   }
   if (signal == SIGUSR1 || signal == SIGUSR2) {
@@ -302,13 +330,8 @@ void Supervisor::OnTick() {
 
 void Supervisor::OnTickUnderContinue() {
   if (warn_.TakeIfDue()) WarnIfNoTrainerJoined();
-  for (const int rank : replacer_.OnTick()) {
-    if (const absl::Status started = StartRank(rank); !started.ok()) {
-      relay_.Print(started.message());
-      ranks_[rank].trainer.terminated = true;
-      ranks_[rank].daemon.Terminate(SIGKILL);
-    }
-  }
+  for (const int rank : replacer_.OnTick()) CheckReplacementStarted(rank, StartRank(rank));
+  standbys_.OnTick(replacer_.RespawnsLeft(), replacer_.IsAnyJoining());
   if (const std::optional<RankFailure>& fatal = replacer_.fatal(); fatal && !end_.first_failure) {
     Fail(*fatal);
     // A stuck trainer has no error to report.

@@ -148,6 +148,10 @@ void BindLauncher(nb::module_& module) {
     Blocking([&] { coming = AskForReplacements(ranks); });
     return coming;
   });
+  module.def("report_imports", [](int rank, std::string program, int file) {
+    SendJobEvent({.kind = JobEvent::Kind::kImported, .ranks = {rank}, .text = std::move(program)},
+                 file);
+  });
 }
 
 }  // namespace

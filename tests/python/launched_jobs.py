@@ -43,14 +43,15 @@ class LaunchedJob:
 
 
 @contextlib.contextmanager
-def launched(folder, flags, *arguments, **variables):
-    """Runs Python with `arguments` in `folder`."""
-    path = os.pathsep.join(map(os.path.abspath, os.environ["PYTHONPATH"].split(os.pathsep)))
+def launched(folder, flags, *arguments, libraries=None):
+    """Runs Python with `arguments` in `folder`. It also imports from the folder `libraries`."""
+    folders = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), libraries]
+    path = os.pathsep.join(os.path.abspath(each) for each in folders if each)
     run = ["ringmend", "run", "--on-failure", "continue", *flags.split()]
     with subprocess.Popen(
         [*run, "--", sys.executable, *arguments],
         cwd=folder,
-        env={**os.environ, "PYTHONPATH": path, **variables},
+        env={**os.environ, "PYTHONPATH": path},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from ringmend import _core
 from ringmend._group import Group
+from ringmend._standby import recorder
 
 # With one of these, a launcher or the user has already said who is in the job.
 _JOB_VARIABLES = ("RINGMEND_WORKER", "RINGMEND_PEERS", "RINGMEND_CLUSTER")
@@ -55,6 +56,7 @@ def connect(address: str, **settings: object) -> Group:
 
 def _joined(native: _core.Group) -> Group:
     group = Group(native)
+    recorder.start_reporting()
     # This variable identifies torchrun: `ringmend run` imitates its other ones.
     if group.continues and "TORCHELASTIC_ERROR_FILE" in os.environ:
         warnings.warn(
