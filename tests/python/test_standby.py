@@ -169,15 +169,15 @@ def test_the_rank_that_lightning_reads_is_set_right(tmp_path):
         ("in_library", "os.environ['ABOVE'] = '1'", "both the program and the import of early set"),
         ("among_imports", "os.environ['X'] = '1'", "the program changes X among its imports"),
         ("among_imports", "os.environ['X'] = os.environ['RANK']", "X differs between the ranks"),
+        ("among_imports", "os.chdir('site-packages')", "changes its working directory"),
     ],
-    ids=["rank", "copy", "own", "overwritten", "among", "by_rank"],
+    ids=["rank", "copy", "own", "overwritten", "among", "by_rank", "chdir"],
 )
 def test_one_that_could_differ_is_not_kept(tmp_path, where, source, reason):
     with start(tmp_path, "--respawn 1", **{where: source}) as job:
         job.expect(f"keeping no standby: .*{reason}")
         replace(job, 1)
-        finish(job, tmp_path)
-    assert len(list(tmp_path.glob("ran-own-*"))) == 4
+    assert len(list(tmp_path.rglob("ran-own-*"))) == 4
 
 
 def test_a_library_that_the_script_hides_is_not_imported_ahead(tmp_path):

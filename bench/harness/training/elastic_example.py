@@ -16,13 +16,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from support.processes import RINGMEND, JobError, Processes
+import psutil
+from support.processes import RINGMEND, TIMEOUT_SECONDS, JobError, Processes
 
 from harness.text import KIB, MIB, print_table
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 RANKS = 4
 _MARK = "event "
+# Names a file. Until it exists, the ranks do not begin their last step.
+_GATE = "BENCH_GATE"
 Event = dict[str, Any]
 
 
@@ -32,6 +35,8 @@ class Run:
     def __init__(self, launcher: "subprocess.Popen[bytes]") -> None:
         self.log: list[str] = []
         self.events: list[Event] = []
+        self.standby: psutil.Process | None = None  # The latest that was ready.
+        self.has_no_standby = False
         self._launcher = launcher
 
     def __iter__(self) -> Iterator[Event]:
@@ -41,6 +46,11 @@ class Run:
             for text in re.findall(_MARK + r"(\{.*?\})", self.log[-1]):
                 self.events.append(json.loads(text))
                 yield self.events[-1]
+            if ready := re.search(r"a standby is ready \(process (\d+)", self.log[-1]):
+                self.standby = psutil.Process(int(ready[1]))
+            self.has_no_standby |= "keeping no standby" in self.log[-1]
+            if ready or self.has_no_standby:
+                yield {"name": "standby", "rank": None, "size": None}
         if self._launcher.wait() != 0:
             raise JobError("the job failed:\n" + "".join(self.log))
 
@@ -50,13 +60,16 @@ class Run:
 
 
 @contextmanager
-def launch(launcher: Sequence[str], mode: str, **flags: object) -> Iterator[Run]:
+def launch(
+    launcher: Sequence[str], mode: str, gate: Path | None = None, **flags: object
+) -> Iterator[Run]:
     if importlib.util.find_spec("transformers") is None:
         raise JobError(f"this needs: {sys.executable} -m pip install transformers tqdm")
     arguments = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    variables = {_GATE: str(gate)} if gate else {}
     with Processes() as job:
         streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        yield Run(job.start([*launcher, "-m", __name__, mode, *arguments], {}, **streams))
+        yield Run(job.start([*launcher, "-m", __name__, mode, *arguments], variables, **streams))
 
 
 def ringmend_run(on_failure: str, *flags: str, ranks: int = RANKS) -> list[str]:
@@ -64,12 +77,17 @@ def ringmend_run(on_failure: str, *flags: str, ranks: int = RANKS) -> list[str]:
     return [RINGMEND, "run", *options, "--", sys.executable]
 
 
-def kill_in_last_step(run: Run, last: int) -> tuple[float, float]:
-    """Returns when rank 2 was killed, halfway through the step, and when all had begun one anew."""
+def kill_in_last_step(run: Run, last: int, like: Run | None = None) -> tuple[float, float]:
+    """Returns when rank 2 was killed, halfway through the step, and when all had begun one anew.
+
+    The step before it, in this run or in `like`, tells how long it will take.
+    """
     killed = None
     for event in run:
         if killed is None and event in run.named("begin", step=last, rank=2):
-            begin, end = (run.named(name, step=last - 1, rank=2)[0] for name in ("begin", "end"))
+            begin, end = (
+                (like or run).named(x, step=last - 1, rank=2)[0] for x in ("begin", "end")
+            )
             time.sleep((end["time"] - begin["time"]) / 2)
             killed = time.monotonic()
             os.kill(event["pid"], signal.SIGKILL)
@@ -79,11 +97,33 @@ def kill_in_last_step(run: Run, last: int) -> tuple[float, float]:
     return killed, max(event["time"] for event in again)
 
 
-def check_recovery(batch: int, length: int) -> None:
-    """From SIGKILL to the next step of the example, beside torchrun with a checkpoint."""
-    flags: dict[str, Any] = {"steps": 3, "batch": batch, "length": length}
-    with launch(ringmend_run("continue"), "elastic", **flags) as ours:
-        our_span = kill_in_last_step(ours, 2)
+def await_standby(run: Run, last: int) -> psutil.Process:
+    """Returns it once the ranks wait to begin step `last`, and it has made all their imports."""
+    for _ in run:
+        if run.has_no_standby or (run.standby and len(run.named("end", step=last - 1)) == RANKS):
+            break
+    if run.has_no_standby or run.standby is None:
+        raise JobError("there is no standby:\n" + "".join(run.log))
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    while run.standby.cpu_percent(interval=2) > 0 and time.monotonic() < deadline:
+        pass
+    return run.standby
+
+
+def check_recovery(batch: int, length: int, model: str) -> None:
+    """From SIGKILL to the example's next step: shrinking, with a standby, and under torchrun."""
+    flags: dict[str, Any] = {"steps": 3, "batch": batch, "length": length, "model": model}
+    with launch(ringmend_run("continue"), "elastic", **flags) as shrunk:
+        shrunk_span = kill_in_last_step(shrunk, 2)
+    with tempfile.TemporaryDirectory() as directory:
+        gate = Path(directory, "gate")
+        with launch(ringmend_run("continue", "--respawn", "1"), "same-size", gate, **flags) as kept:
+            standby = await_standby(kept, 2)
+            memory = standby.memory_full_info()
+            gate.touch()
+            kept_span = kill_in_last_step(kept, 2, like=shrunk)  # Imports slowed its own steps.
+    if not kept.named("begin", pid=standby.pid, size=RANKS):
+        raise JobError("the standby did not replace the rank:\n" + "".join(kept.log))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}", "--max-restarts=1"]
     with (
@@ -101,17 +141,22 @@ def check_recovery(batch: int, length: int) -> None:
 
     parts = ["Leave the step", "End and start processes", "Import, or agree and copy"]
     parts += ["Build and shard the model", "Restore", "In all"]
-    columns = column(ours, *our_span), column(theirs, *their_span)
-    rows = [[part, f"{a:.2f}", f"{b:.2f}"] for part, a, b in zip(parts, *columns, strict=True)]
-    print_table(["Seconds", "`elastic`", "torchrun"], rows)
-    print(f"{columns[1][-1] / columns[0][-1]:.1f} times as fast")
-    print(*{line.strip() for line in ours.log if "went on at step" in line}, sep="\n")
+    columns = column(shrunk, *shrunk_span), column(kept, *kept_span), column(theirs, *their_span)
+    rows = [[part, *(f"{x:.2f}" for x in row)] for part, *row in zip(parts, *columns, strict=True)]
+    print_table(["Seconds", "Shrinking", "With a standby", "torchrun"], rows)
+    shrinking, replacing, restarting = (each[-1] for each in columns)
+    print(f"Shrinking is {restarting / shrinking:.1f} times as fast as torchrun")
+    print(f"A standby is {restarting / replacing:.1f} times as fast as torchrun", end=", ")
+    print(f"and takes {replacing - shrinking:+.2f} s beside shrinking")
+    print(f"The standby's memory: {memory.rss / MIB:.0f} MiB RSS, {memory.pss / MIB:.0f} MiB PSS")
+    for run in (shrunk, kept):
+        print(*{line.strip() for line in run.log if "went on at step" in line}, sep="\n")
 
 
 def check_overhead(steps: int, batch: int, length: int) -> None:
     """The example's step and memory with `every=1`, beside the same loop under plain `abort`."""
     warm_up = 2  # The optimizer's state and the snapshots' buffers are made in these.
-    flags = {"steps": warm_up + steps + 1, "batch": batch, "length": length}
+    flags: dict[str, Any] = {"steps": warm_up + steps + 1, "batch": batch, "length": length}
     modes = {"abort": "ringmend", "continue": "elastic"}
     ends: dict[str, list[Event]] = {name: [] for name in modes}
     times: dict[str, list[float]] = {name: [] for name in modes}
@@ -141,7 +186,7 @@ def check_overhead(steps: int, batch: int, length: int) -> None:
 
 def check_curve(steps: int, batch: int, length: int, plot: Path | None) -> None:
     """The example's loss through five kills with replacements, and undisturbed on one rank."""
-    flags = {"steps": steps, "batch": batch, "length": length}
+    flags: dict[str, Any] = {"steps": steps, "batch": batch, "length": length}
     kills: list[int] = []
     with launch(ringmend_run("continue", "--respawn", "5"), "elastic", **flags) as disturbed:
         for event in disturbed:
@@ -200,6 +245,9 @@ def load_example() -> Any:
 
     def reporting_step(state: dict[str, Any], *args: Any) -> Any:
         step = state["scheduler"].last_epoch
+        is_last = step == state["scheduler"].total_iters - 1
+        while is_last and _GATE in os.environ and not os.path.exists(os.environ[_GATE]):
+            time.sleep(0.01)
         emit("begin", step=step)
         try:
             loss = train_step(state, *args)
@@ -214,6 +262,13 @@ def load_example() -> Any:
 
     example.build, example.train_step = reporting_build, reporting_step
     return example
+
+
+def train_at_same_size(example: Any) -> None:
+    import ringmend.torch
+
+    example.train = ringmend.torch.elastic(sizes=[RANKS])(example.train.__wrapped__)
+    example.main()
 
 
 def train_without_elastic(example: Any, backend: str) -> None:
@@ -240,7 +295,7 @@ def train_without_elastic(example: Any, backend: str) -> None:
         weights, moments = get_state_dict(model, optimizer)
         return {"model": weights, "optimizer": moments, "scheduler": scheduler}
 
-    resumes = args.directory is not None and (args.directory / ".metadata").exists()
+    resumes = args.directory is not None and Path(args.directory, ".metadata").exists()
     if resumes:
         saved = checkpoint()
         dcp.load(saved, checkpoint_id=args.directory)  # type: ignore[attr-defined]
@@ -258,5 +313,7 @@ if __name__ == "__main__":
     emit("started")
     if (chosen := sys.argv.pop(1)) == "elastic":
         load_example().main()
+    elif chosen == "same-size":
+        train_at_same_size(load_example())
     else:
         train_without_elastic(load_example(), chosen)

@@ -14,7 +14,7 @@ from importlib.machinery import PathFinder, SourceFileLoader
 from typing import Any
 
 from .program import Program
-from .record import Environment, Record, Unfit, checksum_of, is_library, origin_of
+from .record import Environment, Record, Unfit, checksum_of, is_library, origin_of, surroundings
 from .variables import REPAIRS, Read, assign, differences, watched
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -90,6 +90,9 @@ class Importer:
                 f"the program changes {name} among its imports. Set it above them, below them, "
                 "or in the launcher's environment"
             )
+        for record in (lead, *others):
+            for what in differences(surroundings(), record.surroundings):
+                raise Unfit(f"the program changes its {what} before it imports ringmend")
 
     def _import_late(self, names: list[str], lead: Record, others: list[Record]) -> None:
         """Stops where the ranks' environments part. A replacement imports the rest itself."""

@@ -76,7 +76,7 @@ class Program:
 
 
 def _show_only(frames: TracebackType | None) -> None:
-    """Leaves the standby's own frames out of the traceback that the interpreter is about to print."""
+    """Leaves the standby's own frames out of the traceback that is about to be printed."""
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, _: TracebackType | None) -> None:

@@ -29,6 +29,7 @@ class Record(NamedTuple):
     modules: dict[str, Module]  # In the order of their import.
     checksums: dict[str, int | None]  # Of the user's own files, by path. None is unknown.
     command: list[str]  # sys.orig_argv
+    surroundings: dict[str, str]  # When ringmend was imported.
 
     def environment_at(self, module: str) -> Environment:
         return self.environments[self.modules[module].environment]
@@ -42,6 +43,12 @@ class Record(NamedTuple):
         return cls(environments, {name: Module(*x) for name, x in modules.items()}, *rest)
 
 
+def surroundings() -> dict[str, str]:
+    """What libraries look at as they are imported, other than variables."""
+    cores = sorted(os.sched_getaffinity(0))
+    return {"working directory": os.getcwd(), "CPU affinity": str(cores)}
+
+
 def origin_of(name: str) -> str | None:
     """Where the loaded module came from. None for an alias, or one that a library made up."""
     try:  # Any other way to ask would make a lazy module load.
@@ -53,7 +60,7 @@ def origin_of(name: str) -> str | None:
 
 
 def is_library(origin: str) -> bool:
-    """Whether it is installed. A checkout, even one that is installed as editable, is the user's."""
+    """Whether it is installed. A checkout, even an editable install, is the user's."""
     is_installed = "/site-packages/" in origin or "/dist-packages/" in origin
     return is_installed or "/" not in origin or origin.startswith(_OWN_FOLDERS)
 

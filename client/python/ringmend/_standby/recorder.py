@@ -8,7 +8,7 @@ import time
 
 from ringmend import _core
 
-from .record import Module, Record, checksum_of, is_library, origin_of
+from .record import Module, Record, checksum_of, is_library, origin_of, surroundings
 
 _INTERVAL_SECONDS = 0.5
 # The kernel rounds down the time at which a process started.
@@ -26,6 +26,7 @@ class _Recorder:
         self._variables: dict[bytes, bytes] = vars(os.environ)["_data"]
         self._first = self._latest = self._variables.copy()
         self._early = dict.fromkeys(sys.modules, self._first)
+        self._surroundings = surroundings()
         self._late: dict[str, dict[bytes, bytes]] = {}
         self._checksums: dict[str, int | None] = {}
         paths = [getattr(sys.modules["__main__"], "__file__", None), *map(origin_of, self._early)]
@@ -74,7 +75,7 @@ class _Recorder:
             {os.fsdecode(name): os.fsdecode(value) for name, value in each.items()}
             for each in distinct.values()
         ]
-        return Record(environments, modules, self._checksums, sys.orig_argv)
+        return Record(environments, modules, self._checksums, sys.orig_argv, self._surroundings)
 
 
 def _start_time() -> float:

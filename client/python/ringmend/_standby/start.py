@@ -1,4 +1,4 @@
-"""The launcher runs this as `python [OPTIONS] start.py SCRIPT ...` or `... start.py -m MODULE ...`."""
+"""The launcher runs this program, with the arguments `SCRIPT ...` or `-m MODULE ...`."""
 
 import importlib.util
 import os

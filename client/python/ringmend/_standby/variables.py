@@ -15,7 +15,9 @@ LAUNCHER_VARIABLES = frozenset(
 
 # These go through the whole environment, and keep only the names with a prefix of their own, or
 # pass it to a program that is not about ranks.
-_SCANNERS = frozenset({"ctypes.util", "fsspec.config", "networkx.utils.backends", "tqdm.utils"})
+_SCANNERS = frozenset(
+    {"ctypes.util", "fsspec.config", "networkx.utils.backends", "platform", "tqdm.utils"}
+)
 
 
 def _repair_lightning(module: Any) -> None:
