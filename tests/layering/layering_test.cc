@@ -82,7 +82,7 @@ const std::vector<Layer> kLayers = {
     {"client/include/", {}},
     {"client/c/", kCollectives + Names{kClientApi, "client/", "client/include/"}},
     {"client/python/", kCollectives + Names{kClientApi, "client/", "collectives/shm/shm.h",
-                                            "server/bootstrap/interface.h"}},
+                                            "ipc/job_event.h", "server/bootstrap/interface.h"}},
     {"cli/launch/", kBase + kIpc + Names{"server/config/", "server/bootstrap/"}},
     {"cli/bench/", kCollectives + Names{kClientApi, "collectives/nccl/", "client/"}},
     {"cli/",
