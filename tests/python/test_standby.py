@@ -109,7 +109,7 @@ def finish(job, folder):
 
 @pytest.mark.parametrize(
     ("hosting", "arguments"),
-    [("", "-u -W ignore train.py -m x"), ("--embedded", "-Bm train --flag")],
+    [("", "-u -W ignore ./train.py -m x"), ("--embedded", "-Bm train --flag")],
     ids=["script", "module"],
 )
 def test_a_standby_is_like_a_cold_start(tmp_path, hosting, arguments):
@@ -225,6 +225,17 @@ def test_one_that_dies_as_it_is_offered_a_rank_costs_no_respawn(tmp_path):
         assert standby(job, tmp_path) != replace(job, 1)
         job.expect("rank 1 starts without a standby: it exited with code 9")
         finish(job, tmp_path)
+
+
+def test_a_frozen_one_delays_nothing(tmp_path):
+    with start(tmp_path, "--respawn 2") as job:
+        process = psutil.Process(standby(job, tmp_path))
+        process.suspend()
+        eventually(process.status, psutil.STATUS_STOPPED)
+        replace(job, 1)
+        job.expect("rank 1 starts without a standby: none is ready")
+        finish(job, tmp_path)
+    assert not process.is_running()
 
 
 def test_it_dies_with_the_launcher(tmp_path):

@@ -53,10 +53,10 @@ def origin_of(name: str) -> str | None:
     """Where the loaded module came from. None for an alias, or one that a library made up."""
     try:  # Any other way to ask would make a lazy module load.
         spec = object.__getattribute__(sys.modules[name], "__dict__")["__spec__"]
-        origin: str | None = spec.origin if spec.name == name else None
+        origin = str(spec.origin) if spec.name == name else ""
     except (AttributeError, KeyError):
         return None
-    return origin if origin and (origin in ("built-in", "frozen") or "/" in origin) else None
+    return origin if origin in ("built-in", "frozen") or "/" in origin else None
 
 
 def is_library(origin: str) -> bool:

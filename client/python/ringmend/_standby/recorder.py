@@ -93,7 +93,7 @@ def _install() -> _Recorder | None:
         return None
     try:
         recorder = _Recorder()
-    except (KeyError, OSError, ValueError):  # The job runs as well without a standby.
+    except (KeyError, OSError, TypeError, ValueError):  # The job needs no standby.
         return None
     sys.meta_path.insert(0, recorder)
     return recorder
