@@ -146,7 +146,10 @@ class FitLoop(TrainingLoop):
         }
 
     def batches_to_repeat(self, position: Position) -> int | None:
-        return None if self._is_finished else len(getattr(self._fit._data_fetcher, "batches", ()))
+        if self._is_finished:
+            return None
+        is_over = position.current is not None and position.current.is_exhausted
+        return 0 if is_over else len(getattr(self._fit._data_fetcher, "batches", ()))
 
     def save_place(self) -> dict[str, Any]:
         fit, fetcher = self._fit, self._fit._data_fetcher

@@ -113,7 +113,7 @@ class TrainerLoop(TrainingLoop):
 
     def _batches_done(self) -> int | None:
         """In this epoch, or None if it is over."""
-        current = self.positions[_TRAINING].latest
+        current = self.positions[_TRAINING].current
         if current is None:
             return None
         done = current.source.offset + current.fetched - self._again

@@ -159,7 +159,7 @@ class EpochLoop(TrainingLoop):
         return super().is_accumulating(optimizer) or bool(ends_early)
 
     def batches_to_repeat(self, position: Position) -> int | None:
-        current = position.replayed or position.latest
+        current = position.current
         if self._epoch is not None and self._training and self._training[0] is current:
             return self._again
         return 0 if current is not None and current.is_open else None

@@ -109,6 +109,7 @@ class Pass:
             "offset": self.source.offset,
             "fetched": self.fetched,
             "again": again,
+            "is_exhausted": self.is_exhausted,
             "is_recent": self.fetched != self.fetched_at_snapshot or not self.fetched,
             "start": self.source.state.save(self._start),
             "records": dict(self._records),
@@ -133,6 +134,9 @@ class Pass:
             if number == skipped:
                 self.source.state.find_changes()
             yield
+        if stored["is_exhausted"]:
+            with contextlib.suppress(StopIteration):
+                self.fetch()
         self._records, self.again = dict(stored["records"]), batches
         self.fetched_at_snapshot = self.fetched
 
@@ -157,7 +161,8 @@ class Position:
         make_skipping: Callable[[Any, int], Any] | None = None,
     ) -> None:
         self.name, self.listener = name, listener
-        self.latest: Pass | None = None  # The one that the program last took a batch from.
+        self.latest_fetched: Pass | None = None  # The one that the program last took a batch from.
+        self._latest_started: Pass | None = None
         self.replayed: Pass | None = None  # It waits for the program's iterator.
         self.is_replayed_recent = False
         self.first_batch: Callable[[], int | None] = lambda: None
@@ -171,7 +176,13 @@ class Position:
         for source in self._sources.values():
             if source.workers is not None:
                 source.workers.close()
-        self.latest = self.replayed = None
+        self.latest_fetched = self._latest_started = self.replayed = None
+
+    @property
+    def current(self) -> Pass | None:
+        """The pass that is under way, or else the last one."""
+        passes = [x for x in (self.replayed, self.latest_fetched, self._latest_started) if x]
+        return next((x for x in passes if x.is_open), next(iter(passes), None))
 
     def proxy(self, offset: int = 0) -> Any:
         return TrackedLoader(self, self._source(offset))
@@ -185,17 +196,15 @@ class Position:
 
     def start_pass(self, source: _Source) -> Pass:
         self._idle = self.replayed = None
-        started = Pass(source, self._is_recorded)
-        if self.latest is None or not self.latest.is_open:
-            self.latest = started
-        return started
+        self._latest_started = Pass(source, self._is_recorded)
+        return self._latest_started
 
     def save(self, again: int | None) -> dict[str, Any]:
-        """With `again`, the latest pass is under way. See `Pass.save`."""
+        """With `again`, the current pass is under way. See `Pass.save`."""
         source = self._sources[0]
-        current = self.replayed or self.latest
+        current = self.current
         now = source.state.read()
-        if again is None or current is None or current.is_exhausted or not self._is_recorded:
+        if again is None or current is None or not self._is_recorded:
             self._idle = self._idle or source.state.read_all()
             now.encoded, stored_pass = self._idle.encoded, None
         else:
@@ -228,7 +237,7 @@ class Position:
         if source.workers is not None:
             source.workers.skip = skipped
         source.state.load(stored_pass["start"], with_seeds)
-        self.replayed = self.latest = self.start_pass(source)
+        self.replayed = self.latest_fetched = self.start_pass(source)
         self.is_replayed_recent = stored_pass["is_recent"]
         yield from self.replayed.replay(stored_pass, skipped)
         self._sources[0].state.load(stored["now"])
@@ -241,6 +250,7 @@ class Position:
         done = stored_pass["offset"] + stored_pass["fetched"] - stored_pass["again"]
         fetched, workers = done * sizes[0] // sizes[1], self._sources[0].workers
         stored_pass |= {"offset": 0, "fetched": fetched, "again": 0, "fingerprint": None}
+        stored_pass["is_exhausted"] = False
         stored_pass |= {"workers_start": None, "workers": {}, "seed": seed, "is_recent": True}
         stored_pass["skipped"] = workers.skippable(fetched) if workers else 0
         stored_pass["records"] = {n: x for n, x in stored_pass["records"].items() if n == 0}
@@ -270,7 +280,7 @@ class Batches:
             raise StopIteration
         if position.replayed is not None and (self.current is None or self._is_from_before):
             self.current, position.replayed, self._is_from_before = position.replayed, None, False
-        self.current = position.latest = self.current or position.start_pass(self._source)
+        self.current = position.latest_fetched = self.current or position.start_pass(self._source)
         batch = self.current.fetch()
         position.listener.after_batch(self)
         return batch

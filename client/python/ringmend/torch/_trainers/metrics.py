@@ -1,5 +1,6 @@
 """The running sums of torchmetrics, which a module's `state_dict` leaves out."""
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -31,7 +32,8 @@ def load_metric(metric: Any, saved: list[dict[str, Any]]) -> None:
         metric.reset()
         return
     metric._update_count, metric._computed = sum(each["updates"] for each in saved), None
-    states = [revive(each["state"]) for each in saved]
+    # The metrics of a collection share their sums only once it has found them to be equal.
+    states = [revive(copy.deepcopy(each["state"])) for each in saved]
     for name in states[0]:
         setattr(metric, name, _merged([state[name] for state in states], metric._reductions[name]))
 
