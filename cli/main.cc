@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "cli/bench/bench.h"
 #include "cli/doctor.h"
+#include "cli/drill.h"
 #include "cli/launch/launch.h"
 #include "cli/launch/process.h"
 #include "cli/status.h"
@@ -25,6 +26,7 @@ namespace ringmend {
 namespace {
 
 constexpr char kExamples[] = R"(  ringmend run -n 4 -- python train.py --epochs 3
+  ringmend drill -n 4 -- python train.py
   ringmend doctor --cluster hosts.txt
   ringmend status n1:7400
   ringmend bench -n 4 --sizes 4K,1M,25M
@@ -34,6 +36,10 @@ constexpr char kRunExamples[] = R"(  ringmend run -n 4 -- python train.py --epoc
   ringmend run -n 2 --embedded --failure-timeout 10s -- ./trainer
   ringmend run -n 4 --on-failure continue --respawn 10 -- python train.py
   ringmend run -n 8 --nnodes 2 --node-rank 0 --rendezvous n1:7400 --token-file token -- ./trainer)";
+
+constexpr char kDrillExamples[] = R"(Examples:
+  ringmend drill -n 4 -- python train.py
+  ringmend drill -n 2 --steps 20 --yes -- python -m package.train --batch 8)";
 
 constexpr char kWorkerExamples[] =
     R"(  ringmend worker --rank 0 --peers 127.0.0.1:7400,127.0.0.1:7401 --socket /tmp/rank0.sock
@@ -153,6 +159,18 @@ void AddRecoveryOptions(CLI::App& command, LaunchOptions& options) {
       ->type_name("DURATION");
 }
 
+void AddDrillOptions(CLI::App& command, DrillOptions& options) {
+  command.add_option("-n", options.ranks, "Number of ranks, which all run on this host")
+      ->type_name("N")
+      ->check(CLI::Range(2, static_cast<int>(kMaxPeers)).description(""))
+      ->required();
+  command.add_option("--steps", options.steps, "Steps in each trial, at least 4 (default: 8)")
+      ->type_name("S")
+      ->check(CLI::Range(4, std::numeric_limits<int>::max()).description(""));
+  command.add_flag("-y,--yes", options.yes, "Do not ask before running the script");
+  command.add_option("COMMAND", options.command, "The Python command, after --")->type_name("");
+}
+
 void AddBenchOptions(CLI::App& command, BenchOptions& options) {
   const CLI::Validator size = CLI::AsSizeValue(/*kb_is_1000=*/false).description("");
   command
@@ -256,6 +274,11 @@ int Main(int argc, char** argv) {
   run->add_option("COMMAND", job.command, "The trainer and its arguments, after --")->type_name("");
   run->positionals_at_end()->footer(Footer(kRunExamples));
 
+  DrillOptions drill_options;
+  CLI::App* drill =
+      app.add_subcommand("drill", "Test whether a script survives a lost worker unchanged");
+  AddDrillOptions(*drill->positionals_at_end()->footer(kDrillExamples), drill_options);
+
   SettingTexts settings;
   std::string socket;
   CLI::App* worker = app.add_subcommand("worker", "Serve one rank of a job as a daemon");
@@ -295,6 +318,11 @@ int Main(int argc, char** argv) {
     }
     job.command.assign(dashes + 1, arguments.end());
     return Launch(job);
+  }
+  if (*drill) {
+    const bool is_after_dashes = drill_options.command.empty() && dashes != arguments.end();
+    drill_options.command.assign(is_after_dashes ? dashes + 1 : arguments.end(), arguments.end());
+    return ReportStatus("drill", ExecDrill(drill_options));
   }
   if (*worker && dashes == arguments.end()) return Worker(settings, socket);
   if (*status && dashes == arguments.end())

@@ -10,6 +10,7 @@
 | `checkpointer`, `early_exit` | What happens before, between and after the steps |
 | `replay`, `ddp` | Bringing data, and DDP's buckets, back to where they were |
 | `untracked` | The error for training that no snapshot holds |
+| `observer` | Where `ringmend drill` looks in |
 | `recovery_timer` | The line that reports a recovery |
 | `snapshot/`, `checkpoint/` | Copies of the state in the workers' memory, and in a directory |
 """
@@ -21,6 +22,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 import ringmend
 from ringmend.torch._compat import require_supported_torch
+from ringmend.torch._elastic import observer
 from ringmend.torch._elastic.job import ElasticJob
 from ringmend.torch._elastic.options import CheckpointOptions, Directory, integer
 
@@ -122,6 +124,7 @@ def make_elastic(
         )
     if not callable(function):
         raise TypeError(f"elastic takes a function, not {type(function).__name__}")
+    observer.current.define_function()
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -130,7 +133,7 @@ def make_elastic(
 
         return run_elastic(
             lambda job: function(job, *args, **kwargs),
-            allowed,
+            observer.current.choose_sizes(allowed),
             patience,
             group,
             options.absolute(),

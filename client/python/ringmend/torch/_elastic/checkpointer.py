@@ -6,6 +6,7 @@ from typing import Any
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_json, on_any_rank
+from ringmend.torch._elastic import observer
 from ringmend.torch._elastic.checkpoint.saver import Saver
 from ringmend.torch._elastic.checkpoint.source import CheckpointSource
 from ringmend.torch._elastic.ddp import DdpModels
@@ -89,6 +90,7 @@ class Checkpointer:
 
     def open(self, options: CheckpointOptions, every: int = 1) -> None:
         """Takes the options of `elastic`, and later those of `job.steps`."""
+        options, every = observer.current.choose_options(options, every)
         is_new = self.options.directory is None
         self.options, self._every = self.options.merged_with(options.absolute()), every
         self._check_ranks_agree()
@@ -232,12 +234,14 @@ class Checkpointer:
                 self._state.registry, lambda: self._capture(is_after_break=True)
             )
         self._attempt.recovery.finish(self.group, self._current_step())
+        observer.current.begin(self, self._state.registry)
 
     # Between steps
 
     def end_step(self, waits: bool = False) -> None:
         """With `waits`, no recovery goes back before this step once it has returned."""
         step = self.step = self._current_step() + 1
+        observer.current.end_step(self, self._state.registry)
         self._ddp.end_step()
         self._saver.raise_if_failed()
         period = self.options.save_every
@@ -294,6 +298,7 @@ class Checkpointer:
     # After the last step
 
     def finish(self) -> None:
+        observer.current.finish()
         if self._copied_step != self._current_step():
             self._copy()
         self._save_last()
@@ -318,6 +323,7 @@ class Checkpointer:
     def finish_after_return(self) -> None:
         """After a `break`, it saves the last step that made its update."""
         self.untracked.check_after_return()
+        observer.current.finish()
         if self._early_exit is None:
             return
         capture = self._early_exit.capture()

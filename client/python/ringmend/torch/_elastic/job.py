@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 import ringmend
+from ringmend.torch._elastic import observer
 from ringmend.torch._elastic.options import CheckpointOptions, Directory, integer
 from ringmend.torch._elastic.sampler import Sampler, Schedule
 
@@ -112,6 +113,7 @@ class ElasticJob:
         return self._checkpointer.step
 
     def _count(self, stop: int) -> Iterator[int]:
+        observer.current.enter_loop()
         self._checkpointer.begin()
         while self.step < stop:
             try:

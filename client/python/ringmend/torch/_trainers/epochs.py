@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from ringmend.torch._elastic import observer
 from ringmend.torch._state.objects import is_optimizer
 from ringmend.torch._state.storable import revive
 from ringmend.torch._trainers.attributes import by_class
@@ -66,6 +67,7 @@ class EpochLoop(TrainingLoop):
         return self._count(range(self._next_epoch, count))
 
     def _count(self, epochs: range) -> Iterator[int]:
+        observer.current.enter_loop()
         for epoch in epochs:
             if self.updated:
                 self.snapshot(waits=True)
