@@ -31,11 +31,13 @@ class LiveObjects:
     def find(
         self, registry: Any, variables: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The registered modules and optimizers, and all others, with containers of tensors."""
-        registered = dict(registry.optimizers)
+        """The registered modules, optimizers and containers of tensors, and then all others."""
+        registered = {}
         for name, module in registry.modules.items():
             for i, stage in enumerate(module.stages):
                 registered[f"{name}[{i}]" if len(module.stages) > 1 else name] = stage
+        registered |= registry.optimizers
+        registered |= {k: x for k, x in registry.others.items() if _holds_tensors(x)}
         others = dict(_reachable(variables, registered))
         return registered, others | self._unnamed([*registered.values(), *others.values()])
 
