@@ -6,6 +6,7 @@ ringmend run -n 3 --on-failure continue --respawn 3 -- python examples/lightning
 The data is Zalando Research's Fashion-MNIST, from Debian's package dataset-fashion-mnist.
 """
 
+# mypy: allow-subclassing-any
 import argparse
 import gzip
 import os

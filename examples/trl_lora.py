@@ -6,6 +6,7 @@ ringmend run -n 3 --on-failure continue --respawn 3 -- python examples/trl_lora.
 Without --data it learns from the Python language reference, which comes with Python.
 """
 
+# mypy: disable-error-code=import-not-found
 import argparse
 from pydoc_data.topics import topics
 

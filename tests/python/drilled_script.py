@@ -1,6 +1,7 @@
 """The script that test_drill.py drills. Its arguments name its mistakes and its features.
 
-It seeds nothing but its data. No mistake changes an undisturbed run on two ranks.
+It seeds nothing but its data. The mistakes "ema", "shadow", "rate" and "counter" do not change an
+undisturbed run on two ranks, so one such run is the reference for all of them.
 """
 
 import copy
@@ -25,9 +26,10 @@ def average(targets, model):
 
 @ringmend.torch.elastic(sizes=[1, 3] if "sizes" in FLAGS else None, directory="checkpoints")
 def train(job):
-    if "crash" in FLAGS or ("crash-again" in FLAGS and job.has_state):
+    if "crash-again" in FLAGS and job.has_state:
         raise KeyError("no such column")
     middle = nn.Dropout() if "dropout" in FLAGS else nn.Tanh()
+    middle = nn.BatchNorm1d(7) if "BatchNorm" in FLAGS else middle
     network = nn.Sequential(nn.Linear(4, 7), middle, nn.Linear(7, 1))
     model = nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -48,6 +50,8 @@ def train(job):
         if "noise" in FLAGS:
             batch = batch + int.from_bytes(os.urandom(3), "big") / 2**24
         loss = (model(batch[:, :4]) - batch[:, 4:]).square().mean() * sampler.weight
+        if "jitter" in FLAGS:
+            loss = loss * (1 + int.from_bytes(os.urandom(3), "big") / 2**40)
         seen += 1
         optimizer.zero_grad()
         (loss / seen).backward()

@@ -80,6 +80,7 @@ def test_a_correct_script_passes_and_a_real_runs_files_stay(tmp_path):
         ("rate", SHRUNK, r"optimizer.param_groups\[0\]\['lr'\] \(0.005 in place of 0.01\), .*"),
         ("counter", REPLACED, r"model\.\S+, in step \d; the recovery changed the variable seen"),
     ],
+    ids=["ema", "shadow", "rate", "counter"],
 )
 def test_a_mistake_is_named(comparison, mistake, plan, detail):
     verdict = comparison.judge(trial(plan, mistake))
@@ -136,10 +137,17 @@ def test_a_trial_without_a_kill_is_inconclusive(comparison):
     assert verdict == (Outcome.INCONCLUSIVE, "no kill happened: the training ended first")
 
 
-def test_dropout_is_not_blamed_on_the_script():
-    undisturbed = trial(Plan(2, 5), "dropout")
-    verdict = Comparison(undisturbed, undisturbed).judge(trial(SHRUNK, "dropout"))
-    assert verdict.outcome is Outcome.INCONCLUSIVE and "dropout draws" in verdict.detail
+@pytest.mark.parametrize("layer", ["dropout", "BatchNorm"])
+def test_a_layer_that_depends_on_the_size_is_not_blamed_on_the_script(layer):
+    undisturbed = trial(Plan(2, 5), layer)
+    verdict = Comparison(undisturbed, undisturbed).judge(trial(SHRUNK, layer))
+    assert verdict.outcome is Outcome.INCONCLUSIVE and verdict.detail.startswith(layer)
+
+
+def test_a_little_noise_hides_nothing():
+    comparison = Comparison(trial(Plan(2, 5), "jitter"), trial(Plan(2, 5), "jitter"))
+    assert comparison.judge(trial(REPLACED, "jitter")) == (Outcome.SAME, "within the noise")
+    assert comparison.judge(trial(SHRUNK, "jitter", "ema")).detail.startswith("ema.")
 
 
 def test_noise_is_inconclusive():

@@ -73,13 +73,13 @@ class Inputs:
     def _add(self, tensors: list[Tensor]) -> None:
         examples, digest = self._examples, xxhash.xxh3_64(self._examples["digest"].encode())
         for tensor in tensors:
-            digest.update(bytes_in(tensor))
+            digest.update(bytes_in(tensor).data)
         examples["digest"] = digest.hexdigest()
         if (first := next((x for x in tensors if x.ndim and x.numel()), None)) is not None:
             examples["rows"] += len(first)
             examples["elements"] += first.numel()
             rows = bytes_in(first).reshape(len(first), -1)
-            examples["sum_of_rows"] += sum(map(xxhash.xxh3_64_intdigest, rows))
+            examples["sum_of_rows"] += sum(xxhash.xxh3_64_intdigest(x.data) for x in rows)
 
 
 def _data_in(value: Any, depth: int) -> Iterator[Tensor]:

@@ -65,7 +65,7 @@ class Summaries:
         self._memory.add((part.data_ptr(), part.shape))
         self.tensors.setdefault(owner, {})[name] = Summary(
             kind=kind,
-            digest=xxhash.xxh3_64_hexdigest(bytes_in(part)),
+            digest=xxhash.xxh3_64_hexdigest(bytes_in(part).data),
             epsilon=torch.finfo(part.dtype).eps if part.is_floating_point() else 0.0,
             samples=_samples(tensor, part),
         )
