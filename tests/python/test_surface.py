@@ -11,6 +11,7 @@ import ast
 import contextlib
 import functools
 import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -103,8 +104,8 @@ def describe_module(name):
 
 
 def describe_trainer_module(name):
-    """Only the names, from the source, since CI does not install the frameworks."""
-    source = Path(ringmend.__file__).with_name(f"{name}.py").read_text()
+    """Only the names, from the source, since this environment does not have the frameworks."""
+    source = Path(importlib.util.find_spec(f"ringmend.{name}").origin).read_text()
     (names,) = re.findall(r"^__all__ = (\[.*?\])", source, re.MULTILINE | re.DOTALL)
     return (f"ringmend.{name}.{key} is exported" for key in ast.literal_eval(names))
 
@@ -117,7 +118,7 @@ def read_python():
     yield from describe_module("ringmend.torch")
     # JAX is imported in a child, because this process forks.
     yield from run_processes(lambda _: list(describe_module("ringmend.jax")), [{}])[0]
-    for name in ("accelerate", "lightning", "ray", "transformers"):
+    for name in ("accelerate", "lightning", "ray", "transformers", "trl"):
         yield from describe_trainer_module(name)
 
 
