@@ -43,7 +43,11 @@ class Classifier(lightning.LightningModule):
     def validation_step(self, batch: list[Tensor]) -> None:
         images, labels = batch
         accuracy = (self.network(images / 255).argmax(dim=1) == labels).float().mean()
-        self.log("accuracy", accuracy, prog_bar=True, sync_dist=True)
+        self.log("accuracy", accuracy, sync_dist=True)
+
+    def on_train_epoch_end(self) -> None:
+        accuracy = self.trainer.callback_metrics["accuracy"]
+        self.print(f"epoch {self.current_epoch + 1}  test accuracy {accuracy:.1%}")
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=2e-3)
@@ -57,6 +61,7 @@ def train(args: argparse.Namespace, training: TensorDataset, test: TensorDataset
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
         max_epochs=args.epochs,
         default_root_dir=args.output,
+        enable_progress_bar=False,
     )
     trainer.fit(Classifier(), DataLoader(training, 128, shuffle=True), DataLoader(test, 512))
     # Inside the function, so that it is saved even if rank 0 is lost.

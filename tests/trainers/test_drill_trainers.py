@@ -96,7 +96,7 @@ def trainer_of_rank_0(folder):
     ("example", "progress", "result"),
     [
         ("stream_pretraining.py", "step 40 ", "bytes.pt"),
-        ("lightning_fashion_mnist.py", r"\b[2-9]\d/157", "classifier/final.ckpt"),
+        ("lightning_fashion_mnist.py", "epoch 1 ", "classifier/final.ckpt"),
         ("trl_lora.py", "'loss'", "lora-adapter/adapter_model.safetensors"),
     ],
     ids=["stream", "lightning", "trl"],
