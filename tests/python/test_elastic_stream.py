@@ -38,7 +38,7 @@ class Resumable:
             buffer.append(self.part + self.read * self.parts)
             self.read += 1
             if len(buffer) == self.buffer:
-                yield buffer.pop(random.randrange(self.buffer))
+                yield [0] * 2000 + [buffer.pop(random.randrange(self.buffer))]  # A long prompt.
 
     def state_dict(self):
         return {"read": self.read}
@@ -88,6 +88,11 @@ def shrink_and_grow(job, step, emit):
         time.sleep(0.5)
 
 
+def lose_at_once(job, _step, _emit):
+    if job.group.rank == 3:
+        die()
+
+
 @pytest.mark.parametrize(
     ("make", "stream_first", "replays"),
     [
@@ -109,7 +114,7 @@ def test_batches_are_the_same_through_a_shrink_a_growth_and_a_resume(
         job.wait_until_ended([1])
         job.fork(1)
         job.outcomes()
-    resumed = run(training(make, STEPS, stream_first, directory=tmp_path), 4)
+    resumed = run(training(make, STEPS, stream_first, lose_at_once, directory=tmp_path), 4)
     sizes = dict(each[:2] for each in job.values("batch"))
     assert (sizes[0], sizes[7], sizes[18], min(batches_of(resumed))) == (3, 2, 3, 19)
     assert batches_of(job) | batches_of(resumed) == expected

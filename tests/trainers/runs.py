@@ -22,7 +22,7 @@ from support.forked_job import ForkedJob
 class Plan:
     uses_ringmend: bool = True
     size: int = 3
-    kills: tuple = ()  # Pairs of a rank, or "all", and the step in which it dies.
+    kills: tuple = ()  # Pairs of a rank, or "all", and the step in which it dies, or "first".
     replace_at: int | None = None  # The step at which replacements start, if not at once.
     options: dict = field(default_factory=dict)  # Of `elastic`.
     folder: Path | None = None  # The working directory, if not a new one.
@@ -55,10 +55,10 @@ class Rank:
         plan, size = self._plan, dist.get_world_size()
         if ("all", step) in plan.kills:
             os.kill(os.getpid(), signal.SIGKILL)
-        marker = Path(f"killed-{dist.get_rank()}-{step}")
-        if (dist.get_rank(), step) in plan.kills and not marker.exists():
-            marker.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+        for kill in {(dist.get_rank(), step), (dist.get_rank(), "first")} & {*plan.kills}:
+            if not (marker := Path(f"killed {kill}")).exists():
+                marker.touch()
+                os.kill(os.getpid(), signal.SIGKILL)
         if plan.replace_at is not None and step >= plan.replace_at and size < plan.size:
             self._emit("replace", None)
             time.sleep(0.5)
@@ -177,8 +177,11 @@ def check_directory(script, elastic, tmp_path):
     plan = {"folder": tmp_path, "options": {"directory": tmp_path / "saved", "save_every": 1}}
     expected = Run(script, elastic, Plan())
     Run(script, elastic, Plan(kills=(("all", 6),), **plan))
-    resumed, finished = Run(script, elastic, Plan(**plan)), Run(script, elastic, Plan(**plan))
+    # Rank 2 dies in the first step after the resume, whichever that is.
+    resumed = Run(script, elastic, Plan(kills=((2, "first"),), **plan))
+    finished = Run(script, elastic, Plan(**plan))
     assert 0 < min(resumed.examples) <= 6
+    assert resumed.killed == 1
     assert resumed.examples.items() <= expected.examples.items()
     assert not finished.examples
     for run in (resumed, finished):

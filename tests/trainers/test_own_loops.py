@@ -69,6 +69,7 @@ def with_accelerate(
     saves_every=0,
     resumes=False,
     second_loader=False,
+    reloads=False,
     skip=None,
     arguments=dict,
 ):
@@ -93,6 +94,8 @@ def with_accelerate(
     )
     for epoch in epochs:
         model.train()
+        if reloads:
+            loader = accelerator.prepare(DataLoader(data.examples(seed=epoch), 2, shuffle=True))
         skip_first = skip or accelerator.skip_first_batches
         active = skip_first(loader, skipped) if skipped and epoch == start else loader
         batches = map(torch.cat, zip(active, other, strict=False)) if second_loader else active
@@ -106,7 +109,11 @@ def with_accelerate(
             mean.update(loss.detach())
             for kept, parameter in zip(average.tensors, net.parameters(), strict=True):
                 kept.lerp_(parameter.detach(), 0.1)
-            if saves_every and updates_of(inner) % saves_every == 0:
+            if (
+                saves_every
+                and updates_of(inner) % saves_every == 0
+                and (resumes or accelerator.project_dir or accelerator.is_main_process)
+            ):
                 accelerator.save_state("saved")
         model.eval()
         with torch.no_grad():
@@ -139,6 +146,8 @@ ACCELERATE = {
         "loader": lambda: DataLoader(data.examples(24), batch_sampler=data.InPlaceBatches())
     },
     "skipping without loading": {**LONG, "kills": ((0, 8), (2, 27))},
+    "a new loader in each epoch": {"reloads": True},
+    "save_state on one rank": {"saves_every": 2},
     "two loaders": {"second_loader": True},
     "over 1 MiB of gradients": {"network": {"width": 600}},
     "gradient_accumulation_steps": accumulating(3),

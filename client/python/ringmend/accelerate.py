@@ -1,5 +1,6 @@
 """Accelerate's `Accelerator`, for a script that outlives its workers. See docs/trainers.md."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -53,6 +54,16 @@ class Accelerator(accelerate.Accelerator):
         if (position := position_of(dataloader)) is None:
             return super().skip_first_batches(dataloader, num_batches)
         return position.proxy(num_batches)
+
+    @contextlib.contextmanager
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """No snapshot is made inside it, since the ranks' steps do not match."""
+        self._loop.is_uneven = True
+        try:
+            with super().join_uneven_inputs(*args, **kwargs):
+                yield
+        finally:
+            self._loop.is_uneven = False
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         """Before the loop it does nothing if the job has a later state of its own."""

@@ -65,7 +65,7 @@ class Checkpoint:
         stored = {key: x for key, x in checkpoint.items() if key not in _NOT_STORED}
         return {
             "checkpoint": self._loop.convert(stored, "Lightning's checkpoint", refer),
-            "attributes": self._attributes.save(self._loop.held()),
+            "attributes": self._loop.save_attributes(self._attributes),
         }
 
     def load_early(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +106,7 @@ class Checkpoint:
         # StochasticWeightAveraging drops the scheduler for its last epoch.
         for config, state in zip(self._trainer.lr_scheduler_configs, states, strict=False):
             config.scheduler.load_state_dict(state)
-        self._loop.report_lost(self._attributes.load(saved["attributes"]))
+        self._loop.load_attributes(self._attributes, saved["attributes"])
 
 
 def _has_no_hooks(owner: Any) -> bool:

@@ -145,8 +145,14 @@ class FitLoop(TrainingLoop):
             f"optimizer{i}": x for i, x in optimizers
         }
 
+    def _is_between_epochs(self) -> bool:
+        """A finished training may also go on, from a checkpoint and with more epochs."""
+        return self._is_finished or (
+            not self.has_begun and self.place.get("is_between_epochs", False)
+        )
+
     def batches_to_repeat(self, position: Position) -> int | None:
-        if self._is_finished:
+        if self._is_between_epochs():
             return None
         is_over = position.current is not None and position.current.is_exhausted
         return 0 if is_over else len(getattr(self._fit._data_fetcher, "batches", ()))
@@ -156,9 +162,9 @@ class FitLoop(TrainingLoop):
         consumed = getattr(fit._combined_loader._iterator, "_consumed", None)
         stored = {"fetched": fetcher.fetched, "done": fetcher.done, "consumed": consumed}
         return {
-            "is_between_epochs": self._is_finished,
+            "is_between_epochs": self._is_between_epochs(),
             "counters": {k: x for k, x in fit.state_dict().items() if k != "state_dict"},
-            "fetcher": None if self._is_finished else stored,
+            "fetcher": None if self._is_between_epochs() else stored,
             "loaded_in": fit._last_train_dl_reload_epoch,
             "is_restarting": fit._restarting,
             "should_stop": self._trainer.should_stop,

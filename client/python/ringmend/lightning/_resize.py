@@ -66,9 +66,11 @@ class Resizing:
     def deal(self, loader: Any, number: int) -> Any:
         """`number` counts the loaders of the stage, from 1."""
         loop, trainer, is_training = self._loop, self._trainer, self._trainer.training
-        if is_training and number == 1 and not trainer.current_epoch:
+        if is_training and "batch_size" not in self.settings:
             size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-            self.settings |= loop.require_same(batch_size=size)
+            # A loader that is made anew may rightly have another batch size in each epoch.
+            is_fixed = loop.sizes or not trainer.reload_dataloaders_every_n_epochs
+            self.settings |= loop.require_same(batch_size=size if is_fixed else None)
         if not loop.sizes:
             return loader
         if is_training and number > 1:

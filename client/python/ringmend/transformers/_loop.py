@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from transformers.trainer_callback import ExportableState
 
 from ringmend.torch._state.storable import revive
@@ -31,7 +32,7 @@ class TrainerLoop(TrainingLoop):
         self._epoch = self._epoch_length = self._again = 0
         self._snapshot_step = -1
         self._is_new_epoch = self._is_finished = self._awaits_own_generators = False
-        self._history: list[str] = []  # The entries of `log_history`, as JSON.
+        self._history = _History()
         self._evaluation_loaders: dict[str, tuple[Any, Any]] = {}
 
     def _owners(self) -> list[Any]:
@@ -116,7 +117,7 @@ class TrainerLoop(TrainingLoop):
         current = self.positions[_TRAINING].current
         if current is None:
             return None
-        done = current.source.offset + current.fetched - self._again
+        done = current.source.offset + current.fetched - self._again - len(current.again)
         is_over = self._is_finished and (current.is_exhausted or done >= self._epoch_length)
         return None if is_over else done
 
@@ -126,20 +127,19 @@ class TrainerLoop(TrainingLoop):
     def save_place(self) -> dict[str, Any]:
         state, done = self._trainer.state, self._batches_done()
         names = [x.name for x in dataclasses.fields(state) if x.name not in _NOT_PROGRESS]
-        del self._history[len(state.log_history) :]
-        self._history += map(_to_json, state.log_history[len(self._history) :])
         return {
-            "epoch": self._epoch + (done is None),
+            "epoch": self._epoch + (done is None and self._is_finished),
             "batch": done or 0,
             "is_between_epochs": done is None,
             "has_stopped_early": self._is_finished and state.global_step < state.max_steps,
             "settings": self.settings,
             "progress": _to_json({name: getattr(state, name) for name in names}),
-            "history": f"[{','.join(self._history)}]",
+            "history": self._history.lines_of(state.log_history),
         }
 
     def _load_progress(self) -> None:
-        progress, history = (json.loads(self.place[key]) for key in ("progress", "history"))
+        progress = json.loads(self.place["progress"])
+        history = [*map(json.loads, self.place["history"].tobytes().splitlines())]
         vars(self._trainer.state).update(progress, log_history=history)
 
     def _stateful(self) -> dict[str, Any]:
@@ -158,7 +158,7 @@ class TrainerLoop(TrainingLoop):
         return {
             "objects": {k: self.convert(x.state_dict(), k) for k, x in self._stateful().items()},
             "callbacks": {name: self.convert(x, name) for name, x in exported.items()},
-            "attributes": self._attributes.save(self.held()),
+            "attributes": self.save_attributes(self._attributes),
         }
 
     def load(self, saved: Any) -> None:
@@ -168,7 +168,7 @@ class TrainerLoop(TrainingLoop):
         for name, callback in self._exportable().items():
             for attribute, value in revive(saved["callbacks"].get(name, {})).items():
                 assign(callback, attribute, value)
-        self.report_lost(self._attributes.load(saved["attributes"]))
+        self.load_attributes(self._attributes, saved["attributes"])
 
     def save_sums(self) -> Any:
         return {"loss": self._trainer._tr_loss, "operations": self._trainer.current_flos}
@@ -178,6 +178,24 @@ class TrainerLoop(TrainingLoop):
         loss = sum(each["loss"] for each in saved) * (self.size / self.earlier_size)
         self._trainer._tr_loss.fill_(loss)
         self._trainer.current_flos = sum(each["operations"] for each in saved)
+
+
+class _History:
+    """`log_history` as lines of JSON. Each entry is encoded once, not for every snapshot."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+        self._entries = self._length = 0
+
+    def lines_of(self, history: list[Any]) -> np.ndarray[Any, Any]:
+        if len(history) < self._entries:
+            self._entries = self._length = 0
+        text = "".join(f"{_to_json(entry)}\n" for entry in history[self._entries :]).encode()
+        start, self._length, self._entries = self._length, self._length + len(text), len(history)
+        if self._length > len(self._bytes):
+            self._bytes = np.resize(self._bytes, 2 * self._length)
+        self._bytes[start : self._length] = np.frombuffer(text, np.uint8)
+        return self._bytes[: self._length]
 
 
 def _to_json(value: Any) -> str:

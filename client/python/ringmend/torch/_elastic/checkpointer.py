@@ -211,6 +211,7 @@ class Checkpointer:
     def begin(self) -> None:
         self.has_begun = self.schedules.has_begun = True
         self.streams.begin()
+        self._ddp.begin()
         if self._source is not None:
             self._ddp.restore(self._state.notes.get("ddp", []))
         self._source = None

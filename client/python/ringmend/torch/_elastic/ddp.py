@@ -5,6 +5,7 @@ The order in which the ranks' terms are added depends on an element's place in i
 the new DDP has its final buckets, its one bucket is reduced as those.
 """
 
+import gc
 import weakref
 from typing import Any
 
@@ -44,6 +45,11 @@ class DdpModels:
     def _numbered(self) -> list[tuple[int, DistributedDataParallel]]:
         wrappers = enumerate(reference() for reference in self._wrappers)
         return [(number, ddp) for number, ddp in wrappers if ddp is not None]
+
+    def begin(self) -> None:
+        """All ranks must have the same wrappers, also where the program has dropped one."""
+        if len(self._wrappers) > 1:
+            gc.collect()
 
     def end_step(self) -> None:
         for number, ddp in self._numbered():

@@ -13,7 +13,8 @@ from ringmend.torch._backend.exchange import on_any_rank
 from ringmend.torch._state.modules import is_dense
 from ringmend.torch._state.packing import host_bytes
 
-_MOST_VALUES, _MOST_ELEMENTS, _MOST_DEPTH = 64, 256, 4
+_MOST_VALUES, _MOST_ELEMENTS, _MOST_DEPTH = 1024, 256, 4
+_PLAIN = (str, bytes, int, float, np.number)
 
 
 def run_together(group: ringmend.Group, steps: Iterable[object]) -> None:
@@ -30,6 +31,10 @@ class Fingerprint:
     def __init__(self, batch: Any) -> None:
         self._values = [*itertools.islice(_sampled_values(batch, 0), _MOST_VALUES)]
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._values
+
     def digest(self) -> str:
         """Only this waits for a GPU."""
         digest = xxhash.xxh3_64()
@@ -43,10 +48,10 @@ def _sampled_values(value: Any, depth: int) -> Iterator[Tensor | bytes]:
         yield value.detach().flatten()[:: value.numel() // _MOST_ELEMENTS | 1].clone()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         yield value.flat[:: value.size // _MOST_ELEMENTS | 1].tobytes()
-    elif isinstance(value, str | bytes):
-        yield repr(value[: 4 * _MOST_ELEMENTS]).encode()
-    elif isinstance(value, int | float | np.number):
-        yield repr(value).encode()
+    elif isinstance(value, _PLAIN) or (
+        isinstance(value, list | tuple) and value and isinstance(value[0], int | float)
+    ):
+        yield xxhash.xxh3_64_digest(value if isinstance(value, bytes) else ascii(value).encode())
     elif depth < _MOST_DEPTH:
         fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         children = value if isinstance(value, list | tuple) else fields.values()

@@ -87,8 +87,9 @@ class _Part:
         with self._own_generators():
             state = copy.deepcopy(self._data.state_dict()) if has_state else None
             examples = [self._next() for _ in range(count)]
-        is_usable = has_state and epoch == self._epoch
-        self._shortcut = (state, states, count, Fingerprint(examples)) if is_usable else None
+        self._shortcut = None
+        if has_state and epoch == self._epoch and not (sample := Fingerprint(examples)).is_empty:
+            self._shortcut = state, states, count, sample
         return examples
 
     def position(self) -> Position:
@@ -105,6 +106,7 @@ class _Part:
         if "shortcut" in position and self._take_shortcut(position):
             return
         self._epoch, self._iterator, self._offset = position["epoch"], None, 0
+        self._shortcut = None
         while count := min(position["offset"] - self._offset, 64):
             with self._own_generators():
                 for _ in range(count):

@@ -46,6 +46,13 @@ class Joined:
 
 
 @dataclasses.dataclass
+class Floats:
+    """A long list of Python's floats, which would be slow to write as JSON."""
+
+    elements: np.ndarray[Any, Any]
+
+
+@dataclasses.dataclass
 class Reference:
     """A tensor that the snapshot holds anyway, such as a parameter."""
 
@@ -84,6 +91,10 @@ class Converter:
         self.left_out: list[str] = []
         self.is_complete = True  # Otherwise something was left out, if only a function.
         self._opens_objects, self._refer, self._room = opens_objects, refer, most_bytes
+
+    @property
+    def is_too_large(self) -> bool:
+        return self._room < 0
 
     def convert(self, value: Any, path: str, depth: int = 0) -> Any:
         """The result shares tensors with `value`. It is LEFT_OUT if that cannot be kept."""
@@ -145,6 +156,8 @@ class Converter:
         self._room -= 8 * len(value)
         if self._room < 0:
             return self._leave_out(value, path)
+        if type(value) is list and len(value) >= _FEWEST_JOINED and {*map(type, value)} == {float}:
+            return Floats(np.array(value))
         if type(value) is list and _can_be_joined(value):
             self._room -= sum(x.nbytes for x in value)
             return _join(value) if self._room >= 0 else self._leave_out(value, path)
@@ -194,6 +207,8 @@ def revive(value: Any, resolve: Callable[[Reference], Tensor] | None = None) -> 
     """The reverse of `Converter.convert`, for a value that has been stored and read."""
     if isinstance(value, Reference) and resolve is not None:
         return resolve(value)
+    if isinstance(value, Floats):
+        return value.elements.tolist()
     if isinstance(value, Joined):
         shapes: Any = value.shapes
         if not shapes or isinstance(shapes[0], int):

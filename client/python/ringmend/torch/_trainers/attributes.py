@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from ringmend.torch._state.objects import fields_of, is_record, is_stateful
 from ringmend.torch._state.storable import SCALARS, Converter, revive
 
 _ENDS, _MOST_DEPTH = 16, 3
+_MOST_BYTES = 256 << 20  # Of one attribute, such as a list of all outputs, that no callback owns.
 
 
 class Signature:
@@ -134,7 +136,7 @@ class Attributes:
 
     def save(self, held: Collection[int]) -> dict[str, Any]:
         """`held` has the ids of objects, and the addresses of tensors, that are kept elsewhere."""
-        saved: dict[str, Any] = {"values": {}, "state_dicts": {}, "unkept": []}
+        saved: dict[str, Any] = {"values": {}, "state_dicts": {}, "unkept": [], "too_large": []}
         for key, owner, value in self._items():
             if id(value) in held and type(value) not in SCALARS:
                 continue
@@ -149,20 +151,28 @@ class Attributes:
             if self._unchanged.get(key) == signature and not is_opaque:
                 continue
             self._unchanged.pop(key, None)
-            converter = Converter()
+            converter = Converter(most_bytes=math.inf if self._has_no_hooks(owner) else _MOST_BYTES)
             converted = converter.convert(value, key)
             if not converter.is_complete:
                 saved["unkept"].append(key)
+                saved["too_large"] += [f"{key} (over 256 MiB)"] * converter.is_too_large
             elif not _has_any(signature.leaves, held):
                 saved["values"][key] = converted
         return saved
 
-    def load(self, saved: dict[str, Any], only: Any = None) -> list[str]:
-        """With `only`, just that owner's. Returns the objects that the program has not made yet."""
-        owners = {k: x for k, x in by_class(self._owners()).items() if only in (None, x)}
-        for key in saved["values"]:
+    def load(self, saved: dict[str, Any], is_new_rank: bool) -> list[str]:
+        """Returns the objects that the program has not made yet.
+
+        A new rank gets another's attributes, but not those that say which rank that is.
+        """
+        owners, values = by_class(self._owners()), saved["values"]
+        for key, _, value in self._items() if is_new_rank else ():
+            is_set_by_hook = self._unchanged.get(key) != Signature(value)
+            if is_set_by_hook and (isinstance(value, bool) or "rank" in key.partition(".")[2]):
+                values.pop(key, None)
+        for key in values:
             self._unchanged.pop(key, None)
-        for owner, name, value in without_premature_flags(saved["values"], saved["unkept"], owners):
+        for owner, name, value in without_premature_flags(values, saved["unkept"], owners):
             assign(owner, name, revive(value))
         lacking = []
         for key, state in saved["state_dicts"].items():

@@ -29,6 +29,7 @@ class EpochLoop(TrainingLoop):
         super().__init__(user)
         self.refuse_other_sizes("the script's own loop decides what a step is")
         self.has_saved_checkpoint = False  # The framework's own, since the latest snapshot.
+        self.is_uneven = False  # Whether the ranks may now run different numbers of steps.
         self._state: Mapping[str, Any] | None = None
         self._schedulers: dict[str, LRScheduler] = {}
         self._epoch: int | None = None  # Set inside an epoch.
@@ -38,14 +39,15 @@ class EpochLoop(TrainingLoop):
         self._training: tuple[Pass, PassName] | None = None  # The pass that the updates are from.
         self._trained: list[PassName] = []  # The earlier ones of this epoch.
         self._fetched: list[tuple[Pass, PassName]] = []  # The passes used since the last update.
-        self._again = 0
+        self._again = self._loaders = 0
         self._knows_first_batch = False
 
     def prepared(self) -> dict[str, Any]:
         return {}
 
     def track_loader(self, loader: Any, **options: Any) -> Any:
-        name = f"loader {len(self.positions) + 1}"
+        self._loaders += 1  # One that is made in an epoch replaces that of the epoch before.
+        name = f"loader {self._loaders}"
         proxy = self.track(name, loader, **options)
         self.positions[name].first_batch = lambda: self._first_batch(name)
         return proxy
@@ -66,7 +68,11 @@ class EpochLoop(TrainingLoop):
         return self._count(range(self._next_epoch, count))
 
     def _count(self, epochs: range) -> Iterator[int]:
+        loaders = self._loaders
         for epoch in epochs:
+            if self.is_uneven:
+                raise RuntimeError("join_uneven_inputs must be inside the loop over `epochs`")
+            self._loaders = loaders
             if self.updated:
                 self.snapshot(waits=True)
             self._counts.clear()
@@ -106,26 +112,27 @@ class EpochLoop(TrainingLoop):
         name = self._names[batches] = (loader, self._counts[loader])
         self._counts[loader] += 1
         if self.is_resuming and name == self.place["pass"]:
-            self._resume(batches, name)
+            self._resume(batches)
         elif self.is_resuming and name in self.place["trained"]:
             batches.is_empty = True
 
-    def _resume(self, batches: Batches, name: PassName) -> None:
+    def _resume(self, batches: Batches) -> None:
         self.begin()
-        self._counts, self._trained = (
-            collections.Counter(self.place["counts"]),
-            self.place["trained"],
-        )
-        if batches.position.replayed is not None:
-            self._training = batches.position.replayed, name
         if not self._knows_first_batch:
             advance_counters(batches, self.place["batch"])
+
+    def after_replay(self) -> None:
+        self.stored_loaders.clear()  # The others will be made anew.
+        if (name := self.place["pass"]) and (replayed := self.positions[name[0]].replayed):
+            self._training, self._trained = (replayed, name), self.place["trained"]
+            self._counts = collections.Counter(self.place["counts"])
 
     def after_batch(self, batches: Batches) -> None:
         name, current = self._names.get(batches), batches.current
         if self._epoch is None or name is None or current is None or not self.has_begun:
             return
-        if self.updated and self._training is not None and self._training[0] is current:
+        is_training = self._training is not None and self._training[0] is current
+        if self.updated and is_training and not self.is_uneven:
             self._again = 1
             self.snapshot(waits=self.has_saved_checkpoint)
             self._again = 0
@@ -172,7 +179,7 @@ class EpochLoop(TrainingLoop):
             "epoch": self._epoch,
             "pass": name,
             "offset": current.source.offset,
-            "batch": current.fetched - self._again,
+            "batch": current.fetched - self._again - len(current.again),
             "counts": dict(self._counts),
             "trained": self._trained,
         }

@@ -21,6 +21,7 @@ from ringmend.torch._state.modules import is_dense
 from ringmend.torch._state.objects import is_optimizer
 from ringmend.torch._state.optimizers import parameters_of
 from ringmend.torch._state.storable import Converter, Reference, Saved
+from ringmend.torch._trainers.attributes import Attributes
 from ringmend.torch._trainers.entry import current_entry
 from ringmend.torch._trainers.loader import Batches, Position
 from ringmend.torch._trainers.metrics import load_metrics, save_metrics
@@ -73,6 +74,7 @@ class TrainingLoop:
         }
         self._objects: dict[str, Any] = {}
         self._hooks: list[Any] = []
+        self._accumulating: set[str] = set()  # The optimizers whose gradients were restored.
         self._reported: set[str] = set()
         self._source = self.checkpointer.source()
         self.earlier_size = self._source.size if self._source else self.size
@@ -80,7 +82,7 @@ class TrainingLoop:
         self.is_resuming = self._source is not None
         stored = self._read(_POSITION) if self._source else {}
         self.place: dict[str, Any] = stored.get("place", {})
-        self._stored_loaders: dict[str, Any] = stored.get("loaders", {})
+        self.stored_loaders: dict[str, Any] = stored.get("loaders", {})
         self._stored_optimizers: dict[str, str] = stored.get("optimizers", {})
 
     def _close(self) -> None:
@@ -112,7 +114,7 @@ class TrainingLoop:
     def require_same(self, **settings: Any) -> dict[str, Any]:
         """For settings in which the position is counted. The result belongs in the place."""
         for name, value in settings.items():
-            if (earlier := self.place.get("settings", settings)[name]) != value:
+            if (earlier := self.place.get("settings", {}).get(name, value)) != value:
                 raise ValueError(
                     f"{name} is {value} now, but it was {earlier} in the steps that the job goes "
                     "on from: it must stay the same, and must not depend on the number of ranks"
@@ -133,6 +135,15 @@ class TrainingLoop:
             self._reported.add(name)
             self.checkpointer.log(f"{name} cannot be restored, and starts anew after a worker loss")
 
+    def save_attributes(self, attributes: Attributes) -> dict[str, Any]:
+        saved = attributes.save(self.held())
+        self.report_lost(saved.pop("too_large"))
+        return saved
+
+    def load_attributes(self, attributes: Attributes, saved: dict[str, Any]) -> None:
+        is_new_rank = self.checkpointer.group.index >= self.earlier_size
+        self.report_lost(attributes.load(saved, is_new_rank))
+
     def held(self) -> set[int]:
         """The ids of `objects`, and the addresses of their tensors."""
         modules = [x for x in self._objects.values() if isinstance(x, nn.Module)]
@@ -146,7 +157,7 @@ class TrainingLoop:
         if name in self.positions:
             self.positions[name].close()
         position = self.positions[name] = Position(name, loader, self, **options)
-        if self.has_begun and (stored := self._stored_loaders.pop(name, None)):
+        if self.has_begun and (stored := self.stored_loaders.pop(name, None)):
             states = [(x, generators.get_state(x)) for x in generators.global_generators().values()]
             position.load(stored | {"pass": None}, self._with_seeds)
             for generator, state in states:
@@ -159,9 +170,12 @@ class TrainingLoop:
     def after_batch(self, batches: Batches) -> None:
         pass
 
+    def after_replay(self) -> None:
+        """What follows it may make a snapshot, which must be of the same place."""
+
     def _resume_loaders(self) -> None:
         for name, position in self.positions.items():
-            if (stored := self._stored_loaders.pop(name, None)) is None:
+            if (stored := self.stored_loaders.pop(name, None)) is None:
                 continue
             if self.earlier_size != self.size:
                 place = f"{self.checkpointer.step} {self.checkpointer.group.index}"
@@ -205,7 +219,7 @@ class TrainingLoop:
         loaders = {k: x.save(self.batches_to_repeat(x)) for k, x in self.positions.items()}
         return {
             "place": self.save_place(),
-            "loaders": self._stored_loaders | loaders,
+            "loaders": self.stored_loaders | loaders,
             "optimizers": {name: type(x).__name__ for name, x in self._optimizers().items()},
         }
 
@@ -214,11 +228,11 @@ class TrainingLoop:
         return {
             name: [x.grad if is_dense(x.grad) else None for x in parameters_of(optimizer)]
             for name, optimizer in self._optimizers().items()
-            if self.is_accumulating(optimizer)
+            if (self.is_accumulating(optimizer) if self.has_begun else name in self._accumulating)
         }
 
     def is_accumulating(self, optimizer: Any) -> bool:
-        return self.has_begun and id(optimizer) not in self.updated
+        return id(optimizer) not in self.updated
 
     def note_update(self, optimizer: Any, *_: object) -> None:
         self.updated.add(id(optimizer))
@@ -258,6 +272,7 @@ class TrainingLoop:
         was_resuming, self.is_resuming = self.is_resuming, False
         if was_resuming and replays:
             self._resume_loaders()
+            self.after_replay()
         saved = self._read(_FRAMEWORK) if was_resuming else None
         if saved is not None:
             self.load(saved["own"])
@@ -281,6 +296,7 @@ class TrainingLoop:
         self.load_sums(read[0][1], [sums for _, sums in own])
 
     def _load_gradients(self, saved: dict[str, list[Tensor | None]]) -> None:
+        self._accumulating = set(saved)
         for name, optimizer in self._optimizers().items():
             for parameter, gradient in itertools.zip_longest(
                 parameters_of(optimizer), saved.get(name, ())
@@ -288,10 +304,10 @@ class TrainingLoop:
                 parameter.grad = gradient
 
     def snapshot(self, waits: bool = False) -> None:
-        """With `waits`, what the program has done since the last one will not run again."""
+        """With `waits` on any rank, what has been done since the last one will not run again."""
         if self._find_objects():
             self.checkpointer.register(self._objects | self._saved)
-        self.checkpointer.end_step(waits)
+        self.checkpointer.end_step(on_any_rank(self.checkpointer.group, waits))
         self.updated.clear()
 
     def finish(self) -> None:
