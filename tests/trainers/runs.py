@@ -133,8 +133,9 @@ def assert_agree(run, expected, tolerance):
     assert run.rates == expected.rates
     assert run.logs.keys() == expected.logs.keys()
     for key, value in expected.logs.items():
-        close = pytest.approx(value, rel=10 * tolerance, abs=tolerance, nan_ok=True)
-        assert run.logs[key] == close, key
+        if not isinstance(value, str):
+            value = pytest.approx(value, rel=10 * tolerance, abs=tolerance, nan_ok=True)
+        assert run.logs[key] == value, key
     assert run.weights.keys() == expected.weights.keys()
     for rank, weights in expected.weights.items():
         torch.testing.assert_close(run.weights[rank], weights, atol=tolerance, rtol=0)
@@ -182,7 +183,7 @@ def check_directory(script, elastic, tmp_path):
     finished = Run(script, elastic, Plan(**plan))
     assert 0 < min(resumed.examples) <= 6
     assert resumed.killed == 1
-    assert resumed.examples.items() <= expected.examples.items()
+    assert dict(resumed.examples) == {step: expected.examples[step] for step in resumed.examples}
     assert not finished.examples
     for run in (resumed, finished):
         torch.testing.assert_close(run.weights, expected.weights, atol=0, rtol=0)

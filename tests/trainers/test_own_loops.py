@@ -121,7 +121,7 @@ def with_accelerate(
         rank.log(epoch, [*outputs.flatten().tolist(), loss.item(), mean.compute().item()])
     rank.log("average", torch.cat([x.flatten()[:8] for x in average.tensors]).tolist())
     if accelerator.project_dir:
-        rank.log("checkpoints", sorted(os.listdir("project/checkpoints")))
+        rank.log("checkpoints", " ".join(sorted(os.listdir("project/checkpoints"))))
     return runs.weights_of(net)
 
 

@@ -227,7 +227,7 @@ def train(rank, options):
         for name, value in entry.items():
             if not name.endswith(TIMES):
                 rank.log((number, name), value)
-    rank.log("checkpoints", sorted(os.listdir("out")))
+    rank.log("checkpoints", " ".join(sorted(os.listdir("out"))))
     return runs.weights_of(trainer.model)
 
 
@@ -297,7 +297,11 @@ OPTIONS = {
     "group_by_length": {"train_sampling_strategy": "group_by_length"},
     "batch_rebalance": {"train_sampling_strategy": "batch_rebalance", "task": causal},
     "a random collator": {"task": masked, "examples": 70, "kills": ((0, 9), (2, 22))},
-    "a seeded collator": {"task": functools.partial(masked, seed=3)},
+    "a seeded collator": {
+        "task": functools.partial(masked, seed=3),
+        "dataloader_num_workers": 1,
+        "dataloader_persistent_workers": True,
+    },
     "dataloader_num_workers": {
         **WORKERS,
         "examples": 94,

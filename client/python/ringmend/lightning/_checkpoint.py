@@ -1,5 +1,6 @@
 """Lightning's checkpoint dictionary, with all hooks, and the attributes that it leaves out."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import lightning
@@ -34,7 +35,7 @@ class Checkpoint:
         self.watch_attributes()
 
     def watch_attributes(self) -> None:
-        self._attributes = Attributes(self._owners, self._watches, _has_no_hooks)
+        self._loop.attributes = Attributes(self._owners, self._watches, _has_no_hooks)
 
     def _owners(self) -> list[Any]:
         trainer = self._trainer
@@ -51,7 +52,10 @@ class Checkpoint:
     def save(self) -> dict[str, Any]:
         trainer, module = self._trainer, self._trainer.lightning_module
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-        states = checkpoint.get("callbacks", {}).values()
+        for callback in trainer.callbacks:
+            if isinstance(callback, callbacks.SpikeDetection):  # Its load_state_dict always fails.
+                checkpoint["callbacks"].pop(callback.state_key, None)
+        states = checkpoint["callbacks"].values()
         self._declared = frozenset(
             id(x) for each in states if isinstance(each, dict) for x in each.values()
         )
@@ -65,7 +69,10 @@ class Checkpoint:
         stored = {key: x for key, x in checkpoint.items() if key not in _NOT_STORED}
         return {
             "checkpoint": self._loop.convert(stored, "Lightning's checkpoint", refer),
-            "attributes": self._loop.save_attributes(self._attributes),
+            "attributes": self._loop.save_attributes(),
+            "shared_with_originals": [
+                memory_of(original) == memory_of(own) for original, own in self._original_weights()
+            ],
         }
 
     def load_early(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +113,25 @@ class Checkpoint:
         # StochasticWeightAveraging drops the scheduler for its last epoch.
         for config, state in zip(self._trainer.lr_scheduler_configs, states, strict=False):
             config.scheduler.load_state_dict(state)
-        self._loop.load_attributes(self._attributes, saved["attributes"])
+        self._loop.load_attributes(saved["attributes"])
+        pairs = zip(self._original_weights(), saved["shared_with_originals"], strict=False)
+        for (original, own), is_shared in pairs:
+            if is_shared:
+                original.data = own.data
+
+    def _original_weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """ModelPruning's copies for the lottery ticket hypothesis, each with its parameter.
+
+        Resetting a parameter gives it the memory of its copy, which training then changes too.
+        """
+        for pruning in (
+            x for x in self._trainer.callbacks if isinstance(x, callbacks.ModelPruning)
+        ):
+            for layer in (pruning._original_layers or {}).values():
+                for number, name in layer["names"]:
+                    module = pruning._parameters_to_prune[number][0]
+                    own = getattr(module, f"{name}_orig", getattr(module, name))
+                    yield getattr(layer["data"], name), own
 
 
 def _has_no_hooks(owner: Any) -> bool:

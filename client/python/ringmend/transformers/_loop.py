@@ -28,7 +28,7 @@ class TrainerLoop(TrainingLoop):
         self.settings: dict[str, Any] = {}
         self.ignores_data_skip = False
         self._trainer = trainer
-        self._attributes = Attributes(self._owners, self._watches, lambda x: x is not trainer)
+        self.attributes = Attributes(self._owners, self._watches, lambda x: x is not trainer)
         self._epoch = self._epoch_length = self._again = 0
         self._snapshot_step = -1
         self._is_new_epoch = self._is_finished = self._awaits_own_generators = False
@@ -158,7 +158,7 @@ class TrainerLoop(TrainingLoop):
         return {
             "objects": {k: self.convert(x.state_dict(), k) for k, x in self._stateful().items()},
             "callbacks": {name: self.convert(x, name) for name, x in exported.items()},
-            "attributes": self.save_attributes(self._attributes),
+            "attributes": self.save_attributes(),
         }
 
     def load(self, saved: Any) -> None:
@@ -168,7 +168,7 @@ class TrainerLoop(TrainingLoop):
         for name, callback in self._exportable().items():
             for attribute, value in revive(saved["callbacks"].get(name, {})).items():
                 assign(callback, attribute, value)
-        self.load_attributes(self._attributes, saved["attributes"])
+        self.load_attributes(saved["attributes"])
 
     def save_sums(self) -> Any:
         return {"loss": self._trainer._tr_loss, "operations": self._trainer.current_flos}

@@ -134,6 +134,9 @@ class Attributes:
                 if self._watches(owner, name):
                     yield f"{label}.{name}", owner, value
 
+    def modules(self) -> dict[str, nn.Module]:
+        return {key: value for key, _, value in self._items() if isinstance(value, nn.Module)}
+
     def save(self, held: Collection[int]) -> dict[str, Any]:
         """`held` has the ids of objects, and the addresses of tensors, that are kept elsewhere."""
         saved: dict[str, Any] = {"values": {}, "state_dicts": {}, "unkept": [], "too_large": []}

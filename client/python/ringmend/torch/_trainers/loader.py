@@ -52,7 +52,8 @@ class _Source:
 class Pass:
     def __init__(self, source: _Source, is_recorded: bool) -> None:
         self.source = source
-        self.fetched = self.fetched_at_snapshot = 0
+        self.fetched = 0
+        self.is_recent = True  # Whether it has begun, or given a batch, since the latest snapshot.
         self.is_open, self.is_exhausted = True, False
         self.again = collections.deque[Any]()  # Batches that a replay has fetched for the program.
         self._is_recorded = is_recorded
@@ -70,6 +71,7 @@ class Pass:
         self.is_open, self._iterator = False, iter(())
 
     def fetch(self) -> Any:
+        self.is_recent = True
         if self.again:
             return self.again.popleft()
         before = self.source.state.read() if self._is_recorded else None
@@ -110,7 +112,7 @@ class Pass:
             "fetched": self.fetched,
             "again": again,
             "is_exhausted": self.is_exhausted,
-            "is_recent": self.fetched != self.fetched_at_snapshot or not self.fetched,
+            "is_recent": self.is_recent or self.is_exhausted,
             "start": self.source.state.save(self._start),
             "records": dict(self._records),
             "fingerprint": self._latest and self._latest.digest(),
@@ -138,7 +140,7 @@ class Pass:
             with contextlib.suppress(StopIteration):
                 self.fetch()
         self._records, self.again = dict(stored["records"]), batches
-        self.fetched_at_snapshot = self.fetched
+        self.is_recent = stored["is_recent"]
 
     def matches(self, stored: dict[str, Any]) -> bool:
         digest = self._latest and self._latest.digest()
@@ -164,7 +166,6 @@ class Position:
         self.latest_fetched: Pass | None = None  # The one that the program last took a batch from.
         self._latest_started: Pass | None = None
         self.replayed: Pass | None = None  # It waits for the program's iterator.
-        self.is_replayed_recent = False
         self.first_batch: Callable[[], int | None] = lambda: None
         self._is_recorded, self._make_skipping = is_recorded, make_skipping
         self._sources = {0: _Source(loader, 0)}
@@ -209,7 +210,7 @@ class Position:
             now.encoded, stored_pass = self._idle.encoded, None
         else:
             stored_pass = current.save(again + len(current.again), self._can_skip)
-            current.fetched_at_snapshot = current.fetched
+            current.is_recent &= current is self.replayed
         now.generators = {k: x for k, x in now.generators.items() if k not in GLOBAL_GENERATORS}
         return {
             "now": source.state.save(now),
@@ -238,7 +239,6 @@ class Position:
             source.workers.skip = skipped
         source.state.load(stored_pass["start"], with_seeds)
         self.replayed = self.latest_fetched = self.start_pass(source)
-        self.is_replayed_recent = stored_pass["is_recent"]
         yield from self.replayed.replay(stored_pass, skipped)
         self._sources[0].state.load(stored["now"])
 
@@ -264,7 +264,7 @@ class Batches:
         self.current: Pass | None = None
         self.is_empty = False  # Set for a pass that was over before the recovery.
         self._is_from_before = position.listener.is_resuming
-        if not self._is_from_before and not (position.replayed and position.is_replayed_recent):
+        if not self._is_from_before and not (position.replayed and position.replayed.is_recent):
             self.current = position.start_pass(source)
 
     def __iter__(self) -> "Batches":

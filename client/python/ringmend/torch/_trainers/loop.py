@@ -66,11 +66,12 @@ class TrainingLoop:
         self.positions: dict[str, Position] = {}
         self.updated: set[int] = set()  # The optimizers that have, since the latest snapshot.
         self.has_begun = False
+        self.attributes: Attributes | None = None  # A framework that has callbacks sets it.
         self.cleanup.callback(self._close)
         self._saved = {
             _POSITION: Saved(self._save_position),
             _FRAMEWORK: Saved(lambda: {"own": self.save(), "gradients": self._save_gradients()}),
-            _SUMS: Saved(lambda: [save_metrics(self._objects.values()), self.save_sums()]),
+            _SUMS: Saved(lambda: [save_metrics(self._with_metrics()), self.save_sums()]),
         }
         self._objects: dict[str, Any] = {}
         self._hooks: list[Any] = []
@@ -135,14 +136,16 @@ class TrainingLoop:
             self._reported.add(name)
             self.checkpointer.log(f"{name} cannot be restored, and starts anew after a worker loss")
 
-    def save_attributes(self, attributes: Attributes) -> dict[str, Any]:
-        saved = attributes.save(self.held())
+    def save_attributes(self) -> dict[str, Any]:
+        assert self.attributes is not None
+        saved = self.attributes.save(self.held())
         self.report_lost(saved.pop("too_large"))
         return saved
 
-    def load_attributes(self, attributes: Attributes, saved: dict[str, Any]) -> None:
+    def load_attributes(self, saved: dict[str, Any]) -> None:
+        assert self.attributes is not None
         is_new_rank = self.checkpointer.group.index >= self.earlier_size
-        self.report_lost(attributes.load(saved, is_new_rank))
+        self.report_lost(self.attributes.load(saved, is_new_rank))
 
     def held(self) -> set[int]:
         """The ids of `objects`, and the addresses of their tensors."""
@@ -211,6 +214,9 @@ class TrainingLoop:
             )
 
     # Snapshots
+
+    def _with_metrics(self) -> dict[str, Any]:
+        return self._objects | (self.attributes.modules() if self.attributes else {})
 
     def _optimizers(self) -> dict[str, Any]:
         return {name: x for name, x in self._objects.items() if is_optimizer(x)}
@@ -292,7 +298,7 @@ class TrainingLoop:
         ranks = range(rank, rank + -(-earlier // self.size) * self.size, self.size)
         read = [self._read(_SUMS, each % earlier) for each in ranks]
         own = [*itertools.compress(read, (each < earlier for each in ranks))]
-        load_metrics(self._objects.values(), [metrics for metrics, _ in own])
+        load_metrics(self._with_metrics(), [metrics for metrics, _ in own])
         self.load_sums(read[0][1], [sums for _, sums in own])
 
     def _load_gradients(self, saved: dict[str, list[Tensor | None]]) -> None:
