@@ -41,6 +41,22 @@ class Augmented(Dataset):
         return self.rows[index] + 0.1 * (torch.rand(4) + noise)
 
 
+class Sharded(Dataset):
+    """Keeps the shard that it has last opened, which is no plain value, and its number."""
+
+    def __init__(self):
+        self.number = self.read = None
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        if self.number != index // 30:
+            self.number = index // 30
+            self.read = examples(30, self.number).__getitem__
+        return self.read(index % 30)
+
+
 class Shuffled(IterableDataset):
     """Each rank's own stream, with a shuffle buffer that draws from the generator of dropout."""
 

@@ -5,6 +5,7 @@ The rows are their documented options that hold state or depend on the world siz
 
 import functools
 import io
+import itertools
 import os
 
 import accelerate
@@ -85,6 +86,8 @@ def with_accelerate(
     other = accelerator.prepare(DataLoader(data.examples(40, seed=4), 2, shuffle=True))
     scheduler = accelerator.prepare(scheduler) if prepares_scheduler else scheduler
     rank.watch(net, lambda: updates_of(inner), scheduler.get_last_lr)
+    if second_loader == "endless":
+        other = itertools.chain.from_iterable(itertools.repeat(other))
     start = skipped = 0
     if resumes and os.path.exists("saved"):
         accelerator.load_state("saved")
@@ -148,6 +151,14 @@ ACCELERATE = {
     "skipping without loading": {**LONG, "kills": ((0, 8), (2, 27))},
     "a new loader in each epoch": {"reloads": True},
     "save_state on one rank": {"saves_every": 2},
+    "an endless second loader": {"second_loader": "endless", "kills": ((0, 2), (2, 9))},
+    **{
+        f"a cached shard, {count} workers": {
+            "loader": lambda count=count: DataLoader(data.Sharded(), 2, num_workers=count),
+            "kills": ((0, 8), (2, 13)),
+        }
+        for count in (0, 1)
+    },
     "two loaders": {"second_loader": True},
     "over 1 MiB of gradients": {"network": {"width": 600}},
     "gradient_accumulation_steps": accumulating(3),

@@ -1,6 +1,7 @@
 """Tells Lightning the ranks."""
 
 import os
+from typing import Any
 
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import ClusterEnvironment
@@ -34,6 +35,15 @@ class Environment(ClusterEnvironment):
 
     def set_global_rank(self, rank: int) -> None:
         """As `set_world_size`."""
+
+
+def fit_devices(strategy: Any) -> None:
+    """Lightning takes the device at the local rank from `devices`, which is one CPU by default."""
+    devices, count = strategy.parallel_devices, strategy.local_rank + 1
+    if len(devices) < count and devices[0].type != "cpu":
+        raise ValueError(f"devices is {len(devices)}, but this host runs at least {count} ranks")
+    if len(devices) < count:
+        strategy.parallel_devices = devices[:1] * count
 
 
 def sampler_arguments() -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any
 import lightning
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 
-from ringmend.lightning._environment import Environment, sampler_arguments
+from ringmend.lightning._environment import Environment, fit_devices, sampler_arguments
 from ringmend.torch._trainers import EpochLoop
 
 
@@ -30,6 +30,7 @@ class Fabric(lightning.Fabric):
             )
         strategy.cluster_environment = Environment()
         super().__init__(strategy=strategy, **kwargs)
+        fit_devices(strategy)
 
     def epochs(self, count: int, *, start: int = 0, **state: object) -> Iterator[int]:
         """In place of `range(start, count)`. It restores all that was set up, and `state`."""

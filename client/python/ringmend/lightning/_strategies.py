@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import strategies
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ringmend.lightning._environment import Environment, sampler_arguments
+from ringmend.lightning._environment import Environment, fit_devices, sampler_arguments
 from ringmend.lightning._loop import FitLoop
 from ringmend.torch._state.optimizers import local_state_dict
 from ringmend.torch._trainers.entry import current_entry
@@ -23,6 +23,7 @@ class _Elastic(strategies.ParallelStrategy):
         self.cluster_environment = Environment()
 
     def setup_environment(self) -> None:
+        fit_devices(self)
         super().setup_environment()
         self._sigterm_handler = signal.getsignal(signal.SIGTERM)
         self._loop, trainer = None, self.lightning_module.trainer

@@ -94,7 +94,7 @@ def _merged(own: Any, value: Any) -> Any:
     return own
 
 
-def without_premature_flags(
+def _without_premature_flags(
     values: Mapping[str, Any], unkept: Collection[str], owners: Mapping[str, Any]
 ) -> Iterator[tuple[Any, str, Any]]:
     """The owner, the name and the value of each attribute to set. A key is "owner.name".
@@ -175,7 +175,7 @@ class Attributes:
                 values.pop(key, None)
         for key in values:
             self._unchanged.pop(key, None)
-        for owner, name, value in without_premature_flags(values, saved["unkept"], owners):
+        for owner, name, value in _without_premature_flags(values, saved["unkept"], owners):
             assign(owner, name, revive(value))
         lacking = []
         for key, state in saved["state_dicts"].items():

@@ -38,6 +38,7 @@ class EpochLoop(TrainingLoop):
         self._counts = collections.Counter[str]()  # Of the passes of this epoch.
         self._names = weakref.WeakKeyDictionary[Batches, PassName]()  # Those begun in this epoch.
         self._training: tuple[Pass, PassName] | None = None  # The pass that the updates are from.
+        self._outliving: set[str] = set()  # The loaders whose passes go on in later epochs.
         self._trained: list[PassName] = []  # The earlier ones of this epoch.
         self._fetched: list[tuple[Pass, PassName]] = []  # The passes used since the last update.
         self._again = self._loaders = 0
@@ -75,7 +76,7 @@ class EpochLoop(TrainingLoop):
             if self.is_uneven:
                 raise RuntimeError("join_uneven_inputs must be inside the loop over `epochs`")
             self._loaders = loaders
-            if self.updated:
+            if self.updated and self._are_open_passes_known():
                 self.snapshot(waits=True)
             self._counts.clear()
             self._names.clear()
@@ -96,6 +97,11 @@ class EpochLoop(TrainingLoop):
         if epochs:
             self.snapshot()
         self.checkpointer.finish()
+
+    def _are_open_passes_known(self) -> bool:
+        """A pass that an epoch has left open may go on in the next, or only linger in a variable."""
+        passes = {name: position.current for name, position in self.positions.items()}
+        return {k for k, x in passes.items() if x and x.is_open and x.is_recent} <= self._outliving
 
     # Following the passes
 
@@ -131,6 +137,8 @@ class EpochLoop(TrainingLoop):
 
     def after_batch(self, batches: Batches) -> None:
         name, current = self._names.get(batches), batches.current
+        if self._epoch is not None and name is None:
+            self._outliving.add(batches.position.name)
         if self._epoch is None or name is None or current is None or not self.has_begun:
             return
         is_training = self._training is not None and self._training[0] is current

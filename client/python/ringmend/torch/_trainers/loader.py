@@ -90,15 +90,10 @@ class Pass:
         after = state.read().generators
         self._used |= {key for key, x in before.generators.items() if after.get(key) != x}
         self._latest = Fingerprint(batch)
-        self._records[self.fetched] = json.dumps(
-            {
-                # One that the last batch did not draw from is set too, since the replay may skip.
-                "generators": {k: x for k, x in before.generators.items() if k in self._used},
-                "scalars": {k: x for k, x in before.scalars.items() if k in state.changed},
-            }
-        )
-        if not self.fetched:
-            state.find_changes()
+        state.find_changes()
+        # One that the last batch did not draw from is set too, since the replay may skip.
+        self._records[self.fetched] = state.to_json(before, self._used)
+        if not self.fetched:  # It has also drawn the order.
             self._used = {key for key in self._used if key not in GLOBAL_GENERATORS}
 
     def save(self, again: int, can_skip: bool) -> dict[str, Any]:
@@ -133,8 +128,6 @@ class Pass:
                 batches.append(self.fetch())
             except StopIteration:
                 break
-            if number == skipped:
-                self.source.state.find_changes()
             yield
         if stored["is_exhausted"]:
             with contextlib.suppress(StopIteration):

@@ -4,8 +4,10 @@ import collections
 import copy
 import functools
 import inspect
+import json
+import os
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,12 +18,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from ringmend.torch._state import generators
 from ringmend.torch._state.storable import SCALARS, Converter, from_bytes, to_bytes
-from ringmend.torch._trainers.attributes import Signature, assign, by_class, without_premature_flags
+from ringmend.torch._trainers.attributes import Signature, assign, by_class
 
 Json = Any
 GLOBAL_GENERATORS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 _CONTAINERS = (list, dict, set, collections.deque, np.ndarray, Tensor)
 _MOST_PARTS, _MOST_DEPTH, _LONGEST_LIST_OF_PARTS = 128, 8, 32
+_THIS_PROCESS = "<the id of this process>"  # A collator may keep it, to notice a fork.
 _LONGEST_COPIED, _MOST_BYTES = 1 << 16, 64 << 20
 
 
@@ -46,7 +49,7 @@ class LoaderState:
         self.changed: set[str] = set()
         self._parts = by_class(_parts_of(roots))
         self._first = {key: Signature(value) for key, value in self._items()}
-        self._unkept: set[str] = set()
+        self.complex: set[str] = set()  # Those of `changed` that are no scalars or generators.
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         for label, part in self._parts.items():
@@ -54,9 +57,11 @@ class LoaderState:
 
     def read(self) -> Reading:
         reading = Reading({k: generators.to_json(x) for k, x in GLOBAL_GENERATORS.items()}, {})
+        process = os.getpid()
         for key, value in self._items():
             if type(value) in SCALARS:
-                reading.scalars[key] = value
+                is_own_id = type(value) is int and value == process and "pid" in key
+                reading.scalars[key] = _THIS_PROCESS if is_own_id else value
                 first = self._first.get(key)
                 if first is None or not (
                     type(value) is type(first.leaves[0]) and value == first.leaves[0]
@@ -83,13 +88,21 @@ class LoaderState:
     def find_changes(self) -> None:
         """Among the attributes that `read` does not look at."""
         for key, value in self._items():
-            if type(value) in SCALARS or key in self.changed or generators.is_generator(value):
+            if type(value) in SCALARS or key in self.complex or generators.is_generator(value):
                 continue
             if self._first.get(key) != Signature(value):
                 self.changed.add(key)
-                is_loader = isinstance(self._parts[key.partition(".")[0]], DataLoader)
-                if not is_loader and not isinstance(value, _CONTAINERS):
-                    self._unkept.add(key)
+                self.complex.add(key)
+
+    def to_json(self, reading: Reading, used: Collection[str]) -> str:
+        """A short form of `save`, with only the generators that are `used`."""
+        return json.dumps(
+            {
+                "generators": {k: x for k, x in reading.generators.items() if k in used},
+                "scalars": {k: x for k, x in reading.scalars.items() if k in self.changed},
+                "complex": sorted(self.complex),
+            }
+        )
 
     def save(self, reading: Reading) -> dict[str, Any]:
         """What `load` needs to bring back the state at `reading`."""
@@ -102,17 +115,27 @@ class LoaderState:
             # A script that is not seeded draws these anew in each process.
             "seeds": {key: x for key, x in scalars if "seed" in key and type(x) is int},
             "containers": {key: x for key, x in reading.encoded.items() if x is not None},
-            "unkept": sorted(self._unkept),
+            "complex": sorted(self.complex),
         }
 
     def load(self, saved: dict[str, Any], with_seeds: bool = False) -> None:
         containers = saved.get("containers", {}).items()
         values = {key: from_bytes(x.numpy().tobytes()) for key, x in containers} | saved["scalars"]
         self.changed |= values.keys()
-        self._unkept.update(saved.get("unkept", ()))
-        values = (saved["seeds"] if with_seeds else {}) | values
-        for part, name, value in without_premature_flags(values, self._unkept, self._parts):
-            assign(part, name, value)
+        self.complex.update(saved["complex"])
+        # A scalar may describe something that is missing, such as a cached shard or an open file.
+        incomplete = {
+            key.partition(".")[0]
+            for key in saved["complex"]
+            if key not in saved.get("containers", ()) and key not in saved["scalars"]
+        }
+        for key, value in ((saved["seeds"] if with_seeds else {}) | values).items():
+            label, _, name = key.partition(".")
+            part = self._parts.get(label)
+            is_safe = label not in incomplete or "epoch" in name or "seed" in name
+            if part is not None and (is_safe or isinstance(part, DataLoader)):
+                is_own_id = isinstance(value, str) and value == _THIS_PROCESS
+                assign(part, name, os.getpid() if is_own_id else value)
         for key, state in saved["generators"].items():
             label, _, name = key.partition(".")
             if key in GLOBAL_GENERATORS:

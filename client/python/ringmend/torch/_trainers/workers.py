@@ -155,13 +155,6 @@ class _Reporter:
         readings = before, after = self._before, self._state.read()
         self._before = after
         self._used |= {k for k, x in after.generators.items() if before.generators.get(k) != x}
-        texts = [
-            json.dumps(
-                {
-                    "generators": {k: x for k, x in each.generators.items() if k in self._used},
-                    "scalars": {k: x for k, x in each.scalars.items() if k in self._state.changed},
-                }
-            )
-            for each in readings
-        ]
+        self._state.find_changes()
+        texts = [self._state.to_json(each, self._used) for each in readings]
         return [batch, self._worker, *texts]
