@@ -9,6 +9,7 @@
 | `job`, `options`, `sampler`, `order`, `stream` | What the function sees |
 | `checkpointer`, `early_exit` | What happens before, between and after the steps |
 | `replay`, `ddp` | Bringing data, and DDP's buckets, back to where they were |
+| `engines` | When a job with a DeepSpeed engine can take a snapshot, and its size |
 | `untracked` | The error for training that no snapshot holds |
 | `recovery_timer` | The line that reports a recovery |
 | `snapshot/`, `checkpoint/` | Copies of the state in the workers' memory, and in a directory |

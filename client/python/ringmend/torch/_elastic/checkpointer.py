@@ -6,6 +6,7 @@ from typing import Any
 
 import ringmend
 from ringmend.torch._backend.exchange import all_gather_json, on_any_rank
+from ringmend.torch._elastic import engines
 from ringmend.torch._elastic.checkpoint.saver import Saver
 from ringmend.torch._elastic.checkpoint.source import CheckpointSource
 from ringmend.torch._elastic.ddp import DdpModels
@@ -152,8 +153,11 @@ class Checkpointer:
         self.step = source.step if source else 0
         if is_first:
             self._keep_size_of_loader(source)
+        if reason := engines.reason_to_keep_size(self._state.registry, source, self.group.size):
+            self._keep_size(reason)
         if source is not None:
             self._state.restore(source)
+            engines.report_lost_gradients(self._state.registry, source, self.log)
             self._attempt.has_state = True
         if is_first:
             self._continue_from(source)
@@ -240,6 +244,8 @@ class Checkpointer:
         step = self.step = self._current_step() + 1
         self._ddp.end_step()
         self._saver.raise_if_failed()
+        if not engines.can_take_snapshot(self._state.registry):
+            return
         period = self.options.save_every
         saves = period is not None and step // period > max(self._saving_step, 0) // period
         if saves or step % self._every == 0:

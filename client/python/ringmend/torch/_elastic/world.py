@@ -15,6 +15,7 @@ from ringmend.torch._compat.caches import (
     forget_dtensor_generator,
     has_compiled,
 )
+from ringmend.torch._compat.deepspeed import forget_deepspeed
 
 
 class _NoStore(Store):
@@ -50,6 +51,7 @@ def start_world(group: ringmend.Group) -> None:
 
 
 def stop_world() -> None:
+    forget_deepspeed()
     if dist.is_initialized():
         dist.destroy_process_group()
     clear_dtensor_caches()

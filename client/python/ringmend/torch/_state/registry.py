@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ringmend.torch._state import generators
 from ringmend.torch._state.aliases import address_of
+from ringmend.torch._state.deepspeed import Engines, EngineState
 from ringmend.torch._state.encoder import Encoder, Json, KeepingIdentity
 from ringmend.torch._state.modules import ModuleState, is_dense
 from ringmend.torch._state.objects import check_restorable, is_optimizer, is_stateful
@@ -50,16 +51,28 @@ class Registry:
         self.tensors: dict[str, Tensor] = {}
         self.others: dict[str, Any] = {}
         self.stateful: dict[str, Any] = {}  # Those with a `state_dict` among and in `others`.
+        self.engines: dict[str, EngineState] = {}  # DeepSpeed's.
+        self._engine_parts = Engines()
         for name, value in objects.items():
             if name in _RESERVED_NAMES or "." in name:
                 raise ValueError(f"{name!r} cannot be the name of a piece of state")
             if value is not None:
                 check_restorable(name, value)
                 self._register(name, value, is_nested=False)
+        for name, engine in self._engine_parts.states():
+            self.engines[name] = engine
+            self.others[f"{name}.deepspeed"] = self.stateful[f"{name}.deepspeed"] = engine
+            if engine.module is not None:
+                self.modules[name] = ModuleState(name, [engine.module])
+            if engine.optimizer is not None:
+                self.optimizers[f"{name}.optimizer"] = engine.optimizer
 
     def _register(self, name: str, value: Any, is_nested: bool) -> None:
+        if self._engine_parts.claim(name, value):
+            return
         stages = list(value) if isinstance(value, list | tuple) and not is_nested else [value]
-        if stages and all(isinstance(stage, nn.Module) for stage in stages):
+        has_engine = any(map(self._engine_parts.is_part, stages))
+        if stages and all(isinstance(stage, nn.Module) for stage in stages) and not has_engine:
             self.modules[name] = ModuleState(name, stages)
         elif is_optimizer(value) and {"state", "param_groups"} <= local_state_dict(value).keys():
             self.optimizers[name] = value
@@ -88,6 +101,7 @@ class Registry:
         stages = [stage for module in self.modules.values() for stage in module.stages]
         owners: list[list[Tensor]] = [[*stage.parameters(), *stage.buffers()] for stage in stages]
         owners += [[tensor] for tensor in self.tensors.values()]
+        owners += [engine.partitions() for engine in self.engines.values()]
         chosen = [each for each in owners if not updated or not updated.isdisjoint(map(id, each))]
         return [tensor for each in chosen for tensor in each]
 
@@ -112,7 +126,8 @@ class Registry:
         return json.dumps([encoder.encode(self.others, ""), encoder.generators])
 
     def _ids(self) -> set[int]:
-        return {id(x) for _, x in self.submodules()} | set(map(id, self.optimizers.values()))
+        ids = {id(x) for _, x in self.submodules()} | set(map(id, self.optimizers.values()))
+        return ids | self._engine_parts.ids()
 
     def keys_in(self, name: str, names: Mapping[int, str]) -> list[str]:
         parameters = parameters_of(self.optimizers[name])

@@ -46,7 +46,7 @@ def elastic(
     if not callable(function):
         raise TypeError(f"elastic takes a function, not {type(function).__name__}")
 
-    def enter(job: ElasticJob, *args: Any, **kwargs: Any) -> Any:
+    def enter(job: ElasticJob, /, *args: Any, **kwargs: Any) -> Any:
         prepare()
         with contextlib.ExitStack() as cleanup:
             _entries.append(Entry(job._checkpointer, cleanup))

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from ringmend.torch._compat.deepspeed import inner_optimizer
 from ringmend.torch._state.objects import is_optimizer
 from ringmend.torch._state.storable import revive
 from ringmend.torch._trainers.attributes import by_class
@@ -199,7 +200,7 @@ def _schedulers_of(objects: Mapping[str, Any]) -> dict[str, LRScheduler]:
 
     Of several of one class, none is taken, since processes could not agree on which is which.
     """
-    known = set(map(id, objects.values()))
+    known = {id(x) for each in objects.values() for x in (each, inner_optimizer(each))}
     found = [x for x in gc.get_objects() if issubclass(type(x), LRScheduler)]
     found = [x for x in found if not known.isdisjoint(map(id, _wrapped(x.optimizer)))]
     known |= {id(x) for each in found for x in getattr(each, "_schedulers", ())}

@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor, nn
 
 from ringmend.torch._backend.exchange import on_any_rank
+from ringmend.torch._compat.deepspeed import inner_optimizer
 from ringmend.torch._elastic.replay import run_together
 from ringmend.torch._state import generators
 from ringmend.torch._state.aliases import address_of
@@ -199,7 +200,9 @@ class TrainingLoop:
     # Snapshots
 
     def _optimizers(self) -> dict[str, Any]:
-        return {name: x for name, x in self._objects.items() if is_optimizer(x)}
+        """DeepSpeed's wrappers are left out, since their gradients are the engine's own."""
+        optimizers = {name: x for name, x in self._objects.items() if is_optimizer(x)}
+        return {name: x for name, x in optimizers.items() if inner_optimizer(x) is x}
 
     def _save_position(self) -> dict[str, Any]:
         loaders = {k: x.save(self.batches_to_repeat(x)) for k, x in self.positions.items()}
@@ -231,7 +234,8 @@ class TrainingLoop:
         self._objects = objects
         for hook in self._hooks:
             hook.remove()
-        optimizers = [x for x in objects.values() if isinstance(x, torch.optim.Optimizer)]
+        inner = map(inner_optimizer, objects.values())
+        optimizers = [x for x in inner if isinstance(x, torch.optim.Optimizer)]
         self._hooks = [x.register_step_post_hook(self.note_update) for x in optimizers]
         return True
 
