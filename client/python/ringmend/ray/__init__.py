@@ -1,0 +1,93 @@
+"""Ray Train's `TorchTrainer`, whose survivors keep their processes. See docs/trainers.md."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray.train.torch
+
+from ringmend.ray._backend import RingmendConfig
+from ringmend.ray._reports import Reports
+from ringmend.ray._workers import worker_callbacks
+from ringmend.torch._elastic.options import CheckpointOptions, Directory
+from ringmend.torch._trainers import EpochLoop, elastic
+from ringmend.torch._trainers.entry import current_entry
+from ringmend.torch._trainers.loader import position_of
+
+__all__ = ["RingmendConfig", "TorchTrainer", "epochs", "prepare_data_loader"]
+
+
+class TorchTrainer(ray.train.torch.TorchTrainer):
+    """Runs the function under `elastic`. After a worker loss it waits for Ray's replacement.
+
+    `directory`, `save_every` and `keep` are the options of `elastic`.
+    """
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        torch_config: RingmendConfig | None = None,
+        run_config: ray.train.RunConfig | None = None,
+        directory: Directory | None = None,
+        save_every: int | None = None,
+        keep: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # Ray gives each worker a working folder of its own.
+        options = CheckpointOptions.of(directory, save_every, keep).absolute()._asdict()
+        if not isinstance(torch_config, RingmendConfig | None):
+            raise TypeError(f"torch_config must be a RingmendConfig, not {torch_config!r}")
+        run_config = copy.copy(run_config or ray.train.RunConfig())
+        _check_supported(run_config, kwargs.get("datasets"))
+
+        @functools.wraps(train_loop_per_worker)
+        def run(*args: Any) -> Any:
+            # Ray's ranks and its `report` need every worker, so the job never runs with fewer.
+            size = ray.train.get_context().get_world_size()
+            reports = Reports()
+
+            def enter(*args: Any) -> Any:
+                reports.enter(current_entry("ringmend.ray").checkpointer)
+                return train_loop_per_worker(*args)
+
+            return elastic(enter, sizes=[size], **options)(*args)
+
+        run_config.callbacks = [*(run_config.callbacks or []), *worker_callbacks()]
+        torch_config = torch_config or RingmendConfig()
+        super().__init__(run, torch_config=torch_config, run_config=run_config, **kwargs)
+
+
+def _check_supported(run_config: ray.train.RunConfig, datasets: object) -> None:
+    if datasets:
+        raise ValueError(
+            "`datasets` cannot be used with Ringmend's TorchTrainer: Ray deals their rows out as "
+            "the workers ask for them, so after a worker loss rows would be skipped and repeated. "
+            "Read the data with a DataLoader from ringmend.ray.prepare_data_loader, or use Ray's "
+            "own TorchTrainer"
+        )
+    if getattr(run_config.failure_config, "relax_collectives_on_preemption", False):
+        raise ValueError(
+            "relax_collectives_on_preemption cannot be used with Ringmend's TorchTrainer, whose "
+            "survivors keep their state and report together with the replacement: leave it out"
+        )
+
+
+def _loop() -> EpochLoop:
+    entry = current_entry("ringmend.ray")
+    loop: EpochLoop = entry.loop or EpochLoop("ringmend.ray")
+    entry.loop = loop
+    return loop
+
+
+def prepare_data_loader(data_loader: Any, **options: Any) -> Any:
+    """Ray's function of that name. A recovery brings the result back to its position."""
+    return _loop().track_loader(ray.train.torch.prepare_data_loader(data_loader, **options))
+
+
+def epochs(count: int, loader: Any, *, start: int = 0, **state: object) -> Iterator[int]:
+    """In place of `range(start, count)`. It restores `state`, such as `model=` and `optimizer=`."""
+    if position_of(loader) is None:
+        raise TypeError("the loader must come from ringmend.ray.prepare_data_loader")
+    return _loop().epochs(count, start, state)
