@@ -23,6 +23,8 @@ from support.forked_job import ForkedJob
 
 # Otherwise DeepSpeed compiles an extension that only its inference uses.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# It asks for fp16 in the processor, but torch can do without.
+deepspeed.get_accelerator().is_fp16_supported = lambda: True
 # Otherwise each rank takes seconds to import these, as it makes its engine.
 for _module in ("runtime.zero.muon.muon_optimizer", "module_inject.auto_ep_layer"):
     importlib.import_module(f"deepspeed.{_module}")
@@ -276,13 +278,19 @@ def test_it_trains_as_on_gloo_and_kills_change_nothing(case):
 def test_a_new_job_resumes_from_a_checkpoint_but_only_at_its_size(stage, tmp_path):
     case, options = Case(stage), {"directory": tmp_path, "save_every": 100}
     on_ringmend(case, options=options, leaves_at=5)
-    assert [path.name[-2:] for path in tmp_path.glob("step*")] == ["06"]
+    assert [path.name for path in tmp_path.glob("step*")] == ["step-6"]
     for error in on_ringmend(case, size=2, may_raise=range(2), options=options):
         assert "engine on 3 ranks, whose partitions and batch size would be wrong on 2" in error
     for error in on_ringmend(replace(case, stage=1), may_raise=range(3), options=options):
         assert stage == 3 or "has ZeRO stage 1 in torch.float32 here, but ZeRO stage 2" in error
         assert "ValueError" in error
     assert on_ringmend(case, options=options) == on_ringmend(case)
+
+
+def test_an_error_in_the_config_is_shown_as_it_is():
+    config = Case(2).config() | {"optimizer": {"type": "None such"}}
+    error = error_of(lambda _: deepspeed.initialize(model=Model(), config=config))
+    assert "None such is not a supported DeepSpeed Optimizer" in error.splitlines()[-1]
 
 
 def test_the_job_does_not_shrink():
@@ -310,6 +318,7 @@ def initialize(model, stage=0, **options):
 
 
 def pipeline_engine():
+    deepspeed.init_distributed()
     model = deepspeed.pipe.PipelineModule([nn.Linear(2, 2)], num_stages=1, loss_fn=nn.MSELoss())
     return initialize(model)[0]
 

@@ -34,6 +34,7 @@ def cluster():
         patch.setenv("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
         patch.setenv("RAY_TRAIN_PREEMPTION_POLL_INTERVAL_S", "0.2")
         patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        patch.setenv("RAY_worker_niceness", "0")  # Otherwise any other load starves the workers.
         ray.init(num_cpus=3, num_gpus=3, include_dashboard=False, object_store_memory=100 << 20)
         yield
         ray.shutdown()

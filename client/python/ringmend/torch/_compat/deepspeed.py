@@ -5,6 +5,7 @@ Nothing here imports DeepSpeed: a program that has not imported it has no engine
 
 import copy
 import gc
+import inspect
 import sys
 from typing import Any
 
@@ -23,12 +24,13 @@ _COUNTERS = ("param_id", "num_persisted_parameters", "num_persisted_elements")
 
 
 def live_engines() -> list[Any]:
-    """Those of this entry into the elastic function."""
+    """Those of this entry into the elastic function, other than one whose constructor raised."""
     kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
     if kind is None:
         return []
     engines = [x for x in gc.get_objects() if issubclass(type(x), kind)]
-    return [x for x in engines if "optimizer" in vars(x) and not vars(x).get("_destroyed")]
+    whole = [x for x in engines if "module" in vars(x) and "lr_scheduler" in vars(x)]
+    return [x for x in whole if not vars(x).get("_destroyed")]
 
 
 def is_made_inside(value: object) -> bool:
@@ -56,7 +58,11 @@ def forget_deepspeed() -> None:
     for module, variables in _VARIABLES.items():
         if module in sys.modules:
             vars(sys.modules[module]).update(copy.deepcopy(variables))
-    sys.modules["deepspeed.runtime.zero.parameter_offload"].FWD_MODULE_STACK.clear()
+    offload = sys.modules["deepspeed.runtime.zero.parameter_offload"]
+    offload.FWD_MODULE_STACK.clear()
+    # It numbers the modules in a list that is the default of an argument.
+    register = inspect.signature(offload.DeepSpeedZeRoOffload._register_deepspeed_module)
+    register.parameters["count"].default[:] = [0]
     for name in _COUNTERS:
         setattr(sys.modules["deepspeed.runtime.zero.partition_parameters"].Init, name, 0)
     # While Transformers knows of a ZeRO-3 config, it partitions each model that it loads.
