@@ -13,13 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from support.forked_job import ForkedJob
 from torch import nn
 from torch.utils.data import DataLoader
 
 import ringmend.accelerate
 import ringmend.torch
 import ringmend.transformers
-from support.forked_job import ForkedJob
 
 # Otherwise DeepSpeed compiles an extension that only its inference uses.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -136,17 +136,21 @@ class Run:
         with tempfile.TemporaryDirectory() as folder:
             config = {"folder": folder, "is_ours": is_ours, "faults": faults}
             gloo = {} if is_ours else {"torch_config": ray.train.torch.TorchConfig("gloo")}
-            result = (ringmend.ray if is_ours else ray.train.torch).TorchTrainer(
-                function,
-                train_loop_config=config,
-                scaling_config=ray.train.ScalingConfig(num_workers=SIZE, use_gpu=use_gpu),
-                run_config=ray.train.RunConfig(
-                    storage_path=folder,
-                    failure_config=ray.train.FailureConfig(len(faults)),
-                    callbacks=[Recorder(folder), NotesReplacement(folder)],
-                ),
-                **gloo,
-            ).fit()
+            result = (
+                (ringmend.ray if is_ours else ray.train.torch)
+                .TorchTrainer(
+                    function,
+                    train_loop_config=config,
+                    scaling_config=ray.train.ScalingConfig(num_workers=SIZE, use_gpu=use_gpu),
+                    run_config=ray.train.RunConfig(
+                        storage_path=folder,
+                        failure_config=ray.train.FailureConfig(len(faults)),
+                        callbacks=[Recorder(folder), NotesReplacement(folder)],
+                    ),
+                    **gloo,
+                )
+                .fit()
+            )
             self.notes, self.reports = read(folder, "notes"), read(folder, "reports")
             self.checkpoints = [
                 (metrics, weights_of(each)) for each, metrics in result.best_checkpoints or []
@@ -207,27 +211,11 @@ def test_kills_change_no_report_and_no_checkpoint(when):
     assert run.processes() == SIZE + 2
 
 
-def test_a_job_that_has_ended_resumes_from_rays_checkpoint_as_on_gloo():
-    faults = [(1, "batch 1.2", "kill all"), (2, "batch 2.2", "raise")]
+def test_a_job_that_is_killed_whole_resumes_from_rays_checkpoint_as_on_gloo():
+    faults = [(1, "batch 1.2", "kill all")]
     run = Run(True, faults)
     assert_alike(run, Run(False, faults))
-    assert run.processes() == 3 * SIZE
-
-
-def note_place(config):
-    note(config, "place", place_of_worker())
-    ray.train.collective.barrier()
-    reach(config, "start")
-    ray.train.collective.barrier()
-
-
-def test_a_replacement_has_the_gpu_of_its_local_rank():
-    run = Run(True, [(2, "start", "kill")], note_place, use_gpu=True)
-    assert run.processes() == SIZE + 1
-    assert run.noted("place") == [
-        (n, [n, 3, 0, str(n), "3", str(n), "3", "0", f"cuda:{n}", "0,1,2", f"cuda:{n}"])
-        for n in range(SIZE)
-    ]
+    assert run.processes() == 2 * SIZE
 
 
 def test_datasets_are_refused_with_the_remedy():
@@ -242,7 +230,10 @@ def test_relaxed_collectives_are_refused():
 
 
 def await_notice(config):
-    reach(config, "start")
+    note(config, "place", place_of_worker())
+    for point in ("first", "second", "third"):
+        ray.train.collective.barrier()
+        reach(config, point)
     ray.train.collective.barrier()
     if ray.train.get_context().get_world_rank() == 0:
         reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
@@ -250,11 +241,18 @@ def await_notice(config):
         ray._private.worker.global_worker.gcs_client.drain_node(node, reason, "a test", deadline)
     for _ in range(300):
         if notice := ray.train.get_preemption_info():
-            return note(config, "notice", notice.preempted_ranks)
+            note(config, "notice", notice.preempted_ranks)
+            break
         time.sleep(0.1)
 
 
-def test_a_replacement_gets_notice_of_a_preemption():
+def test_replacements_have_their_gpus_and_get_notice_of_a_preemption():
     """It comes last, since it drains the only node. Ray tells all ranks what rank 0 has heard."""
-    run = Run(True, [(0, "start", "kill")], await_notice)
+    faults = [(1, "first", "raise"), (2, "second", "kill"), (0, "third", "kill")]
+    run = Run(True, faults, await_notice, use_gpu=True)
+    assert run.processes() == 2 * SIZE + 2  # An exception restarts all workers.
+    assert run.noted("place") == [
+        (n, [n, 3, 0, str(n), "3", str(n), "3", "0", f"cuda:{n}", "0,1,2", f"cuda:{n}"])
+        for n in range(SIZE)
+    ]
     assert run.noted("notice") == [(rank, [*range(SIZE)]) for rank in range(SIZE)]

@@ -60,7 +60,9 @@ class _Places(WorkerGroupCallback):
 
     def _share_gpus(self, replacements: list[Any]) -> None:
         for worker in replacements:
-            if worker.resources.get("GPU") and env_bool(ENABLE_SHARE_CUDA_VISIBLE_DEVICES_ENV, True):
+            if worker.resources.get("GPU") and env_bool(
+                ENABLE_SHARE_CUDA_VISIBLE_DEVICES_ENV, True
+            ):
                 metadata = [x.metadata for x in (worker, *self._on_node_of(worker))]
                 visible = _get_visible_accelerator_ids_per_worker(metadata, "GPU")[0]
                 ray.get(worker.execute_async(_set_visible_gpus, visible))
@@ -80,7 +82,7 @@ def _set_visible_gpus(visible: str) -> None:
 
 
 class _RestartAfterError(WorkerGroupCallback):
-    """An exception ends the job, so a replacement would find none. Ray then restarts all workers."""
+    """An exception ends the job, so a replacement would find none. Ray then restarts them all."""
 
     def after_worker_group_poll_status(self, worker_group_status: Any) -> None:
         losses = (WorkerHealthCheckFailedError, WorkerHealthCheckTimeoutError)

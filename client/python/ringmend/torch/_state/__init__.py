@@ -11,7 +11,7 @@
 | `storable` | A framework's own checkpoint, as a value that can be encoded |
 | `shards`, `chunks` | Which blocks of a tensor a rank holds, and which stored ones overlap |
 | `modules`, `optimizers`, `optimizer_resharding` | Those two, by names that all ranks share |
-| `deepspeed`, `deepspeed_limits` | The state of a DeepSpeed engine, and the engines that are refused |
+| `deepspeed`, `deepspeed_limits` | A DeepSpeed engine's state, and the engines that are refused |
 | `registry`, `job_state` | All objects of a job, and one rank's capture of them |
 | `restorer`, `reader` | Restoring those at any number of ranks |
 | `plain` | What was captured, as torch.distributed.checkpoint would have it |

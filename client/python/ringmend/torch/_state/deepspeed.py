@@ -182,7 +182,11 @@ def _save_partitioned(module: nn.Module) -> dict[str, Any]:
 def _load_partitioned(module: nn.Module, state: dict[str, Any]) -> None:
     named, stored = dict(module.named_parameters()), state["parameters"]
     for name in sorted(named.keys() | stored.keys()):
-        if name not in named or name not in stored or _local(named[name]).shape != stored[name].shape:
+        if (
+            name not in named
+            or name not in stored
+            or _local(named[name]).shape != stored[name].shape
+        ):
             raise ValueError(f"the model's {name} is not the one in the job's state")
     frozen, evaluating = set(state["frozen"]), set(state["evaluating"])
     for name, parameter in named.items():

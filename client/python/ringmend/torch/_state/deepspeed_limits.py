@@ -9,14 +9,14 @@ _WRAPPERS = (
     *("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"),
     *("BF16_Optimizer", "FP16_Optimizer", "FP16_UnfusedOptimizer"),
 )
-_OTHER_GROUPS = "its ranks hold different parameters under one name"
+_UNPROVEN = "no recovery of it is known to be exact"
 
 
 def check_engine(name: str, engine: Any) -> None:
     for feature, reason in _unsupported(engine):
         raise ValueError(
-            f"{name} uses DeepSpeed's {feature}, which a worker loss would not leave intact, "
-            f"because {reason}: turn that off, or train without `elastic`"
+            f"{name} uses DeepSpeed's {feature}, which Ringmend does not support, because "
+            f"{reason}: turn that off, or train without `elastic`"
         )
     changed = {"model": engine.module} if engine.zero_optimization_partition_weights() else {}
     if inner_optimizer(engine.optimizer) is not engine.optimizer:
@@ -34,9 +34,9 @@ def _unsupported(engine: Any) -> Iterator[tuple[str, str]]:
     if "PipelineEngine" in classes:
         yield "pipeline engine", "its checkpoint writes each layer to a file of its own"
     if "DeepSpeedHybridEngine" in classes:
-        yield "hybrid engine", "it keeps a second form of the weights for inference"
+        yield "hybrid engine", _UNPROVEN
     if engine.has_moe_layers:
-        yield "mixture of experts", _OTHER_GROUPS
+        yield "mixture of experts", "its ranks hold different parameters under one name"
     if engine.mpu is not None or engine.mesh_device is not None or engine.autotp_size() > 1:
         yield "tensor or sequence parallelism", "it keeps those groups for the life of the process"
     offloads = (engine.zero_offload_optimizer(), engine.zero_offload_param())
@@ -45,11 +45,11 @@ def _unsupported(engine: Any) -> Iterator[tuple[str, str]]:
     if engine.zero_quantized_weights() or engine.zero_quantized_nontrainable_weights():
         yield "quantized weights", "no snapshot holds their scales"
     if engine.zero_hpz_partition_size() > 1:
-        yield "zero_hpz_partition_size", "no snapshot holds the second partition of the weights"
+        yield "zero_hpz_partition_size", _UNPROVEN
     if engine.is_deepcompile_enabled():
-        yield "DeepCompile", "its native code keeps the process group"
+        yield "DeepCompile", _UNPROVEN
     if engine.curriculum_learning_enabled() or engine.random_ltd_enabled():
         yield "data_efficiency", "no snapshot holds the state of its sampler and its schedule"
     kind = type(engine.optimizer).__name__
     if inner_optimizer(engine.optimizer) is not engine.optimizer and kind not in _WRAPPERS:
-        yield kind, "its update may still be under way when the step has ended"
+        yield kind, _UNPROVEN
