@@ -229,12 +229,26 @@ def test_relaxed_collectives_are_refused():
         ringmend.ray.TorchTrainer(train, run_config=ray.train.RunConfig(failure_config=failures))
 
 
-def await_notice(config):
+def note_place(config):
     note(config, "place", place_of_worker())
     for point in ("first", "second", "third"):
         ray.train.collective.barrier()
         reach(config, point)
     ray.train.collective.barrier()
+
+
+def test_replacements_have_their_gpus_and_an_exception_restarts_all_workers():
+    faults = [(1, "first", "raise"), (2, "second", "kill"), (0, "third", "kill")]
+    run = Run(True, faults, note_place, use_gpu=True)
+    assert run.processes() == 2 * SIZE + 2
+    assert run.noted("place") == [
+        (n, [n, 3, 0, str(n), "3", str(n), "3", "0", f"cuda:{n}", "0,1,2", f"cuda:{n}"])
+        for n in range(SIZE)
+    ]
+
+
+def await_notice(config):
+    note_place(config)
     if ray.train.get_context().get_world_rank() == 0:
         reason = autoscaler_pb2.DrainNodeReason.DRAIN_NODE_REASON_PREEMPTION
         node, deadline = ray.get_runtime_context().get_node_id(), int(time.time() + 600) * 1000
@@ -246,13 +260,7 @@ def await_notice(config):
         time.sleep(0.1)
 
 
-def test_replacements_have_their_gpus_and_get_notice_of_a_preemption():
+def test_a_replacement_gets_notice_of_a_preemption():
     """It comes last, since it drains the only node. Ray tells all ranks what rank 0 has heard."""
-    faults = [(1, "first", "raise"), (2, "second", "kill"), (0, "third", "kill")]
-    run = Run(True, faults, await_notice, use_gpu=True)
-    assert run.processes() == 2 * SIZE + 2  # An exception restarts all workers.
-    assert run.noted("place") == [
-        (n, [n, 3, 0, str(n), "3", str(n), "3", "0", f"cuda:{n}", "0,1,2", f"cuda:{n}"])
-        for n in range(SIZE)
-    ]
+    run = Run(True, [(0, "first", "kill")], await_notice)
     assert run.noted("notice") == [(rank, [*range(SIZE)]) for rank in range(SIZE)]

@@ -103,6 +103,8 @@ class _Preemptions(PreemptionCallback, ReplicaGroupCallback):
         cleared = self._worker_group.execute_async(_clear_notice)
         ray.wait(cleared, num_returns=len(cleared), timeout=10)
         super().after_worker_group_start(self._worker_group)
+        # Ray starts no actor on a node that is being drained, so this one should be there first.
+        ray.wait([self._watcher.__ray_ready__.remote()], timeout=60)
 
 
 def _clear_notice() -> None:
