@@ -22,6 +22,7 @@ from ringmend.torch._state.modules import is_dense
 from ringmend.torch._state.objects import is_optimizer
 from ringmend.torch._state.optimizers import parameters_of
 from ringmend.torch._state.storable import Converter, Reference, Saved
+from ringmend.torch._trainers.attributes import Attributes
 from ringmend.torch._trainers.entry import current_entry
 from ringmend.torch._trainers.loader import Batches, Position
 from ringmend.torch._trainers.metrics import load_metrics, save_metrics
@@ -66,14 +67,16 @@ class TrainingLoop:
         self.positions: dict[str, Position] = {}
         self.updated: set[int] = set()  # The optimizers that have, since the latest snapshot.
         self.has_begun = False
+        self.attributes: Attributes | None = None  # A framework that has callbacks sets it.
         self.cleanup.callback(self._close)
         self._saved = {
             _POSITION: Saved(self._save_position),
             _FRAMEWORK: Saved(lambda: {"own": self.save(), "gradients": self._save_gradients()}),
-            _SUMS: Saved(lambda: [save_metrics(self._objects.values()), self.save_sums()]),
+            _SUMS: Saved(lambda: [save_metrics(self._with_metrics()), self.save_sums()]),
         }
         self._objects: dict[str, Any] = {}
         self._hooks: list[Any] = []
+        self._accumulating: set[str] = set()  # The optimizers whose gradients were restored.
         self._reported: set[str] = set()
         self._source = self.checkpointer.source()
         self.earlier_size = self._source.size if self._source else self.size
@@ -81,7 +84,7 @@ class TrainingLoop:
         self.is_resuming = self._source is not None
         stored = self._read(_POSITION) if self._source else {}
         self.place: dict[str, Any] = stored.get("place", {})
-        self._stored_loaders: dict[str, Any] = stored.get("loaders", {})
+        self.stored_loaders: dict[str, Any] = stored.get("loaders", {})
         self._stored_optimizers: dict[str, str] = stored.get("optimizers", {})
 
     def _close(self) -> None:
@@ -113,7 +116,7 @@ class TrainingLoop:
     def require_same(self, **settings: Any) -> dict[str, Any]:
         """For settings in which the position is counted. The result belongs in the place."""
         for name, value in settings.items():
-            if (earlier := self.place.get("settings", settings)[name]) != value:
+            if (earlier := self.place.get("settings", {}).get(name, value)) != value:
                 raise ValueError(
                     f"{name} is {value} now, but it was {earlier} in the steps that the job goes "
                     "on from: it must stay the same, and must not depend on the number of ranks"
@@ -134,6 +137,17 @@ class TrainingLoop:
             self._reported.add(name)
             self.checkpointer.log(f"{name} cannot be restored, and starts anew after a worker loss")
 
+    def save_attributes(self) -> dict[str, Any]:
+        assert self.attributes is not None
+        saved = self.attributes.save(self.held())
+        self.report_lost(saved.pop("too_large"))
+        return saved
+
+    def load_attributes(self, saved: dict[str, Any]) -> None:
+        assert self.attributes is not None
+        is_new_rank = self.checkpointer.group.index >= self.earlier_size
+        self.report_lost(self.attributes.load(saved, is_new_rank))
+
     def held(self) -> set[int]:
         """The ids of `objects`, and the addresses of their tensors."""
         modules = [x for x in self._objects.values() if isinstance(x, nn.Module)]
@@ -147,7 +161,7 @@ class TrainingLoop:
         if name in self.positions:
             self.positions[name].close()
         position = self.positions[name] = Position(name, loader, self, **options)
-        if self.has_begun and (stored := self._stored_loaders.pop(name, None)):
+        if self.has_begun and (stored := self.stored_loaders.pop(name, None)):
             states = [(x, generators.get_state(x)) for x in generators.global_generators().values()]
             position.load(stored | {"pass": None}, self._with_seeds)
             for generator, state in states:
@@ -160,9 +174,12 @@ class TrainingLoop:
     def after_batch(self, batches: Batches) -> None:
         pass
 
+    def after_replay(self) -> None:
+        """What follows it may make a snapshot, which must be of the same place."""
+
     def _resume_loaders(self) -> None:
         for name, position in self.positions.items():
-            if (stored := self._stored_loaders.pop(name, None)) is None:
+            if (stored := self.stored_loaders.pop(name, None)) is None:
                 continue
             if self.earlier_size != self.size:
                 place = f"{self.checkpointer.step} {self.checkpointer.group.index}"
@@ -199,6 +216,9 @@ class TrainingLoop:
 
     # Snapshots
 
+    def _with_metrics(self) -> dict[str, Any]:
+        return self._objects | (self.attributes.modules() if self.attributes else {})
+
     def _optimizers(self) -> dict[str, Any]:
         """DeepSpeed's wrappers are left out, since their gradients are the engine's own."""
         optimizers = {name: x for name, x in self._objects.items() if is_optimizer(x)}
@@ -208,7 +228,7 @@ class TrainingLoop:
         loaders = {k: x.save(self.batches_to_repeat(x)) for k, x in self.positions.items()}
         return {
             "place": self.save_place(),
-            "loaders": self._stored_loaders | loaders,
+            "loaders": self.stored_loaders | loaders,
             "optimizers": {name: type(x).__name__ for name, x in self._optimizers().items()},
         }
 
@@ -217,11 +237,11 @@ class TrainingLoop:
         return {
             name: [x.grad if is_dense(x.grad) else None for x in parameters_of(optimizer)]
             for name, optimizer in self._optimizers().items()
-            if self.is_accumulating(optimizer)
+            if (self.is_accumulating(optimizer) if self.has_begun else name in self._accumulating)
         }
 
     def is_accumulating(self, optimizer: Any) -> bool:
-        return self.has_begun and id(optimizer) not in self.updated
+        return id(optimizer) not in self.updated
 
     def note_update(self, optimizer: Any, *_: object) -> None:
         self.updated.add(id(optimizer))
@@ -262,6 +282,7 @@ class TrainingLoop:
         was_resuming, self.is_resuming = self.is_resuming, False
         if was_resuming and replays:
             self._resume_loaders()
+            self.after_replay()
         saved = self._read(_FRAMEWORK) if was_resuming else None
         if saved is not None:
             self.load(saved["own"])
@@ -281,10 +302,11 @@ class TrainingLoop:
         ranks = range(rank, rank + -(-earlier // self.size) * self.size, self.size)
         read = [self._read(_SUMS, each % earlier) for each in ranks]
         own = [*itertools.compress(read, (each < earlier for each in ranks))]
-        load_metrics(self._objects.values(), [metrics for metrics, _ in own])
+        load_metrics(self._with_metrics(), [metrics for metrics, _ in own])
         self.load_sums(read[0][1], [sums for _, sums in own])
 
     def _load_gradients(self, saved: dict[str, list[Tensor | None]]) -> None:
+        self._accumulating = set(saved)
         for name, optimizer in self._optimizers().items():
             for parameter, gradient in itertools.zip_longest(
                 parameters_of(optimizer), saved.get(name, ())
@@ -292,10 +314,10 @@ class TrainingLoop:
                 parameter.grad = gradient
 
     def snapshot(self, waits: bool = False) -> None:
-        """With `waits`, what the program has done since the last one will not run again."""
+        """With `waits` on any rank, what has been done since the last one will not run again."""
         if self._find_objects():
             self.checkpointer.register(self._objects | self._saved)
-        self.checkpointer.end_step(waits)
+        self.checkpointer.end_step(on_any_rank(self.checkpointer.group, waits))
         self.updated.clear()
 
     def finish(self) -> None:
