@@ -17,7 +17,7 @@ import ray.train.collective
 import ray.train.torch
 import torch
 from ray.core.generated import autoscaler_pb2
-from ray.train.v2._internal.execution.callback import ReplicaGroupCallback
+from ray.train.v2._internal.execution.callback import ReplicaGroupCallback, WorkerGroupCallback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -123,7 +123,9 @@ class Recorder(ray.train.UserCallback):
             reports.write(json.dumps(metrics) + "\n")
 
 
-class NotesReplacement(ReplicaGroupCallback):
+class NotesReplacement(ReplicaGroupCallback, WorkerGroupCallback):
+    """Without the second base class, Ray would never call it."""
+
     def __init__(self, folder):
         self.folder = folder
 
