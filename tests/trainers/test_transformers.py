@@ -203,6 +203,11 @@ def train(rank, options):
         datasets.Dataset.from_list([*map(make_example, rows(count, seed, lengths))])
         for seed, count in enumerate((options.pop("examples", 22), 11))
     )
+    if options.get("precompute_ref_log_probs"):  # Ranks share its result through the data's folder.
+        if torch.distributed.get_rank() == 0 and not os.path.exists("held_out"):
+            train_data.save_to_disk("train"), held_out.save_to_disk("held_out")
+        torch.distributed.barrier()
+        train_data, held_out = map(datasets.load_from_disk, ("train", "held_out"))
     if options.pop("stream", False):
         train_data = train_data.to_iterable_dataset(6).shuffle(seed=1, buffer_size=5)
     if options.get("fsdp"):

@@ -101,7 +101,7 @@ class Resizing:
 def _is_sharded_by_lightning(loader: Any, size: int) -> bool:
     if not isinstance(loader, DataLoader) or type(loader.batch_sampler) is not BatchSampler:
         return False
-    sampler = loader.batch_sampler.sampler
+    sampler: Any = loader.batch_sampler.sampler
     return type(sampler) is DistributedSampler and sampler.num_replicas == size
 
 

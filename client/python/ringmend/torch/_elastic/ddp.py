@@ -85,7 +85,7 @@ def _reduce_as(ddp: DistributedDataParallel, final: Buckets) -> None:
         positions = {position for position, _ in first}
         inside = [bucket for bucket in final if bucket[0][0] in positions]
         if sorted(x for bucket in inside for x in bucket) == sorted(first) and inside != [first]:
-            group = ddp.process_group
+            group: Any = ddp.process_group
             group._start = _Regrouping(ddp, group._start, first, inside)
 
 

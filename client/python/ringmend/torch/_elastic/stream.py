@@ -56,9 +56,10 @@ class _Part:
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        self._data = self._make(self._number, self._parts)
-        if not isinstance(self._data, Iterable):
-            raise TypeError(f"make must return an iterable, not {type(self._data).__name__}")
+        data = self._make(self._number, self._parts)
+        if not isinstance(data, Iterable):
+            raise TypeError(f"make must return an iterable, not {type(data).__name__}")
+        self._data = data
         if hasattr(self._data, "set_epoch"):
             self._data.set_epoch(self._epoch)
         if state is not None:
@@ -124,7 +125,8 @@ class _Part:
         with self._own_generators():
             self._open(state)
         self._states, self._offset = states, position["offset"] - count
-        return Fingerprint(self.draw(count)).digest() == digest and self._epoch == position["epoch"]
+        again = Fingerprint(self.draw(count)).digest()
+        return (again, self._epoch) == (digest, position["epoch"])
 
 
 def _set_states(states: list[Any]) -> None:

@@ -123,7 +123,7 @@ class Converter:
         if inspect.isroutine(value) or isinstance(value, type | functools.partial):
             self.is_complete = False
             return LEFT_OUT
-        is_open = self._opens_objects and type(value).__reduce_ex__ is object.__reduce_ex__
+        is_open = self._opens_objects and _has_default_pickling(type(value))
         is_open = is_open and hasattr(value, "__dict__") and not inspect.ismodule(value)
         if is_stateful(value) or not (is_open or is_record(value)):
             return self._leave_out(value, path)
@@ -165,6 +165,10 @@ class Converter:
         if any(x is LEFT_OUT for x in items):
             return LEFT_OUT
         return _like(value, items)
+
+
+def _has_default_pickling(kind: Any) -> bool:
+    return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
 
 
 def _is_plain_key(key: object) -> bool:

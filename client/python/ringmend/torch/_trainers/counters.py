@@ -14,7 +14,8 @@ _MOST_WRAPPERS = 3
 
 def advance_counters(iterator: object, count: int) -> None:
     """Adds `count` to each `enumerate` that is now waiting for `iterator`, as through tqdm."""
-    for each in [x for x in gc.get_objects() if type(x) is enumerate]:
+    counters: list[Any] = [x for x in gc.get_objects() if type(x) is enumerate]
+    for each in counters:
         source, before = each.__reduce__()[1]
         if _is_waiting(source, iterator, 0):
             field = ctypes.c_ssize_t.from_address(id(each) + object.__basicsize__)

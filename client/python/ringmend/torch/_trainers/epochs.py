@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from ringmend.torch._compat.deepspeed import inner_optimizer
 from ringmend.torch._elastic import observer
 from ringmend.torch._state.objects import is_optimizer
 from ringmend.torch._state.storable import revive
@@ -99,7 +100,7 @@ class EpochLoop(TrainingLoop):
         self.checkpointer.finish()
 
     def _are_open_passes_known(self) -> bool:
-        """A pass that an epoch has left open may go on in the next, or only linger in a variable."""
+        """A pass that an epoch has left open may go on in the next, or may be abandoned."""
         passes = {name: position.current for name, position in self.positions.items()}
         return {k for k, x in passes.items() if x and x.is_open and x.is_recent} <= self._outliving
 
@@ -216,7 +217,7 @@ def _schedulers_of(objects: Mapping[str, Any]) -> dict[str, LRScheduler]:
 
     Of several of one class, none is taken, since processes could not agree on which is which.
     """
-    known = set(map(id, objects.values()))
+    known = {id(x) for each in objects.values() for x in (each, inner_optimizer(each))}
     found = [x for x in gc.get_objects() if issubclass(type(x), LRScheduler)]
     found = [x for x in found if not known.isdisjoint(map(id, _wrapped(x.optimizer)))]
     known |= {id(x) for each in found for x in getattr(each, "_schedulers", ())}

@@ -34,7 +34,7 @@ class _Source:
         self.workers_start: Reading | None = None  # The state at which persistent ones started.
 
     def save_workers(self) -> dict[str, Any] | None:
-        return self.workers_start and self.state.save(self.workers_start)
+        return self.state.save(self.workers_start) if self.workers_start else None
 
     def start_workers(self, start: Any, states: dict[int, str], seed: int | None = None) -> None:
         """With no `start`, they start with the next pass."""

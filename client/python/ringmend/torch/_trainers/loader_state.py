@@ -81,8 +81,9 @@ class LoaderState:
             if isinstance(value, _CONTAINERS) and key in self.changed:
                 reading.encoded[key] = _encode(value)
             elif isinstance(value, _CONTAINERS) and _length(value) <= _LONGEST_COPIED:
-                is_tensor = isinstance(value, Tensor)
-                reading.copies[key] = value.detach().clone() if is_tensor else copy.copy(value)
+                reading.copies[key] = (
+                    value.detach().clone() if isinstance(value, Tensor) else copy.copy(value)
+                )
         return reading
 
     def find_changes(self) -> None:
