@@ -83,7 +83,7 @@ def with_accelerate(
     scheduler = lr_scheduler.ExponentialLR(inner, 0.98)
     held_out = DataLoader(data.examples(10, seed=2), 3, shuffle=True)
     model, optimizer, loader, held_out = accelerator.prepare(net, inner, loader(), held_out)
-    other = accelerator.prepare(DataLoader(data.examples(40, seed=4), 2, shuffle=True))
+    other = accelerator.prepare(DataLoader(data.examples(60, seed=4), 3, shuffle=True))
     scheduler = accelerator.prepare(scheduler) if prepares_scheduler else scheduler
     rank.watch(net, lambda: updates_of(inner), scheduler.get_last_lr)
     if second_loader == "endless":

@@ -212,6 +212,7 @@ def train(rank, options):
         train_data = train_data.to_iterable_dataset(6).shuffle(seed=1, buffer_size=5)
     if options.get("fsdp"):
         shard_on_the_host()
+    ignored = options.pop("ignored", ())
     config, *kinds = TRAINERS[options.pop("trainer", "plain")]
     callbacks, resumes = options.pop("callbacks", list)(), options.pop("resumes", False)
     trainer = kinds[rank.uses_ringmend](
@@ -227,10 +228,11 @@ def train(rank, options):
         model.get_encoder().embed_tokens if task is translation else model.get_input_embeddings()
     )
     rank.watch(embeddings, lambda: trainer.state.global_step, rates)
+    os.makedirs("out", exist_ok=True)
     trainer.train(resume_from_checkpoint=resumes and get_last_checkpoint("out"))
     for number, entry in enumerate(trainer.state.log_history):
         for name, value in entry.items():
-            if not name.endswith(TIMES):
+            if not name.endswith((*TIMES, *ignored)):
                 rank.log((number, name), value)
     rank.log("checkpoints", " ".join(sorted(os.listdir("out"))))
     return runs.weights_of(trainer.model)
@@ -396,7 +398,8 @@ RESIZED = {
     "tokens": {"task": causal, "gradient_accumulation_steps": 4, "num_train_epochs": 8},
     "own loss": {"trainer": "own loss"},
     "group_by_length": {"train_sampling_strategy": "group_by_length"},
-    "SFTTrainer": SFT,
+    # TRL averages these two over the batches of all ranks, of which there are then fewer.
+    "SFTTrainer": {**SFT, "ignored": ("mean_token_accuracy", "entropy")},
 }
 
 
