@@ -7,7 +7,9 @@ Without --text it learns from the Python language reference, which comes with Py
 """
 
 import argparse
+import hashlib
 import os
+import uuid
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from huggingface_hub import cached_assets_path
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -37,8 +40,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def load_sequences(args: argparse.Namespace) -> torch.Tensor:
     text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    # A replacement runs this while the other ranks wait, so the tokens are cached.
+    key = hashlib.sha256(f"{args.model} {text}".encode()).hexdigest()
+    cached = cached_assets_path("ringmend", "tokens") / key
+    if not cached.exists():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        partial = cached.with_suffix(f".{uuid.uuid4()}")
+        torch.save(torch.tensor(tokenizer(text, verbose=False).input_ids), partial)
+        partial.replace(cached)
+    tokens: torch.Tensor = torch.load(cached)
     if len(tokens) < args.length:
         raise SystemExit(f"the text has {len(tokens)} tokens, and a sequence needs {args.length}")
     return tokens.unfold(0, args.length, args.length)

@@ -290,7 +290,8 @@ def test_too_few_workers_wait_only_so_long():
     outcomes, _ = outcomes_of(elastic(print, sizes=[2, 4], patience=0.1), 1, may_raise=[0])
     assert last_line(outcomes[0]) == (
         "ringmend.Error: the job has 1 of the 2 workers that it needs, and no more came "
-        "within 0.1 s"
+        "within 0.1 s. Start a replacement, or run the job with `ringmend run --respawn K`, which "
+        "starts them"
     )
 
 

@@ -68,6 +68,7 @@ class ElasticJob:
         )
         if self._checkpointer.step is not None:
             raise RuntimeError("all of training must be one job.steps loop")
+        self._checkpointer.options.merged_with(options.absolute()).check_complete()
         self._checkpointer.open(options, every)
         self._checkpointer.restore(state)
         self.has_state = self._checkpointer.has_state
