@@ -329,7 +329,7 @@ OPTIONS = {
     "a stream with workers": {**STREAM, **WORKERS, "examples": 24},
     "ddp_find_unused_parameters": {"ddp_find_unused_parameters": True, "width": 256},
     "ddp_bucket_cap_mb": {"ddp_bucket_cap_mb": 1, "width": 384, "learning_rate": 0.01},
-    "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}},
+    "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}, "task": causal},
     "progress bar": {"disable_tqdm": False},
     "EarlyStoppingCallback": {
         **BY_EPOCH,

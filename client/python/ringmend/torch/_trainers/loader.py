@@ -242,7 +242,14 @@ class Position:
             return
         done = stored_pass["offset"] + stored_pass["fetched"] - stored_pass["again"]
         fetched, workers = done * sizes[0] // sizes[1], self._sources[0].workers
-        stored_pass |= {"offset": 0, "fetched": fetched, "again": 0, "fingerprint": None}
+        # If the order has been drawn, the replay must draw it too, and so fetch a batch.
+        again = int(not fetched and stored_pass["fetched"] > 0)
+        stored_pass |= {
+            "offset": 0,
+            "fetched": fetched + again,
+            "again": again,
+            "fingerprint": None,
+        }
         stored_pass["is_exhausted"] = False
         stored_pass |= {"workers_start": None, "workers": {}, "seed": seed, "is_recent": True}
         stored_pass["skipped"] = workers.skippable(fetched) if workers else 0
