@@ -41,7 +41,7 @@ class Rank:
         """Records what `module` is trained on. That is where a rank dies."""
 
         def record(module, args, kwargs):
-            if module.training and torch.is_grad_enabled():
+            if module.training and torch.is_grad_enabled() and current_step() is not None:
                 examples = next(x for x in (*args, *kwargs.values()) if torch.is_tensor(x))
                 self._train(current_step(), examples.tolist(), [float(x) for x in rates()])
 

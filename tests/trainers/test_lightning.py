@@ -135,6 +135,13 @@ class WithOwnState(Module):
         self.average = checkpoint["average"]
 
 
+class Tuned(Module):
+    lr = 0.05
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.parameters(), self.lr, momentum=0.9)
+
+
 class Sharded(Module):
     def configure_model(self):
         fully_shard(self.backbone, mesh=self.device_mesh["data_parallel"])
@@ -192,7 +199,7 @@ def train(rank, options):
     defaults = {
         "max_epochs": 3,
         "devices": int(os.environ["LOCAL_WORLD_SIZE"]),
-        "enable_checkpointing": any(type(x) is callbacks.ModelCheckpoint for x in own_callbacks),
+        "enable_checkpointing": any(isinstance(x, callbacks.Checkpoint) for x in own_callbacks),
         "enable_progress_bar": False,
         "enable_model_summary": False,
         "log_every_n_steps": 1,
@@ -205,13 +212,14 @@ def train(rank, options):
         **defaults | options,
     )
     rates = lambda: [group["lr"] for x in trainer.optimizers for group in x.param_groups]  # noqa: E731
-    rank.watch(module.backbone, lambda: trainer.global_step, rates)
+    is_tuning = lambda: any(type(x).__name__ == "_LRCallback" for x in trainer.callbacks)  # noqa: E731
+    rank.watch(module.backbone, lambda: None if is_tuning() else trainer.global_step, rates)
     path = "saved/last.ckpt" if resumes else None
     if isinstance(loader, lightning.LightningDataModule):
         trainer.fit(module, datamodule=loader)
     else:
         trainer.fit(module, loader, held_out, ckpt_path=path)
-    if checkpoint := trainer.checkpoint_callback:
+    if isinstance(checkpoint := trainer.checkpoint_callback, callbacks.ModelCheckpoint):
         rank.log("kept", sorted(map(float, checkpoint.best_k_models.values())))
         rank.log("best exists", os.path.exists(checkpoint.best_model_path))
     rank.log("steps", trainer.global_step)
@@ -295,6 +303,8 @@ OPTIONS = {
         "kills": ((0, 6), (2, 9)),
     },
     "SpikeDetection": using(callbacks.SpikeDetection, window=3, warmup=2, atol=100),
+    "LearningRateFinder": {**using(callbacks.LearningRateFinder, 1e-3, 0.1, 14), "module": Tuned},
+    "OnExceptionCheckpoint": using(callbacks.OnExceptionCheckpoint, "."),
     "Timer": {"max_time": {"hours": 1}},
 }
 

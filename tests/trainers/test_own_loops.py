@@ -22,6 +22,7 @@ from accelerate.utils import (
 )
 from lightning.fabric.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.data import DataLoader
 from tqdm import tqdm
@@ -187,6 +188,39 @@ ACCELERATE = {
         "saves_every": 2,
     },
 }
+
+
+def with_tensor_parallelism(rank):
+    """All ranks share each batch, and hold a third of two layers."""
+    # Accelerate allows this only on accelerators. The check is dropped on both backends.
+    accelerate.ParallelismConfig._validate_accelerator = lambda *_: None
+    accelerate.utils.set_seed(0)
+    module = ringmend.accelerate if rank.uses_ringmend else accelerate
+    accelerator = module.Accelerator(
+        cpu=True, parallelism_config=accelerate.ParallelismConfig(tp_size=3)
+    )
+    net = data.network(width=12, dropout=0)
+    parallelize_module(
+        net, accelerator.torch_device_mesh["tp"], {"0": ColwiseParallel(), "3": RowwiseParallel()}
+    )
+    net = accelerator.prepare_model(net, evaluation_mode=True)
+    inner = torch.optim.Adam(net.parameters(), 0.01, eps=1e-2, foreach=False)
+    optimizer, loader = (
+        accelerator.prepare_optimizer(inner),
+        accelerator.prepare_data_loader(data.LOADERS["plain"]()),
+    )
+    rank.watch(net, lambda: updates_of(inner), list)
+    for _ in accelerator.epochs(1) if rank.uses_ringmend else range(1):
+        for batch in loader:
+            accelerator.backward(data.loss_of(net, batch))
+            optimizer.step()
+            optimizer.zero_grad()
+    return runs.weights_of(net)
+
+
+def test_ranks_of_one_tensor_parallel_group_share_their_batches():
+    run = runs.check_through_kills(with_tensor_parallelism, ringmend.accelerate.elastic)
+    assert all(len({*map(tuple, rows)}) == data.BATCH for rows in run.examples.values())
 
 
 def with_fabric(

@@ -109,17 +109,18 @@ class Resizing(transformers.Trainer):
         batches, rank, size = _unsharded(loader), dist.get_rank(), dist.get_world_size()
         length = len(BatchSamplerShard(batches, first, 0))
         dealt = DealtBatches(lambda: _shards(batches, first), first, length, batches)
-        own = DataLoader(
-            loader.dataset,
-            batch_sampler=dealt,
-            collate_fn=loader.collate_fn,
-            generator=torch.Generator(),
-        )
+        own = DataLoader(loader.dataset, batch_sampler=dealt, collate_fn=loader.collate_fn)
         counts = torch.zeros(length, dtype=torch.int64, device=self.args.device)
-        with mock.patch.object(self.args, "average_tokens_across_devices", False):
+        generator = getattr(batches.sampler, "generator", None) or torch.Generator()
+        state = generator.get_state()
+        with (
+            mock.patch.object(self.args, "average_tokens_across_devices", False),
+            torch.random.fork_rng(devices=[]),
+        ):
             for number, batch in zip(itertools.count(rank, size), own):
                 count = self._get_num_items_in_batch([batch], self.args.device)
                 counts[number // first] += 0 if count is None else int(count)
+        generator.set_state(state)  # The evaluation must draw the same order.
         dist.all_reduce(counts)
         each = (counts[min(number // first, length - 1)] for number in itertools.count(rank, size))
         return each if counts.any() else None
