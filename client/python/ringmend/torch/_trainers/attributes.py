@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from ringmend.torch._state import generators
 from ringmend.torch._state.aliases import address_of
 from ringmend.torch._state.modules import is_dense
-from ringmend.torch._state.objects import fields_of, is_record, is_stateful
+from ringmend.torch._state.objects import fields_of, is_optimizer, is_record, is_stateful
+from ringmend.torch._state.optimizers import parameters_of
 from ringmend.torch._state.storable import SCALARS, Converter, revive
 
 _ENDS, _MOST_DEPTH = 16, 3
@@ -144,7 +145,7 @@ class Attributes:
             if id(value) in held and type(value) not in SCALARS:
                 continue
             if is_stateful(value) and self._has_no_hooks(owner):
-                if not _has_any(value.parameters() if isinstance(value, nn.Module) else (), held):
+                if _is_own_state(value, held):
                     saved["state_dicts"][key] = Converter(True).convert(value.state_dict(), key)
                 continue
             signature = Signature(value)
@@ -185,6 +186,15 @@ class Attributes:
             elif label in owners:
                 lacking.append(key)
         return lacking
+
+
+def _is_own_state(value: Any, held: Collection[int]) -> bool:
+    """For an object with a `state_dict`. It may also be data, or a part of the training's state."""
+    if isinstance(value, nn.Module):
+        return not _has_any(value.parameters(), held)
+    if is_optimizer(value):
+        return not _has_any(parameters_of(value), held)
+    return not hasattr(value, "__iter__")
 
 
 def _has_any(values: Iterable[Any], addresses: Collection[int]) -> bool:
