@@ -1,7 +1,9 @@
 """Lightning's Trainer. The rows are its documented options and callbacks that hold state."""
 
+import csv
 import functools
 import os
+from pathlib import Path
 
 import data
 import lightning
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.pytorch import callbacks, strategies
-from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.utilities import CombinedLoader
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -44,6 +46,9 @@ class Module(lightning.LightningModule):
         *first, last = data.network(**network)
         self.backbone, self.head = torch.nn.Sequential(*first), last
         self.error = torchmetrics.MeanMetric()
+
+    def prepare_data(self):
+        """Lightning makes a group for this hook."""
 
     def forward(self, batch):
         return self.head(self.backbone(batch))
@@ -195,6 +200,7 @@ def train(rank, options):
         kind = ringmend.lightning.RingmendStrategy if rank.uses_ringmend else strategies.DDPStrategy
         strategy = kind(**options.pop("ddp", {}))
     resumes = options.pop("resumes", False) and os.path.exists("saved/last.ckpt")
+    writes_csv = options.pop("writes_csv", False)
     own_callbacks = options.pop("callbacks", list)()
     defaults = {
         "max_epochs": 3,
@@ -207,7 +213,7 @@ def train(rank, options):
     trainer = lightning.Trainer(
         accelerator="cpu",
         strategy=strategy,
-        logger=Recorder(rank),
+        logger=[Recorder(rank), *[CSVLogger(".")] * writes_csv],
         callbacks=own_callbacks,
         **defaults | options,
     )
@@ -222,6 +228,9 @@ def train(rank, options):
     if isinstance(checkpoint := trainer.checkpoint_callback, callbacks.ModelCheckpoint):
         rank.log("kept", sorted(map(float, checkpoint.best_k_models.values())))
         rank.log("best exists", os.path.exists(checkpoint.best_model_path))
+    for path in Path().glob("lightning_logs/*/metrics.csv"):
+        rows = csv.DictReader(path.read_text().splitlines())
+        rank.log(str(path), [float(x) for row in rows for _, x in sorted(row.items()) if x])
     rank.log("steps", trainer.global_step)
     return runs.weights_of(module)
 
@@ -305,6 +314,7 @@ OPTIONS = {
     "SpikeDetection": using(callbacks.SpikeDetection, window=3, warmup=2, atol=100),
     "LearningRateFinder": {**using(callbacks.LearningRateFinder, 1e-3, 0.1, 14), "module": Tuned},
     "OnExceptionCheckpoint": using(callbacks.OnExceptionCheckpoint, "."),
+    "CSVLogger": {"writes_csv": True, "kills": ((0, 3), (2, 6))},
     "Timer": {"max_time": {"hours": 1}},
 }
 

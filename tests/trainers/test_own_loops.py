@@ -72,6 +72,7 @@ def with_accelerate(
     resumes=False,
     second_loader=False,
     reloads=False,
+    read=lambda active, _other: active,
     skip=None,
     arguments=dict,
 ):
@@ -102,7 +103,11 @@ def with_accelerate(
             loader = accelerator.prepare(DataLoader(data.examples(seed=epoch), 2, shuffle=True))
         skip_first = skip or accelerator.skip_first_batches
         active = skip_first(loader, skipped) if skipped and epoch == start else loader
-        batches = map(torch.cat, zip(active, other, strict=False)) if second_loader else active
+        batches = (
+            map(torch.cat, zip(active, other, strict=False))
+            if second_loader
+            else read(active, other)
+        )
         for number, batch in enumerate(tqdm(batches, file=io.StringIO())):
             with accelerator.accumulate(model):
                 loss = data.loss_of(model, batch) * (1 + number / 4)
@@ -159,6 +164,17 @@ ACCELERATE = {
             "kills": ((0, 8), (2, 13)),
         }
         for count in (0, 1)
+    },
+    "cycle": {
+        "loader": lambda: DataLoader(data.examples(60), 2, shuffle=True),
+        "read": lambda active, other: map(torch.cat, zip(active, itertools.cycle(other))),
+        "kills": ((0, 9), (2, 18)),
+        "repeats": 20,
+    },
+    "islice": {"read": lambda active, _: itertools.islice(active, 3), "repeats": 6},
+    "next": {
+        "read": lambda active, _: (next(x) for x in [iter(active)] for _ in range(3)),
+        "repeats": 6,
     },
     "two loaders": {"second_loader": True},
     "over 1 MiB of gradients": {"network": {"width": 600}},
@@ -239,8 +255,15 @@ def with_fabric(
     kind = ringmend.lightning.Fabric if rank.uses_ringmend else lightning.Fabric
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     fabric = kind(accelerator="cpu", devices=devices, **{"strategy": "ddp"} | arguments)
-    fabric.launch()
-    net = data.network(**dict(network))
+    script = functools.partial(
+        fabric_loop, rank, loader, network, accumulation, is_sharded, resumes
+    )
+    return fabric.launch(lambda fabric: script(fabric))
+
+
+def fabric_loop(rank, loader, network, accumulation, is_sharded, resumes, fabric):
+    with fabric.rank_zero_first():
+        net = data.network(**dict(network))
     model = fabric.setup_module(net)
     inner = adam(model)
     optimizer, loader = fabric.setup_optimizers(inner), fabric.setup_dataloaders(loader())
@@ -284,8 +307,9 @@ FABRIC = {
 def check(function, elastic, options):
     options = dict(options)
     checks = {name: options.pop(name) for name in ("kills", "tolerance") if name in options}
+    repeats = options.pop("repeats", None)  # For a loop that goes back to the start of the epoch.
     run = runs.check_through_kills(functools.partial(function, **options), elastic, **checks)
-    assert run.repeated <= 2 * run.killed
+    assert run.repeated <= (repeats or 2 * run.killed)
 
 
 @runs.table(

@@ -1,10 +1,16 @@
 """Tells Lightning the ranks."""
 
+import contextlib
+import datetime
 import os
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 from lightning.fabric.plugins.environments import ClusterEnvironment
+from lightning.fabric.utilities.distributed import _InfiniteBarrier
+
+from ringmend.torch._elastic.rounds import NO_TIMEOUT
 
 
 class Environment(ClusterEnvironment):
@@ -35,6 +41,17 @@ class Environment(ClusterEnvironment):
 
     def set_global_rank(self, rank: int) -> None:
         """As `set_world_size`."""
+
+
+def replace_gloo_barrier(cleanup: contextlib.ExitStack) -> None:
+    """While rank 0 prepares data, Lightning has the others wait in a group of Gloo's."""
+
+    def enter(barrier: Any) -> Any:
+        barrier.group = dist.new_group(timeout=datetime.timedelta(seconds=NO_TIMEOUT))
+        barrier.barrier = lambda: dist.barrier(barrier.group)
+        return barrier
+
+    cleanup.enter_context(mock.patch.object(_InfiniteBarrier, "__enter__", enter))
 
 
 def fit_devices(strategy: Any) -> None:

@@ -6,7 +6,12 @@ from typing import Any
 import lightning
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 
-from ringmend.lightning._environment import Environment, fit_devices, sampler_arguments
+from ringmend.lightning._environment import (
+    Environment,
+    fit_devices,
+    replace_gloo_barrier,
+    sampler_arguments,
+)
 from ringmend.torch._trainers import EpochLoop
 
 
@@ -21,6 +26,7 @@ class Fabric(lightning.Fabric):
 
     def __init__(self, *, strategy: Any = "ddp", ddp: dict[str, Any] | None = None, **kwargs: Any):
         self._loop = _Loop(self)
+        replace_gloo_barrier(self._loop.cleanup)
         if strategy in ("auto", "ddp"):
             strategy = _Strategy(**ddp or {})
         elif not isinstance(strategy, DDPStrategy | ModelParallelStrategy):

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from ringmend.lightning._checkpoint import Checkpoint
 from ringmend.lightning._logged import load_logged, save_logged
+from ringmend.lightning._loggers import continue_logs, save_versions
 from ringmend.lightning._resize import Resizing
 from ringmend.torch._trainers import TrainingLoop
 from ringmend.torch._trainers.loader import Position
@@ -39,6 +40,8 @@ class FitLoop(TrainingLoop):
         self._resizing.set_accumulation()
         if self.is_resuming:
             trainer.num_sanity_val_steps = 0
+            logged = self.place["counters"]["epoch_loop.state_dict"]["_batches_that_stepped"]
+            continue_logs(trainer, self.place["logger_versions"], logged)
             self._replace(
                 trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load_early
             )
@@ -168,6 +171,7 @@ class FitLoop(TrainingLoop):
             "loaded_in": fit._last_train_dl_reload_epoch,
             "is_restarting": fit._restarting,
             "should_stop": self._trainer.should_stop,
+            "logger_versions": save_versions(self._trainer),
             "settings": self._resizing.settings,
         }
 

@@ -7,7 +7,12 @@ from typing import Any
 from lightning.pytorch import strategies
 from lightning.pytorch.trainer.states import TrainerFn
 
-from ringmend.lightning._environment import Environment, fit_devices, sampler_arguments
+from ringmend.lightning._environment import (
+    Environment,
+    fit_devices,
+    replace_gloo_barrier,
+    sampler_arguments,
+)
 from ringmend.lightning._loop import FitLoop
 from ringmend.torch._state.optimizers import local_state_dict
 from ringmend.torch._trainers.entry import current_entry
@@ -19,6 +24,7 @@ class _Elastic(strategies.ParallelStrategy):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._entry = current_entry(type(self).__name__)
         self._loop: FitLoop | None = None
+        replace_gloo_barrier(self._entry.cleanup)
         super().__init__(*args, **kwargs)
         self.cluster_environment = Environment()
 

@@ -59,7 +59,10 @@ def run_elastic(
     reason_to_keep_size: str = "",
 ) -> Any:
     if dist.is_initialized():
-        raise RuntimeError("elastic sets up torch.distributed itself: remove init_process_group")
+        raise RuntimeError(
+            "elastic sets up torch.distributed itself: remove init_process_group, and move what "
+            "calls it, such as TrainingArguments, into the function"
+        )
     with contextlib.ExitStack() as stack:
         group = group or stack.enter_context(ringmend.init())
         if group is not group._root:

@@ -80,6 +80,8 @@ class Sizes:
     def _remedy(self, round: Round) -> str:
         reason = f"It keeps its size, because {self._reason}. " if self._reason else ""
         missing = self._missing(round.staying)
+        if missing and self._group._replacements_coming(missing) == missing:
+            return f"{reason}The launcher is still starting a replacement: raise `patience`"
         return (
             f"{reason}Start a replacement{f' for {name_ranks(missing)}' if missing else ''}, or "
             "run the job with `ringmend run --respawn K`, which starts them"

@@ -24,8 +24,8 @@ _NO_STATE = (
     "{} keeps updating a model of which this elastic function takes no snapshots, so after a "
     "worker loss the training would start again. Make the loop `for step in job.steps(...)`, or "
     "use Ringmend's version of the framework's trainer, from ringmend.transformers, ringmend.trl, "
-    "ringmend.lightning, ringmend.accelerate or ringmend.ray. With the last two, and with Fabric, "
-    "the loop must be over `epochs`"
+    "ringmend.accelerate or ringmend.ray, or RingmendStrategy or Fabric from ringmend.lightning. "
+    "With Accelerate, Ray and Fabric, the loop must be over `epochs`"
 )
 
 

@@ -8,6 +8,7 @@ import collections
 import gc
 import weakref
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -17,7 +18,7 @@ from ringmend.torch._elastic import observer
 from ringmend.torch._state.objects import is_optimizer
 from ringmend.torch._state.storable import revive
 from ringmend.torch._trainers.attributes import by_class
-from ringmend.torch._trainers.counters import advance_counters
+from ringmend.torch._trainers.counters import advance_counters, hidden_count
 from ringmend.torch._trainers.loader import Batches, Pass, Position
 from ringmend.torch._trainers.loop import TrainingLoop
 
@@ -34,11 +35,12 @@ class EpochLoop(TrainingLoop):
         self.is_uneven = False  # Whether the ranks may now run different numbers of steps.
         self._state: Mapping[str, Any] | None = None
         self._schedulers: dict[str, LRScheduler] = {}
-        self._epoch: int | None = None  # Set inside an epoch.
         self._next_epoch = 0
         self._counts = collections.Counter[str]()  # Of the passes of this epoch.
         self._names = weakref.WeakKeyDictionary[Batches, PassName]()  # Those begun in this epoch.
         self._training: tuple[Pass, PassName] | None = None  # The pass that the updates are from.
+        self._hidden_counts: dict[PassName, str] = {}  # See hidden_count.
+        self._is_count_hidden = self._has_logged_count = False
         self._outliving: set[str] = set()  # The loaders whose passes go on in later epochs.
         self._trained: list[PassName] = []  # The earlier ones of this epoch.
         self._fetched: list[tuple[Pass, PassName]] = []  # The passes used since the last update.
@@ -81,12 +83,13 @@ class EpochLoop(TrainingLoop):
                 self.snapshot(waits=True)
             self._counts.clear()
             self._names.clear()
-            self._epoch, self._training, self._trained = epoch, None, []
+            self._hidden_counts, self._is_count_hidden = {}, False
+            self.epoch, self._training, self._trained = epoch, None, []
             try:
                 yield epoch
             except GeneratorExit:
                 if self._training is None or self._training[0].is_exhausted:
-                    self._epoch, self._next_epoch = None, epoch + 1
+                    self.epoch, self._next_epoch = None, epoch + 1
                 self.checkpointer.leave_loop()
                 raise
             if self.is_resuming:
@@ -94,7 +97,7 @@ class EpochLoop(TrainingLoop):
                     f"epoch {epoch} has ended without the pass over {self.place['pass'][0]} in "
                     "which the job was: an epoch must make the same passes each time that it runs"
                 )
-            self._epoch, self._next_epoch = None, epoch + 1
+            self.epoch, self._next_epoch = None, epoch + 1
         if epochs:
             self.snapshot()
         self.checkpointer.finish()
@@ -112,14 +115,21 @@ class EpochLoop(TrainingLoop):
         self._knows_first_batch = True
         return int(self.place["offset"] + self.place["batch"])
 
-    def before_batch(self, batches: Batches) -> None:
-        if self._epoch is None or batches.is_empty or (batches.current and batches.current.fetched):
+    def before_batch(self, batches: Batches, caller: FrameType) -> None:
+        if self.epoch is None or batches.is_empty or (batches.current and batches.current.fetched):
             return
         loader = batches.position.name
         if batches.position.replayed is not None and batches.current is None:
             return  # It goes on with a pass that began earlier.
         name = self._names[batches] = (loader, self._counts[loader])
         self._counts[loader] += 1
+        if count := hidden_count(batches, caller):
+            self._hidden_counts[name] = count
+        if count == "cycle" and batches.epoch is None:
+            raise RuntimeError(
+                f"itertools.cycle keeps the batches of {loader}, which no recovery could restore: "
+                "make it inside the epoch, or use chain.from_iterable(repeat(loader))"
+            )
         if self.is_resuming and name == self.place["pass"]:
             self._resume(batches)
         elif self.is_resuming and name in self.place["trained"]:
@@ -138,12 +148,12 @@ class EpochLoop(TrainingLoop):
 
     def after_batch(self, batches: Batches) -> None:
         name, current = self._names.get(batches), batches.current
-        if self._epoch is not None and name is None:
+        if self.epoch is not None and name is None:
             self._outliving.add(batches.position.name)
-        if self._epoch is None or name is None or current is None or not self.has_begun:
+        if self.epoch is None or name is None or current is None or not self.has_begun:
             return
         is_training = self._training is not None and self._training[0] is current
-        if self.updated and is_training and not self.is_uneven:
+        if self.updated and is_training and not (self.is_uneven or self._is_count_hidden):
             self._again = 1
             self.snapshot(waits=self.has_saved_checkpoint)
             self._again = 0
@@ -160,7 +170,20 @@ class EpochLoop(TrainingLoop):
             if candidates and self._training is not None:
                 self._trained = [*self._trained, self._training[1]]
             self._training = next(iter(candidates), self._training)
+        for each, name in self._fetched:
+            count = self._hidden_counts.get(name)
+            if count == "cycle" or (count and self._training and self._training[0] is each):
+                self._note_hidden_count(name[0], count)
         self._fetched = []
+
+    def _note_hidden_count(self, loader: str, count: str) -> None:
+        if not self._has_logged_count:
+            self.checkpointer.log(
+                f"the loop reads {loader} through {count}(), whose position cannot be restored, so "
+                "a recovery goes back to the start of the epoch. With `for batch in loader` it "
+                "would go back one step"
+            )
+        self._is_count_hidden = self._has_logged_count = True
 
     # State
 
@@ -178,16 +201,16 @@ class EpochLoop(TrainingLoop):
 
     def batches_to_repeat(self, position: Position) -> int | None:
         current = position.current
-        if self._epoch is not None and self._training and self._training[0] is current:
+        if self.epoch is not None and self._training and self._training[0] is current:
             return self._again
         return 0 if current is not None and current.is_open else None
 
     def save_place(self) -> dict[str, Any]:
-        if self._epoch is None or self._training is None:
+        if self.epoch is None or self._training is None:
             return {"epoch": self._next_epoch, "pass": None}
         current, name = self._training
         return {
-            "epoch": self._epoch,
+            "epoch": self.epoch,
             "pass": name,
             "offset": current.source.offset,
             "batch": current.fetched - self._again - len(current.again),

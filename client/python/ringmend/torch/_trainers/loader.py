@@ -7,7 +7,9 @@ from the same generators as the loader, so before each of the latest batches it 
 import collections
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, Protocol
 
 from ringmend.torch._elastic.replay import Fingerprint
@@ -20,8 +22,9 @@ _END: Any = object()
 
 class Listener(Protocol):
     is_resuming: bool
+    epoch: int | None
 
-    def before_batch(self, batches: "Batches") -> None: ...
+    def before_batch(self, batches: "Batches", caller: FrameType) -> None: ...
     def after_batch(self, batches: "Batches") -> None: ...
 
 
@@ -262,6 +265,7 @@ class Batches:
     def __init__(self, position: Position, source: _Source) -> None:
         self.position, self._source = position, source
         self.current: Pass | None = None
+        self.epoch = position.listener.epoch  # That in which it was made.
         self.is_empty = False  # Set for a pass that was over before the recovery.
         self._is_from_before = position.listener.is_resuming
         if not self._is_from_before and not (position.replayed and position.replayed.is_recent):
@@ -275,7 +279,7 @@ class Batches:
 
     def __next__(self) -> Any:
         position = self.position
-        position.listener.before_batch(self)
+        position.listener.before_batch(self, sys._getframe(1))
         if self.is_empty:
             raise StopIteration
         if position.replayed is not None and (self.current is None or self._is_from_before):

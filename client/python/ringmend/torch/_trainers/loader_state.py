@@ -53,7 +53,9 @@ class LoaderState:
 
     def _items(self) -> Iterator[tuple[str, Any]]:
         for label, part in self._parts.items():
-            yield from ((f"{label}.{name}", value) for name, value in vars(part).items())
+            for name, value in vars(part).items():
+                if not name.startswith("__pl_"):  # Lightning records how a loader was made.
+                    yield f"{label}.{name}", value
 
     def read(self) -> Reading:
         reading = Reading({k: generators.to_json(x) for k, x in GLOBAL_GENERATORS.items()}, {})

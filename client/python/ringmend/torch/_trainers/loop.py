@@ -7,6 +7,7 @@ model. `begin` comes just before the first batch, and undoes whatever those hook
 import itertools
 import time
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -67,6 +68,7 @@ class TrainingLoop:
         self.positions: dict[str, Position] = {}
         self.updated: set[int] = set()  # The optimizers that have, since the latest snapshot.
         self.has_begun = False
+        self.epoch: int | None = None  # Set inside an epoch of a script's own loop.
         self.attributes: Attributes | None = None  # A framework that has callbacks sets it.
         self.cleanup.callback(self._close)
         self._saved = {
@@ -168,7 +170,7 @@ class TrainingLoop:
                 generators.set_state(generator, state)
         return position.proxy()
 
-    def before_batch(self, batches: Batches) -> None:
+    def before_batch(self, batches: Batches, caller: FrameType) -> None:
         pass
 
     def after_batch(self, batches: Batches) -> None:

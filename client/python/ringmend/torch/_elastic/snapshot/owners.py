@@ -122,5 +122,6 @@ def _check_replicas(samples: tuple[list[tuple[list[object], list[float]]], ...])
                     f"{chunk.key} has different values on ranks {other} and {rank}, but a name "
                     "must stand for one tensor in the whole job: seed the ranks alike, give "
                     "pipeline stages the names that they have in the whole model, and make shards "
-                    "DTensors"
+                    "DTensors. If the model is meant to be replicated, check that DDP wraps it, "
+                    "which Transformers' Trainer omits if evaluate() comes before train()"
                 )
