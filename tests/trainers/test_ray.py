@@ -59,6 +59,9 @@ def reach(config, point):
         if action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if action == "kill all":
+            for _ in range(600):  # Ray's own trainer loses a report that it has not yet fetched.
+                if not marker.with_name("reports").exists():
+                    time.sleep(0.1)
             lines = Path(config["folder"], "notes").read_text().splitlines()
             for pid in {json.loads(line)[2] for line in lines} - {os.getpid()}:
                 os.kill(pid, signal.SIGKILL)

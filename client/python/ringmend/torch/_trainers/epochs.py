@@ -41,7 +41,8 @@ class EpochLoop(TrainingLoop):
         self._training: tuple[Pass, PassName] | None = None  # The pass that the updates are from.
         self._hidden_counts: dict[PassName, str] = {}  # See hidden_count.
         self._is_count_hidden = self._has_logged_count = False
-        self._outliving: set[str] = set()  # The loaders whose passes go on in later epochs.
+        # The loaders whose passes go on in later epochs.
+        self._outliving: set[str] = set(self.place.get("outliving", ()))
         self._trained: list[PassName] = []  # The earlier ones of this epoch.
         self._fetched: list[tuple[Pass, PassName]] = []  # The passes used since the last update.
         self._again = self._loaders = 0
@@ -120,7 +121,9 @@ class EpochLoop(TrainingLoop):
             return
         loader = batches.position.name
         if batches.position.replayed is not None and batches.current is None:
-            return  # It goes on with a pass that began earlier.
+            if loader not in self._outliving:  # The pass that it goes on with began in this epoch.
+                self._names[batches] = (loader, self._counts[loader] - 1)
+            return
         name = self._names[batches] = (loader, self._counts[loader])
         self._counts[loader] += 1
         if count := hidden_count(batches, caller):
@@ -207,7 +210,7 @@ class EpochLoop(TrainingLoop):
 
     def save_place(self) -> dict[str, Any]:
         if self.epoch is None or self._training is None:
-            return {"epoch": self._next_epoch, "pass": None}
+            return {"epoch": self._next_epoch, "pass": None, "outliving": self._outliving}
         current, name = self._training
         return {
             "epoch": self.epoch,
@@ -216,6 +219,7 @@ class EpochLoop(TrainingLoop):
             "batch": current.fetched - self._again - len(current.again),
             "counts": dict(self._counts),
             "trained": self._trained,
+            "outliving": self._outliving,
         }
 
     def stateful(self) -> dict[str, Any]:
