@@ -176,7 +176,8 @@ ACCELERATE = {
         "read": lambda active, _: (next(x) for x in [iter(active)] for _ in range(3)),
         "repeats": 6,
     },
-    "two loaders": {"second_loader": True, "kills": ((0, 2), (2, 4), (1, 9))},
+    # An epoch that leaves a pass open ends without a snapshot.
+    "two loaders": {"second_loader": True, "kills": ((0, 2), (2, 4), (1, 9)), "repeats": 8},
     "over 1 MiB of gradients": {"network": {"width": 600}},
     "gradient_accumulation_steps": accumulating(3),
     "sync_with_dataloader": {
