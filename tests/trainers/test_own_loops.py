@@ -259,7 +259,10 @@ def with_fabric(
     script = functools.partial(
         fabric_loop, rank, loader, network, accumulation, is_sharded, resumes
     )
-    return fabric.launch(lambda fabric: script(fabric))
+    if loader is not data.LOADERS["stateful"]:  # Fabric cannot copy that one inside `launch`.
+        return fabric.launch(lambda fabric: script(fabric))
+    fabric.launch()
+    return script(fabric)
 
 
 def fabric_loop(rank, loader, network, accumulation, is_sharded, resumes, fabric):
