@@ -241,6 +241,8 @@ class Position:
     def resize(self, stored: dict[str, Any], sizes: tuple[int, int], seed: int) -> None:
         """Converts `stored` to another number of ranks, which take the same micro-batches."""
         stored["workers_start"] = None
+        # Accelerate's count of the examples in the last global batch is for the earlier size.
+        stored["now"]["scalars"].pop("DataLoaderShard0.remainder", None)
         if (stored_pass := stored["pass"]) is None:
             return
         done = stored_pass["offset"] + stored_pass["fetched"] - stored_pass["again"]
