@@ -29,10 +29,10 @@ def run_isolated(module: str, *arguments: object) -> None:
         raise JobError("the run between network namespaces failed")
 
 
-def make_hosts(rate: int = RATE) -> None:
+def make_hosts(rate: int = RATE, *, count: int = HOSTS) -> None:
     burst = (256 << 10) * rate // RATE  # What the link carries in 2 ms.
     run("mount -t tmpfs tmpfs /run", "ip link add switch type bridge", "ip link set switch up")
-    for host in range(HOSTS):
+    for host in range(count):
         name = f"host{host}"
         run(
             f"ip netns add {name}",

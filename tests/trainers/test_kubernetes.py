@@ -61,7 +61,7 @@ def test_a_replaced_pod_rejoins(pod, victim, tmp_path):
 
 def run_cluster(pod, victim, folder):
     """The replacement has the victim's name, but another address."""
-    make_hosts(PODS + 1)
+    make_hosts(count=PODS + 1)
     hosts, places = folder / "hosts", {}
     hosts.touch()
     subprocess.run(["mount", "--bind", hosts, "/etc/hosts"], check=True)

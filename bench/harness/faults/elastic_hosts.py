@@ -63,7 +63,7 @@ def lose_job(directory: Path) -> list[object]:
 
 
 def main() -> None:
-    make_hosts(HOSTS)
+    make_hosts(count=HOSTS)
     with tempfile.TemporaryDirectory() as directory:
         rows = [*map(lose_host, range(HOSTS)), lose_job(Path(directory))]
     print_table(["Killed", "Went on from", "Steps repeated", "Largest difference"], rows)
