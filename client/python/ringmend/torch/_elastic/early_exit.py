@@ -82,12 +82,9 @@ class EarlyExit:
     def _capture_start(self) -> Capture | None:
         if self._start is None or self._start[1] != self._registry.describe_others():
             return None
-        now = _generator_states()
-        try:
-            _set_generators(self._start[0])
+        with generators.preserved(generators.global_generators().values()):
+            generators.set_states(self._start[0])
             return self._take_capture()
-        finally:
-            _set_generators(now)
 
     @untraced
     def _after_optimizer_step(self, optimizer: Any, *_: object) -> None:
@@ -137,9 +134,4 @@ def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
 
 
 def _generator_states() -> list[tuple[Any, Any]]:
-    return [(x, generators.get_state(x)) for x in generators.global_generators().values()]
-
-
-def _set_generators(states: list[tuple[Any, Any]]) -> None:
-    for generator, state in states:
-        generators.set_state(generator, state)
+    return generators.states_of(generators.global_generators().values())

@@ -21,7 +21,6 @@ from ringmend.torch._state.storable import from_bytes, to_bytes
 
 Make = Callable[[int, int], Iterable[Any]]
 Position = dict[str, Any]
-_GLOBAL_GENERATORS = (random, np.random, torch.default_generator)
 _END: Any = object()
 
 
@@ -43,13 +42,13 @@ class _Part:
 
     @contextlib.contextmanager
     def _own_generators(self) -> Iterator[None]:
-        others = [*map(generators.get_state, _GLOBAL_GENERATORS)]
-        try:
-            _set_states(self._states)
-            yield
-        finally:
-            self._states = [*map(generators.get_state, _GLOBAL_GENERATORS)]
-            _set_states(others)
+        host = generators.HOST_GENERATORS.values()
+        with generators.preserved(host):
+            generators.set_states(zip(host, self._states, strict=False))
+            try:
+                yield
+            finally:
+                self._states = [*map(generators.get_state, host)]
 
     def _open(self, state: Any = None) -> None:
         seed = xxhash.xxh32_intdigest(f"{self._seed} {self._number} {self._epoch}".encode())
@@ -127,11 +126,6 @@ class _Part:
         self._states, self._offset = states, position["offset"] - count
         again = Fingerprint(self.draw(count)).digest()
         return (again, self._epoch) == (digest, position["epoch"])
-
-
-def _set_states(states: list[Any]) -> None:
-    for generator, state in zip(_GLOBAL_GENERATORS, states, strict=False):
-        generators.set_state(generator, state)
 
 
 class Stream:

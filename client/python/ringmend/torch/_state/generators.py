@@ -1,7 +1,9 @@
 """Reads and sets the state of the random generators of torch, NumPy and Python."""
 
 import base64
+import contextlib
 import random
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 # The modules `random` and `np.random` stand for their global generators.
 _NUMPY = (np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+HOST_GENERATORS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 
 
 def is_generator(value: object) -> bool:
@@ -20,7 +23,7 @@ def is_generator(value: object) -> bool:
 
 def global_generators() -> dict[str, Any]:
     """Those that random functions draw from unless they are given another."""
-    generators = {"python": random, "numpy": np.random, "torch": torch.default_generator}
+    generators = dict(HOST_GENERATORS)
     if torch.cuda.is_initialized():
         generators["cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
     return generators
@@ -56,6 +59,26 @@ def set_state(generator: Any, state: Any) -> None:
         np.random.set_state(state)
     else:
         getattr(generator, "bit_generator", generator).state = state
+
+
+def states_of(generators: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """Each generator with its state, for `set_states`."""
+    return [(generator, get_state(generator)) for generator in generators]
+
+
+def set_states(states: Iterable[tuple[Any, Any]]) -> None:
+    for generator, state in states:
+        set_state(generator, state)
+
+
+@contextlib.contextmanager
+def preserved(generators: Iterable[Any]) -> Iterator[None]:
+    """After the block, they have the states that they had before it."""
+    states = states_of(generators)
+    try:
+        yield
+    finally:
+        set_states(states)
 
 
 def to_json(generator: Any) -> list[Any]:

@@ -13,7 +13,8 @@ from types import FrameType
 from typing import Any, Protocol
 
 from ringmend.torch._elastic.replay import Fingerprint
-from ringmend.torch._trainers.loader_state import GLOBAL_GENERATORS, LoaderState, Reading
+from ringmend.torch._state.generators import HOST_GENERATORS
+from ringmend.torch._trainers.loader_state import LoaderState, Reading
 from ringmend.torch._trainers.workers import Workers
 
 _BATCHES_RECORDED = 128
@@ -97,7 +98,7 @@ class Pass:
         # One that the last batch did not draw from is set too, since the replay may skip.
         self._records[self.fetched] = state.to_json(before, self._used)
         if not self.fetched:  # It has also drawn the order.
-            self._used = {key for key in self._used if key not in GLOBAL_GENERATORS}
+            self._used = {key for key in self._used if key not in HOST_GENERATORS}
 
     def save(self, again: int, can_skip: bool) -> dict[str, Any]:
         """The program will get the last `again` batches once more."""
@@ -207,7 +208,7 @@ class Position:
         else:
             stored_pass = current.save(again + len(current.again), self._can_skip)
             current.is_recent &= current is self.replayed
-        now.generators = {k: x for k, x in now.generators.items() if k not in GLOBAL_GENERATORS}
+        now.generators = {k: x for k, x in now.generators.items() if k not in HOST_GENERATORS}
         return {
             "now": source.state.save(now),
             "pass": stored_pass,

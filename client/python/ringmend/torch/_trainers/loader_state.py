@@ -6,7 +6,6 @@ import functools
 import inspect
 import json
 import os
-import random
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +16,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ringmend.torch._state import generators
+from ringmend.torch._state.generators import HOST_GENERATORS
 from ringmend.torch._state.storable import SCALARS, Converter, from_bytes, to_bytes
 from ringmend.torch._trainers.attributes import Signature, assign, by_class
 
 Json = Any
-GLOBAL_GENERATORS = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 _CONTAINERS = (list, dict, set, collections.deque, np.ndarray, Tensor)
 _MOST_PARTS, _MOST_DEPTH, _LONGEST_LIST_OF_PARTS = 128, 8, 32
 _THIS_PROCESS = "<the id of this process>"  # A collator may keep it, to notice a fork.
@@ -58,7 +57,7 @@ class LoaderState:
                     yield f"{label}.{name}", value
 
     def read(self) -> Reading:
-        reading = Reading({k: generators.to_json(x) for k, x in GLOBAL_GENERATORS.items()}, {})
+        reading = Reading({k: generators.to_json(x) for k, x in HOST_GENERATORS.items()}, {})
         process = os.getpid()
         for key, value in self._items():
             if type(value) in SCALARS:
@@ -141,8 +140,8 @@ class LoaderState:
                 assign(part, name, os.getpid() if is_own_id else value)
         for key, state in saved["generators"].items():
             label, _, name = key.partition(".")
-            if key in GLOBAL_GENERATORS:
-                generators.restore(GLOBAL_GENERATORS[key], state)
+            if key in HOST_GENERATORS:
+                generators.restore(HOST_GENERATORS[key], state)
             elif label in self._parts:
                 attributes = vars(self._parts[label])
                 attributes[name] = generators.restore(attributes.get(name), state)

@@ -164,10 +164,8 @@ class TrainingLoop:
             self.positions[name].close()
         position = self.positions[name] = Position(name, loader, self, **options)
         if self.has_begun and (stored := self.stored_loaders.pop(name, None)):
-            states = [(x, generators.get_state(x)) for x in generators.global_generators().values()]
-            position.load(stored | {"pass": None}, self._with_seeds)
-            for generator, state in states:
-                generators.set_state(generator, state)
+            with generators.preserved(generators.global_generators().values()):
+                position.load(stored | {"pass": None}, self._with_seeds)
         return position.proxy()
 
     def before_batch(self, batches: Batches, caller: FrameType) -> None:
