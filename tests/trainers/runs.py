@@ -151,6 +151,15 @@ def check_through_kills(script, elastic, kills=((0, 2), (2, 5)), tolerance=1e-5,
     return disturbed
 
 
+def check_row(script_of, elastic, row):
+    """`script_of` gets the row's options, other than those for the check itself."""
+    options = dict(row)
+    checks = {name: options.pop(name) for name in ("kills", "tolerance") if name in options}
+    repeats = options.pop("repeats", None)  # For a loop that goes back to the start of the epoch.
+    run = check_through_kills(script_of(options), elastic, **checks)
+    assert run.repeated <= (repeats or 2 * run.killed)
+
+
 def check_shrinking_and_growing(script, elastic, sizes=(2, 4), tolerance=1e-5):
     on_gloo = Run(script, elastic, Plan(uses_ringmend=False, size=4))
     plan = Plan(size=4, kills=((1, 2),), replace_at=5, options={"sizes": sizes})

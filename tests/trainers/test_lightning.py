@@ -329,10 +329,7 @@ OPTIONS = {
     ],
 )
 def test_kills_change_nothing(options):
-    options = dict(options)
-    checks = {name: options.pop(name) for name in ("kills", "tolerance") if name in options}
-    run = runs.check_through_kills(script(options), elastic, **checks)
-    assert run.repeated <= 2 * run.killed
+    runs.check_row(script, elastic, options)
 
 
 SIZED = {

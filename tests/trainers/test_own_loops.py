@@ -309,11 +309,7 @@ FABRIC = {
 
 
 def check(function, elastic, options):
-    options = dict(options)
-    checks = {name: options.pop(name) for name in ("kills", "tolerance") if name in options}
-    repeats = options.pop("repeats", None)  # For a loop that goes back to the start of the epoch.
-    run = runs.check_through_kills(functools.partial(function, **options), elastic, **checks)
-    assert run.repeated <= (repeats or 2 * run.killed)
+    runs.check_row(lambda own: functools.partial(function, **own), elastic, options)
 
 
 @runs.table(
